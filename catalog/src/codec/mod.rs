@@ -1,0 +1,1 @@
+//! One text and one binary codec per type.

@@ -1,0 +1,161 @@
+//! The one error type, shaped like PostgreSQL's so that drivers can act on it.
+
+use std::fmt;
+use std::ops::Deref;
+
+use arrow::error::ArrowError;
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = SqlError> = std::result::Result<T, E>;
+
+/// A five-character SQLSTATE.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SqlState([u8; 5]);
+
+macro_rules! states {
+    ($($name:ident = $code:literal,)*) => {
+        impl SqlState {
+            $(pub const $name: Self = Self(*$code);)*
+        }
+    };
+}
+
+states! {
+    SUCCESSFUL_COMPLETION = b"00000",
+    CONNECTION_FAILURE = b"08006",
+    TRANSACTION_RESOLUTION_UNKNOWN = b"08007",
+    PROTOCOL_VIOLATION = b"08P01",
+    FEATURE_NOT_SUPPORTED = b"0A000",
+    CARDINALITY_VIOLATION = b"21000",
+    DATA_EXCEPTION = b"22000",
+    STRING_DATA_RIGHT_TRUNCATION = b"22001",
+    NUMERIC_VALUE_OUT_OF_RANGE = b"22003",
+    INVALID_DATETIME_FORMAT = b"22007",
+    DATETIME_FIELD_OVERFLOW = b"22008",
+    DIVISION_BY_ZERO = b"22012",
+    CHARACTER_NOT_IN_REPERTOIRE = b"22021",
+    INVALID_PARAMETER_VALUE = b"22023",
+    INVALID_TEXT_REPRESENTATION = b"22P02",
+    INVALID_BINARY_REPRESENTATION = b"22P03",
+    BAD_COPY_FILE_FORMAT = b"22P04",
+    NOT_NULL_VIOLATION = b"23502",
+    UNIQUE_VIOLATION = b"23505",
+    ACTIVE_SQL_TRANSACTION = b"25001",
+    READ_ONLY_SQL_TRANSACTION = b"25006",
+    NO_ACTIVE_SQL_TRANSACTION = b"25P01",
+    IN_FAILED_SQL_TRANSACTION = b"25P02",
+    INVALID_SQL_STATEMENT_NAME = b"26000",
+    INVALID_AUTHORIZATION_SPECIFICATION = b"28000",
+    INVALID_PASSWORD = b"28P01",
+    INVALID_CATALOG_NAME = b"3D000",
+    INVALID_SCHEMA_NAME = b"3F000",
+    SERIALIZATION_FAILURE = b"40001",
+    DEADLOCK_DETECTED = b"40P01",
+    INSUFFICIENT_PRIVILEGE = b"42501",
+    SYNTAX_ERROR = b"42601",
+    DUPLICATE_COLUMN = b"42701",
+    AMBIGUOUS_COLUMN = b"42702",
+    UNDEFINED_COLUMN = b"42703",
+    UNDEFINED_OBJECT = b"42704",
+    GROUPING_ERROR = b"42803",
+    DATATYPE_MISMATCH = b"42804",
+    CANNOT_COERCE = b"42846",
+    UNDEFINED_FUNCTION = b"42883",
+    UNDEFINED_TABLE = b"42P01",
+    UNDEFINED_PARAMETER = b"42P02",
+    DUPLICATE_TABLE = b"42P07",
+    INVALID_TABLE_DEFINITION = b"42P16",
+    DISK_FULL = b"53100",
+    OUT_OF_MEMORY = b"53200",
+    TOO_MANY_CONNECTIONS = b"53300",
+    PROGRAM_LIMIT_EXCEEDED = b"54000",
+    STATEMENT_TOO_COMPLEX = b"54001",
+    TOO_MANY_COLUMNS = b"54011",
+    QUERY_CANCELED = b"57014",
+    ADMIN_SHUTDOWN = b"57P01",
+    CANNOT_CONNECT_NOW = b"57P03",
+    SYSTEM_ERROR = b"58000",
+    IO_ERROR = b"58030",
+    INTERNAL_ERROR = b"XX000",
+    DATA_CORRUPTED = b"XX001",
+}
+
+impl SqlState {
+    pub fn as_str(&self) -> &str {
+        std::str::from_utf8(&self.0).unwrap_or("XX000")
+    }
+}
+
+impl fmt::Debug for SqlState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// An error or a notice. It is boxed so that a `Result` stays small in per-value loops.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SqlError(Box<ErrorFields>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ErrorFields {
+    pub state: SqlState,
+    /// One lower-case line with no full stop.
+    pub message: String,
+    pub detail: Option<String>,
+    pub hint: Option<String>,
+    /// Where it happened, such as the line and column of a COPY.
+    pub context: Option<String>,
+}
+
+impl SqlError {
+    pub fn new(state: SqlState, message: impl Into<String>) -> Self {
+        Self(Box::new(ErrorFields { state, message: message.into(), detail: None, hint: None, context: None }))
+    }
+
+    /// Refuses something that PostgreSQL does and Kindred does not.
+    pub fn unsupported(feature: impl fmt::Display) -> Self {
+        Self::new(SqlState::FEATURE_NOT_SUPPORTED, format!("{feature} is not supported"))
+    }
+
+    /// Reports a bug in Kindred, never a user's mistake.
+    pub fn internal(message: impl fmt::Display) -> Self {
+        Self::new(SqlState::INTERNAL_ERROR, message.to_string())
+    }
+
+    pub fn detail(mut self, detail: impl Into<String>) -> Self {
+        self.0.detail = Some(detail.into());
+        self
+    }
+
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hint = Some(hint.into());
+        self
+    }
+
+    pub fn context(mut self, context: impl Into<String>) -> Self {
+        self.0.context = Some(context.into());
+        self
+    }
+}
+
+impl Deref for SqlError {
+    type Target = ErrorFields;
+
+    fn deref(&self) -> &ErrorFields {
+        &self.0
+    }
+}
+
+impl fmt::Display for SqlError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for SqlError {}
+
+impl From<ArrowError> for SqlError {
+    fn from(error: ArrowError) -> Self {
+        Self::internal(error)
+    }
+}

@@ -1,0 +1,1 @@
+//! `NUMERIC` with a scale per value.

@@ -1,0 +1,1 @@
+//! The log, membership, commits and peer transport.

@@ -1,0 +1,1 @@
+//! SQL to a placed physical plan.

@@ -1,0 +1,1 @@
+//! Tests through the front door: real processes and real clients.
