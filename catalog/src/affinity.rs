@@ -7,6 +7,7 @@ use arrow::datatypes::{DataType, Decimal128Type, Float32Type, Float64Type};
 use bigdecimal::{BigDecimal, ToPrimitive};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::codec::calendar::MICROSECONDS_PER_DAY;
 use crate::keys::{ValueWriter, canonical_float, unsupported_key, widened};
 use crate::numeric::Numeric;
 use crate::{PartitionId, Result};
@@ -16,8 +17,6 @@ const WHOLE: u8 = 1;
 const FLOAT: u8 = 2;
 const DECIMAL: u8 = 3;
 const BYTES: u8 = 4;
-
-const MICROSECONDS_PER_DAY: i64 = 86_400_000_000;
 
 /// The partition of each row of `columns`, of which there must be at least one.
 pub fn partitions_of(columns: &[ArrayRef], partition_count: u16) -> Result<Vec<PartitionId>> {
@@ -59,7 +58,9 @@ fn value_writer(column: &ArrayRef) -> Result<ValueWriter<'_>> {
         }
         DataType::Decimal128(_, scale) => {
             let values = column.as_primitive::<Decimal128Type>();
-            Box::new(move |row, out| write_decimal(&BigDecimal::new(values.value(row).into(), scale.into()), out))
+            Box::new(move |row, out| {
+                write_decimal(&BigDecimal::new(values.value(row).into(), scale.into()), out)
+            })
         }
         DataType::LargeBinary => {
             let values = column.as_binary::<i64>();

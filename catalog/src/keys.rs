@@ -6,8 +6,8 @@
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::{
-    DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type, TimeUnit,
-    TimestampMicrosecondType,
+    DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
+    TimeUnit, TimestampMicrosecondType,
 };
 
 use crate::{Result, SqlError, numeric};
@@ -27,7 +27,8 @@ impl KeyBytes {
     pub fn encode(columns: &[ArrayRef]) -> Result<Self> {
         let writers = columns.iter().map(value_writer).collect::<Result<Vec<_>>>()?;
         let rows = columns[0].len();
-        let mut keys = Self { bytes: Vec::with_capacity(rows * 9 * columns.len()), ends: Vec::with_capacity(rows) };
+        let mut keys =
+            Self { bytes: Vec::with_capacity(rows * 9 * columns.len()), ends: Vec::with_capacity(rows) };
         for row in 0..rows {
             for (column, write) in columns.iter().zip(&writers) {
                 if column.is_null(row) {

@@ -19,7 +19,8 @@ impl PartitionMap {
         let count = members.len();
         let owners_of = |partition: usize| {
             let (round, primary) = (partition / count, partition % count);
-            let backups = (0..count - 1).map(|rank| members[(primary + 1 + (round + rank) % (count - 1)) % count]);
+            let backups =
+                (0..count - 1).map(|rank| members[(primary + 1 + (round + rank) % (count - 1)) % count]);
             std::iter::once(members[primary]).chain(backups).collect()
         };
         Self { owners: (0..partitions.into()).map(owners_of).collect() }

@@ -90,8 +90,9 @@ impl Catalog {
     }
 
     pub fn require(&self, name: &str) -> Result<&Arc<Table>, SqlError> {
-        self.get(name)
-            .ok_or_else(|| SqlError::new(SqlState::UNDEFINED_TABLE, format!("relation \"{name}\" does not exist")))
+        self.get(name).ok_or_else(|| {
+            SqlError::new(SqlState::UNDEFINED_TABLE, format!("relation \"{name}\" does not exist"))
+        })
     }
 
     /// Every table, in order of name.

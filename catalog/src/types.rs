@@ -94,7 +94,9 @@ impl SqlType {
     /// PostgreSQL's `atttypmod`, which is -1 where there is none.
     pub fn modifier(self) -> i32 {
         match self {
-            Self::Numeric(Some((precision, scale))) => (i32::from(precision) << 16 | i32::from(scale)) + HEADER_BYTES,
+            Self::Numeric(Some((precision, scale))) => {
+                (i32::from(precision) << 16 | i32::from(scale)) + HEADER_BYTES
+            }
             Self::Varchar(Some(length)) => length as i32 + HEADER_BYTES,
             _ => -1,
         }
@@ -159,7 +161,9 @@ impl SqlType {
             let base = Self::from_oid(field.metadata().get(OID_KEY)?.parse().ok()?)?;
             Some(base.with_modifier(field.metadata().get(MODIFIER_KEY)?.parse().ok()?))
         };
-        declared().filter(|declared| declared.arrow() == *field.data_type()).or_else(|| Self::from_arrow(field.data_type()))
+        declared()
+            .filter(|declared| declared.arrow() == *field.data_type())
+            .or_else(|| Self::from_arrow(field.data_type()))
     }
 }
 

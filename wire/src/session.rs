@@ -1,0 +1,138 @@
+//! What the protocol asks of a database. The wire owns messages, prepared statements, portals and
+//! the encoding of values; a `Session` owns SQL, settings and transactions.
+//!
+//! Invariants:
+//! - Every error, whoever raised it, is followed by `Session::fail`. Open streams and sinks are
+//!   dropped first.
+//! - Every simple query and every Sync that saw no error ends with `Session::commit_implicit`.
+//! - A cancel request, a hang-up or a shutdown drops the running future, stream or sink, so dropping
+//!   one must stop its work. `commit_implicit`, `fail` and statements that `end_transaction` are
+//!   never interrupted, so that a client is not told "canceled" about something that committed.
+//! - Dropping a session rolls back whatever it has not committed.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use kindred_catalog::codec::Zone;
+use kindred_catalog::{Result, SqlError, SqlType};
+
+#[async_trait]
+pub trait Backend: Send + Sync + 'static {
+    /// The user's verifier, as `scram_verifier` makes it, or `None` if there is no such user.
+    async fn verifier(&self, user: &str) -> Result<Option<String>>;
+
+    /// Opens a session for a user who has proved the password. An error ends the connection.
+    async fn open(self: Arc<Self>, startup: Startup) -> Result<Box<dyn Session>>;
+}
+
+/// What a client asked for when it connected.
+#[derive(Clone, Debug)]
+pub struct Startup {
+    pub user: String,
+    /// The user's name, if the client named no database.
+    pub database: String,
+    /// Settings to apply in order, with names in lower case: those of `options` (`-c name=value`),
+    /// then the other startup parameters, such as `timezone` and `application_name`.
+    pub settings: Vec<(String, String)>,
+}
+
+#[async_trait]
+pub trait Session: Send {
+    /// Splits and parses a query text, which may hold no statement at all.
+    async fn parse(&mut self, text: &str) -> Result<Vec<Statement>>;
+
+    /// Types a statement without running it. `declared` holds the parameter types that the client
+    /// named, and may be shorter than the statement's list. It is called once for each Parse message.
+    async fn describe(&mut self, statement: &Statement, declared: &[Option<SqlType>]) -> Result<Description>;
+
+    /// Runs a statement in the open transaction, starting an implicit one if there is none.
+    async fn execute(&mut self, statement: &Statement, parameters: &[Parameter]) -> Result<Outcome>;
+
+    /// Commits the implicit transaction, if there is one. Inside BEGIN it does nothing.
+    async fn commit_implicit(&mut self) -> Result<()>;
+
+    /// Rolls back the implicit transaction, or marks an explicit one as failed.
+    async fn fail(&mut self);
+
+    fn transaction_status(&self) -> TransactionStatus;
+
+    /// The zone in which `TIMESTAMPTZ` parameters are read and results are written.
+    fn zone(&self) -> Zone;
+
+    /// Notices raised since the last call. They are sent before the statement's tag or error.
+    fn take_notices(&mut self) -> Vec<Notice>;
+
+    /// Settings to report (`server_version`, `TimeZone`, ...) that changed since the last call: all
+    /// of them on the first. It is called before every ReadyForQuery.
+    fn take_changed_settings(&mut self) -> Vec<(String, String)>;
+}
+
+/// A parsed statement. Only the session that made it looks inside.
+#[derive(Clone)]
+pub struct Statement {
+    pub parsed: Arc<dyn Any + Send + Sync>,
+    /// Whether it is a COMMIT or a ROLLBACK, which run to their end and close every portal.
+    pub ends_transaction: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Description {
+    pub parameters: Vec<SqlType>,
+    /// The name and type of each result column, or `None` if the statement returns no rows.
+    pub columns: Option<Vec<(String, SqlType)>>,
+}
+
+/// The value of a `$n`, of the type that `describe` gave it.
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    pub sql_type: SqlType,
+    /// One row of `sql_type.arrow()`, which may be NULL.
+    pub value: ArrayRef,
+}
+
+pub enum Outcome {
+    Rows(Rows),
+    /// A whole command tag, such as `INSERT 0 3` or `CREATE TABLE`.
+    Done(String),
+    /// COPY FROM STDIN into this many columns.
+    CopyIn { columns: usize, sink: Box<dyn CopySink> },
+    /// DEALLOCATE of one prepared statement, or of all. The wire holds them, so it does the work.
+    Deallocate(Option<String>),
+    /// DISCARD ALL: the session has reset itself, and the wire drops statements and portals.
+    DiscardAll,
+}
+
+pub struct Rows {
+    pub columns: Vec<(String, SqlType)>,
+    /// Polled only as fast as the client reads. Each column has its type's `SqlType::arrow()`.
+    pub batches: BoxStream<'static, Result<RecordBatch>>,
+    /// A tag such as `SHOW` or `EXPLAIN`; `None` gives `SELECT` and the number of rows.
+    pub tag: Option<&'static str>,
+}
+
+/// Takes the bytes of a COPY, cut anywhere. Dropping it aborts the COPY.
+#[async_trait]
+pub trait CopySink: Send {
+    async fn write(&mut self, data: Bytes) -> Result<()>;
+
+    /// Ends the data and returns the number of rows loaded.
+    async fn finish(self: Box<Self>) -> Result<u64>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TransactionStatus {
+    /// Outside BEGIN.
+    Idle,
+    Open,
+    Failed,
+}
+
+#[derive(Clone, Debug)]
+pub enum Notice {
+    Notice(SqlError),
+    Warning(SqlError),
+}
