@@ -1,1 +1,18 @@
-//! Tests through the front door: real processes and real clients.
+//! Tests through the front door: real `kindred` processes, driven by a PostgreSQL client.
+//!
+//! `KINDRED_BINARY` names another binary to test, such as a release build.
+
+mod access;
+mod cases;
+mod demo;
+mod durability;
+mod generated;
+mod harness;
+mod lifecycle;
+mod loading;
+mod placement;
+#[path = "../server/src/process.rs"]
+mod process;
+mod protocol;
+mod session;
+mod transactions;
