@@ -29,7 +29,7 @@ async fn every_member_demands_the_password_that_created_the_cluster() {
 }
 
 #[tokio::test]
-async fn a_generated_password_and_secret_are_private_and_the_url_is_shown_once() {
+async fn a_default_password_and_secret_are_private_and_the_url_is_shown_once() {
     let mut a = Member::new("a", None);
     let without_secrets = |member: &Member| {
         let mut command = member.command();

@@ -84,7 +84,7 @@ async fn unsafe_or_senseless_settings_are_refused() {
     let member = Member::new("a", None);
     let refused = [
         ("KINDRED_LISTEN", "0.0.0.0:0", "TLS"),
-        ("KINDRED_PEER_LISTEN", "0.0.0.0:0", "--advertise"),
+        ("KINDRED_PEER_LISTEN", "0.0.0.0:0", "kindred init"),
         ("KINDRED_PASSWORD", "", "KINDRED_PASSWORD"),
         ("KINDRED_CLUSTER_SECRET", "", "KINDRED_CLUSTER_SECRET"),
         ("KINDRED_THREADS", "0", "--threads"),
@@ -97,14 +97,6 @@ async fn unsafe_or_senseless_settings_are_refused() {
         let output = refusal(command).await;
         assert!(output.contains(complaint), "{variable}: {output}");
     }
-}
-
-#[tokio::test]
-async fn off_loopback_an_empty_folder_does_not_start_a_cluster() {
-    let member = Member::new("a", None);
-    let mut command = member.command();
-    command.args(["--peer-listen", "0.0.0.0:0", "--advertise", &format!("{}:1", member.addresses.peer.ip())]);
-    assert!(refusal(command).await.contains("kindred init"));
 }
 
 #[tokio::test]

@@ -89,10 +89,11 @@ fn peers_are_local(flags: &MemberFlags) -> bool {
 
 fn config(flags: &MemberFlags, join: &[String], creating: bool) -> Result<Config> {
     let data = &flags.data;
-    let password = creating.then(|| PASSWORD.find_or_generate(data)).transpose()?;
-    let secret =
-        if creating { Some(CLUSTER_SECRET.find_or_generate(data)?) } else { CLUSTER_SECRET.find(data)? };
-    let secret = secret.with_context(|| {
+    // The password is looked up on a restart too, which may have to finish creating the cluster.
+    let [password, secret] = [PASSWORD, CLUSTER_SECRET].map(|credential| {
+        if creating { credential.find_or_generate(data).map(Some) } else { credential.find(data) }
+    });
+    let secret = secret?.with_context(|| {
         format!(
             "the cluster's secret is needed: set {}, or copy the first member's generated file to \"{}\"",
             CLUSTER_SECRET.variable,
@@ -108,7 +109,7 @@ fn config(flags: &MemberFlags, join: &[String], creating: bool) -> Result<Config
         zone: None,
         partition_count: flags.partitions,
         secret,
-        first_user_verifier: password.as_deref().map(kindred_wire::scram_verifier),
+        first_user_verifier: password?.as_deref().map(kindred_wire::scram_verifier),
         may_create: creating,
     })
 }
