@@ -86,7 +86,7 @@ pub struct Description {
     pub columns: Option<Vec<(String, SqlType)>>,
 }
 
-/// The value of a `$n`, of the type that `describe` gave it.
+/// The value of a `$n`. Its type is the one that `describe` gave, without any modifier.
 #[derive(Clone, Debug)]
 pub struct Parameter {
     pub sql_type: SqlType,
@@ -99,7 +99,10 @@ pub enum Outcome {
     /// A whole command tag, such as `INSERT 0 3` or `CREATE TABLE`.
     Done(String),
     /// COPY FROM STDIN into this many columns.
-    CopyIn { columns: usize, sink: Box<dyn CopySink> },
+    CopyIn {
+        columns: usize,
+        sink: Box<dyn CopySink>,
+    },
     /// DEALLOCATE of one prepared statement, or of all. The wire holds them, so it does the work.
     Deallocate(Option<String>),
     /// DISCARD ALL: the session has reset itself, and the wire drops statements and portals.

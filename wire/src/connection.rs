@@ -1,0 +1,314 @@
+//! One logged-in client: the message loop, simple queries, results and COPY.
+//!
+//! Invariant: every failure takes one road, `Connection::report`, so the session always hears of it
+//! and each Query or Sync is answered by exactly one ReadyForQuery.
+
+use std::any::Any;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use kindred_catalog::{Result, SqlError, SqlState};
+use pgwire::messages::copy::CopyInResponse;
+use pgwire::messages::response::{self, EmptyQueryResponse, ReadyForQuery};
+use pgwire::messages::startup::ParameterStatus;
+use tokio::sync::{Notify, watch};
+
+use crate::extended::Named;
+use crate::inbox::{Body, Inbox, Message};
+use crate::outbox::Outbox;
+use crate::rows::{Cursor, Formats};
+use crate::session::{CopySink, Outcome, Parameter, Rows, Session, Statement, TransactionStatus};
+use crate::{Flow, Stop, violation};
+
+/// What can stop a statement from outside its connection.
+pub(crate) struct Interrupts {
+    pub cancel: Arc<Notify>,
+    /// Closed when the server shuts down.
+    pub stopping: watch::Receiver<()>,
+}
+
+impl Interrupts {
+    async fn guard<T>(&mut self, work: impl Future<Output = Flow<T>>) -> Flow<T> {
+        tokio::select! {
+            biased;
+            _ = self.stopping.changed() => Err(shutting_down()),
+            () = self.cancel.notified() => {
+                Err(SqlError::new(SqlState::QUERY_CANCELED, "canceling statement due to user request").into())
+            }
+            result = work => result,
+        }
+    }
+
+    /// Runs `work` until it ends, is canceled, or has nobody left to answer.
+    pub async fn watch<T>(&mut self, inbox: &mut Inbox, work: impl Future<Output = Result<T>>) -> Flow<T> {
+        self.guard(async {
+            tokio::select! {
+                biased;
+                result = work => Ok(result?),
+                () = inbox.hang_up() => Err(Stop::Closed),
+            }
+        })
+        .await
+    }
+}
+
+pub(crate) fn shutting_down() -> Stop {
+    Stop::Fatal(SqlError::new(
+        SqlState::ADMIN_SHUTDOWN,
+        "terminating connection due to administrator command",
+    ))
+}
+
+/// A statement that has begun to answer.
+pub(crate) enum Started {
+    Rows(Rows),
+    Done(String),
+}
+
+pub(crate) struct Connection<'a> {
+    /// First, so that open results are dropped before their session.
+    pub named: Named,
+    pub session: Box<dyn Session>,
+    pub inbox: Inbox,
+    pub outbox: &'a mut Outbox,
+    pub interrupts: Interrupts,
+}
+
+impl<'a> Connection<'a> {
+    pub fn new(
+        session: Box<dyn Session>,
+        inbox: Inbox,
+        outbox: &'a mut Outbox,
+        interrupts: Interrupts,
+    ) -> Self {
+        Self { named: Named::default(), session, inbox, outbox, interrupts }
+    }
+
+    /// Answers messages until the connection must end, and says why it must.
+    pub async fn run(mut self) -> Stop {
+        let Err(stop) = self.answer_all().await;
+        stop
+    }
+
+    async fn answer_all(&mut self) -> Flow<std::convert::Infallible> {
+        self.ready().await?;
+        let mut skips_to_sync = false;
+        loop {
+            let message = self.next_request().await?;
+            let tag = message.tag;
+            match tag {
+                b'X' => return Err(Stop::Closed),
+                b'S' if skips_to_sync => skips_to_sync = false,
+                // What is left of a failed COPY is ignored too.
+                b'd' | b'c' | b'f' => continue,
+                _ if skips_to_sync => continue,
+                _ => match AssertUnwindSafe(self.answer(message)).catch_unwind().await {
+                    Ok(Ok(())) => {}
+                    Ok(Err(Stop::Error(error))) => skips_to_sync = self.report(&error, tag).await?,
+                    Ok(Err(stop)) => return Err(stop),
+                    Err(panic) => {
+                        skips_to_sync =
+                            self.report(&describe_panic(SqlState::INTERNAL_ERROR, &*panic), tag).await?
+                    }
+                },
+            }
+            if ends_with_ready(tag) {
+                self.ready().await?;
+            } else if self.outbox.is_full() {
+                self.outbox.flush().await?;
+            }
+        }
+    }
+
+    async fn next_request(&mut self) -> Flow<Message> {
+        let was_idle = self.inbox.is_empty();
+        let message = tokio::select! {
+            biased;
+            _ = self.interrupts.stopping.changed() => return Err(shutting_down()),
+            message = self.inbox.message() => message?,
+        };
+        if was_idle {
+            // A cancel request that found nothing to stop must not hit the next statement.
+            self.interrupts.cancel.notified().now_or_never();
+        }
+        Ok(message)
+    }
+
+    async fn answer(&mut self, message: Message) -> Flow {
+        let body = message.body?;
+        match message.tag {
+            b'Q' => self.simple_query(body).await,
+            b'P' => self.parse(body).await,
+            b'B' => Ok(self.bind(body)?),
+            b'D' => Ok(self.describe(body)?),
+            b'E' => self.execute(body).await,
+            b'C' => Ok(self.close(body)?),
+            b'H' => self.outbox.flush().await,
+            b'S' => Ok(self.commit_implicit().await?),
+            _ => Err(SqlError::unsupported("the function call message").into()),
+        }
+    }
+
+    /// Fails the transaction and tells the client. Returns whether to skip messages until a Sync.
+    async fn report(&mut self, error: &SqlError, tag: u8) -> Flow<bool> {
+        self.named.close_portals();
+        self.session.fail().await;
+        self.forward_notices();
+        self.outbox.error("ERROR", error);
+        if ends_with_ready(tag) {
+            return Ok(false);
+        }
+        self.outbox.flush().await.map(|()| true)
+    }
+
+    async fn ready(&mut self) -> Flow {
+        self.forward_notices();
+        for (name, value) in self.session.take_changed_settings() {
+            self.outbox.push(&ParameterStatus::new(name, value));
+        }
+        self.outbox.push(&ReadyForQuery::new(match self.session.transaction_status() {
+            TransactionStatus::Idle => response::TransactionStatus::Idle,
+            TransactionStatus::Open => response::TransactionStatus::Transaction,
+            TransactionStatus::Failed => response::TransactionStatus::Error,
+        }));
+        self.inbox.shrink();
+        self.outbox.flush().await
+    }
+
+    fn forward_notices(&mut self) {
+        for notice in self.session.take_notices() {
+            self.outbox.notice(&notice);
+        }
+    }
+
+    pub fn complete(&mut self, tag: String) {
+        self.forward_notices();
+        self.outbox.complete(tag);
+    }
+
+    async fn commit_implicit(&mut self) -> Result<()> {
+        if self.session.transaction_status() == TransactionStatus::Idle {
+            self.named.close_portals();
+        }
+        to_its_end(self.session.commit_implicit()).await
+    }
+
+    async fn simple_query(&mut self, mut body: Body) -> Flow {
+        let text = body.text()?;
+        body.end()?;
+        self.named.close_unnamed();
+        let statements = self.interrupts.watch(&mut self.inbox, self.session.parse(&text)).await?;
+        if statements.is_empty() {
+            self.commit_implicit().await?;
+            self.outbox.push(&EmptyQueryResponse::new());
+        }
+        for (index, statement) in statements.iter().enumerate() {
+            let tag = match self.start(statement, &[]).await? {
+                Started::Done(tag) => tag,
+                Started::Rows(rows) => {
+                    self.outbox.describe_rows(&rows.columns, &Formats::default());
+                    let mut cursor = Cursor::new(rows, Formats::default(), self.session.zone());
+                    let sent = self.send_rows(&mut cursor, u64::MAX).await?;
+                    cursor.tag(sent)
+                }
+            };
+            // The last tag waits for the commit, so that a client sees success or an error, never both.
+            if index + 1 == statements.len() {
+                self.commit_implicit().await?;
+            }
+            self.complete(tag);
+            if self.outbox.is_full() {
+                self.outbox.flush().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a statement up to its first row, or to its end if it has none.
+    pub async fn start(&mut self, statement: &Statement, parameters: &[Parameter]) -> Flow<Started> {
+        let outcome = if statement.ends_transaction {
+            self.named.close_portals();
+            to_its_end(self.session.execute(statement, parameters)).await?
+        } else {
+            self.interrupts.watch(&mut self.inbox, self.session.execute(statement, parameters)).await?
+        };
+        self.forward_notices();
+        Ok(Started::Done(match outcome {
+            Outcome::Rows(rows) => return Ok(Started::Rows(rows)),
+            Outcome::Done(tag) => tag,
+            Outcome::CopyIn { columns, sink } => format!("COPY {}", self.copy_in(columns, sink).await?),
+            Outcome::Deallocate(Some(name)) => {
+                self.named.deallocate(&name).map(|()| "DEALLOCATE".to_owned())?
+            }
+            Outcome::Deallocate(None) => {
+                self.named.deallocate_all();
+                "DEALLOCATE ALL".to_owned()
+            }
+            Outcome::DiscardAll => {
+                self.named.deallocate_all();
+                self.named.close_portals();
+                "DISCARD ALL".to_owned()
+            }
+        }))
+    }
+
+    /// Sends up to `rows_max` rows, and returns how many there were.
+    pub async fn send_rows(&mut self, cursor: &mut Cursor, rows_max: u64) -> Flow<u64> {
+        let mut sent = 0;
+        while sent < rows_max && self.interrupts.watch(&mut self.inbox, cursor.has_rows()).await? {
+            sent += self.outbox.push_with(|out| cursor.write(rows_max - sent, out))?;
+            if self.outbox.is_full() {
+                self.outbox.flush().await?;
+            }
+        }
+        Ok(sent)
+    }
+
+    async fn copy_in(&mut self, columns: usize, mut sink: Box<dyn CopySink>) -> Flow<u64> {
+        self.outbox.push(&CopyInResponse::new(0, columns as i16, vec![0; columns]));
+        self.outbox.flush().await?;
+        let inbox = &mut self.inbox;
+        let receive = async {
+            loop {
+                let Message { tag, body } = inbox.message().await?;
+                match tag {
+                    b'd' => sink.write(body?.0).await?,
+                    b'c' => return Ok(()),
+                    b'f' => {
+                        let message = format!("COPY from stdin failed: {}", body?.text()?);
+                        return Err(SqlError::new(SqlState::QUERY_CANCELED, message).into());
+                    }
+                    // Drivers send these after every Execute, before they know that it is a COPY.
+                    b'H' | b'S' => {}
+                    b'X' => return Err(Stop::Closed),
+                    _ => {
+                        return Err(Stop::Fatal(violation(format!(
+                            "unexpected message type 0x{tag:02X} during COPY from stdin"
+                        ))));
+                    }
+                }
+            }
+        };
+        self.interrupts.guard(receive).await?;
+        self.interrupts.watch(&mut self.inbox, sink.finish()).await
+    }
+}
+
+/// Whether a message is answered with ReadyForQuery: Query, Sync and FunctionCall are.
+fn ends_with_ready(tag: u8) -> bool {
+    matches!(tag, b'Q' | b'S' | b'F')
+}
+
+/// Runs something that may commit. If it panics, nobody knows whether it did.
+async fn to_its_end<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let caught = AssertUnwindSafe(work).catch_unwind().await;
+    caught.unwrap_or_else(|panic| Err(describe_panic(SqlState::TRANSACTION_RESOLUTION_UNKNOWN, &*panic)))
+}
+
+fn describe_panic(state: SqlState, panic: &(dyn Any + Send)) -> SqlError {
+    let cause =
+        panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref::<&str>().copied());
+    SqlError::new(state, format!("internal error: {}", cause.unwrap_or("unknown cause")))
+        .hint("This is a bug in Kindred.")
+}

@@ -1,0 +1,291 @@
+//! The extended protocol: prepared statements and portals.
+//!
+//! A prepared statement lasts until it is closed, and a portal until its transaction ends. The
+//! empty name stands for one of each, which the next of its kind replaces.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use kindred_catalog::codec::{ColumnBuilder, text_of};
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
+use pgwire::messages::data::{NoData, ParameterDescription};
+use pgwire::messages::extendedquery::{BindComplete, CloseComplete, ParseComplete, PortalSuspended};
+use pgwire::messages::response::EmptyQueryResponse;
+
+use crate::connection::{Connection, Started};
+use crate::inbox::Body;
+use crate::rows::{Cursor, Formats};
+use crate::session::{Description, Parameter, Statement};
+use crate::{Flow, violation};
+
+/// For each connection.
+const STATEMENTS_MAX: usize = 100_000;
+const PORTALS_MAX: usize = 10_000;
+
+/// Types that clients declare for text: `name` and `bpchar`.
+const TEXT_LIKE_OIDS: [u32; 2] = [19, 1042];
+/// Leaves a parameter's type to the server: none, and `unknown`.
+const UNDECLARED_OIDS: [u32; 2] = [0, 705];
+
+#[derive(Default)]
+pub(crate) struct Named {
+    statements: HashMap<String, Arc<Prepared>>,
+    portals: HashMap<String, Portal>,
+}
+
+struct Prepared {
+    /// `None` for an empty query.
+    statement: Option<Statement>,
+    description: Description,
+    parameter_oids: Vec<u32>,
+}
+
+struct Portal {
+    prepared: Arc<Prepared>,
+    formats: Formats,
+    progress: Progress,
+}
+
+enum Progress {
+    Bound(Vec<Parameter>),
+    Sending(Cursor),
+    Done,
+}
+
+impl Named {
+    pub fn close_portals(&mut self) {
+        self.portals.clear();
+    }
+
+    pub fn close_unnamed(&mut self) {
+        self.statements.remove("");
+        self.portals.remove("");
+    }
+
+    pub fn deallocate(&mut self, name: &str) -> Result<()> {
+        self.statements.remove(name).map(drop).ok_or_else(|| no_statement(name))
+    }
+
+    pub fn deallocate_all(&mut self) {
+        self.statements.retain(|name, _| name.is_empty());
+    }
+
+    fn statement(&self, name: &str) -> Result<&Arc<Prepared>> {
+        self.statements.get(name).ok_or_else(|| no_statement(name))
+    }
+}
+
+impl Connection<'_> {
+    pub async fn parse(&mut self, mut body: Body) -> Flow {
+        let (name, text, oids) = (body.text()?, body.text()?, body.list(|body| Ok(body.int32()? as u32))?);
+        body.end()?;
+        make_room(
+            &mut self.named.statements,
+            &name,
+            "prepared statement",
+            SqlState::DUPLICATE_PREPARED_STATEMENT,
+            STATEMENTS_MAX,
+        )?;
+        let declared = oids.iter().map(|&oid| declared_type(oid)).collect::<Result<Vec<_>>>()?;
+        let mut statements = self.interrupts.watch(&mut self.inbox, self.session.parse(&text)).await?;
+        if statements.len() > 1 {
+            return Err(SqlError::new(
+                SqlState::SYNTAX_ERROR,
+                "cannot insert multiple commands into a prepared statement",
+            )
+            .into());
+        }
+        let statement = statements.pop();
+        let mut description = match &statement {
+            Some(statement) => {
+                self.interrupts.watch(&mut self.inbox, self.session.describe(statement, &declared)).await?
+            }
+            None => Description::default(),
+        };
+        // A client may declare, and then bind, parameters that the statement never uses.
+        let unused = declared.iter().skip(description.parameters.len());
+        description.parameters.extend(unused.map(|sql_type| sql_type.unwrap_or(SqlType::Text)));
+        let oid_of = |(index, sql_type): (usize, &SqlType)| {
+            oids.get(index).copied().filter(|oid| TEXT_LIKE_OIDS.contains(oid)).unwrap_or(sql_type.oid())
+        };
+        let parameter_oids = description.parameters.iter().enumerate().map(oid_of).collect();
+        self.named.statements.insert(name, Arc::new(Prepared { statement, description, parameter_oids }));
+        self.outbox.push(&ParseComplete::new());
+        Ok(())
+    }
+
+    pub fn bind(&mut self, mut body: Body) -> Result<()> {
+        let (name, statement_name) = (body.text()?, body.text()?);
+        let (value_codes, values, result_codes) =
+            (body.list(Body::int16)?, body.list(Body::value)?, body.list(Body::int16)?);
+        body.end()?;
+        let prepared = self.named.statement(&statement_name)?.clone();
+        make_room(&mut self.named.portals, &name, "cursor", SqlState::DUPLICATE_CURSOR, PORTALS_MAX)?;
+        let Description { parameters: types, columns } = &prepared.description;
+        if values.len() != types.len() {
+            return Err(violation(format!(
+                "bind message supplies {} parameters, but prepared statement \"{statement_name}\" requires {}",
+                values.len(),
+                types.len()
+            )));
+        }
+        let value_formats = Formats::new(&value_codes, values.len(), "parameters")?;
+        let formats =
+            Formats::new(&result_codes, columns.as_ref().map_or(result_codes.len(), Vec::len), "columns")?;
+        let zone = self.session.zone();
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
+        let mut parameters = Vec::with_capacity(values.len());
+        for (index, (value, &sql_type)) in values.iter().zip(types).enumerate() {
+            // A modifier belongs to a column: `WHERE price = $1` must not round its parameter.
+            let sql_type = SqlType::from_oid(sql_type.oid()).unwrap_or(sql_type);
+            let mut builder = ColumnBuilder::new(sql_type, zone.clone(), 1).at(now);
+            let pushed = match value {
+                Some(bytes) if value_formats.is_binary(index) => builder.push_binary(bytes),
+                Some(bytes) => text_of(bytes).and_then(|text| builder.push_text(text)),
+                None => {
+                    builder.push_null();
+                    Ok(())
+                }
+            };
+            pushed.map_err(|error| error.context(format!("parameter ${}", index + 1)))?;
+            parameters.push(Parameter { sql_type, value: builder.finish() });
+        }
+        self.named.portals.insert(name, Portal { prepared, formats, progress: Progress::Bound(parameters) });
+        self.outbox.push(&BindComplete::new());
+        Ok(())
+    }
+
+    pub fn describe(&mut self, body: Body) -> Result<()> {
+        let (prepared, formats) = match Target::read(body)? {
+            Target::Statement(name) => {
+                let prepared = self.named.statement(&name)?;
+                self.outbox.push(&ParameterDescription::new(prepared.parameter_oids.clone()));
+                (prepared, &Formats::default())
+            }
+            Target::Portal(name) => {
+                let portal = self.named.portals.get(&name).ok_or_else(|| no_portal(&name))?;
+                (&portal.prepared, &portal.formats)
+            }
+        };
+        match &prepared.description.columns {
+            Some(columns) => self.outbox.describe_rows(columns, formats),
+            None => self.outbox.push(&NoData::new()),
+        }
+        Ok(())
+    }
+
+    pub fn close(&mut self, body: Body) -> Result<()> {
+        match Target::read(body)? {
+            Target::Statement(name) => drop(self.named.statements.remove(&name)),
+            Target::Portal(name) => drop(self.named.portals.remove(&name)),
+        }
+        self.outbox.push(&CloseComplete::new());
+        Ok(())
+    }
+
+    pub async fn execute(&mut self, mut body: Body) -> Flow {
+        let (name, rows_max) = (body.text()?, body.int32()?);
+        body.end()?;
+        let rows_max = u64::try_from(rows_max).ok().filter(|&rows| rows > 0).unwrap_or(u64::MAX);
+        let mut portal = self.named.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
+        match (&portal.prepared.statement, &portal.progress) {
+            (None, _) => self.outbox.push(&EmptyQueryResponse::new()),
+            (Some(statement), Progress::Bound(parameters)) => {
+                match self.start(statement, parameters).await? {
+                    Started::Rows(rows) => {
+                        check_unchanged(portal.prepared.description.columns.as_deref(), &rows.columns)?;
+                        portal.progress =
+                            Progress::Sending(Cursor::new(rows, portal.formats.clone(), self.session.zone()));
+                    }
+                    Started::Done(tag) => {
+                        self.complete(tag);
+                        portal.progress = Progress::Done;
+                    }
+                }
+            }
+            (_, Progress::Sending(_)) => {}
+            (_, Progress::Done) => {
+                let message = format!("portal \"{name}\" cannot be run");
+                return Err(SqlError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).into());
+            }
+        }
+        if let Progress::Sending(cursor) = &mut portal.progress {
+            match self.send_rows(cursor, rows_max).await? {
+                sent if sent == rows_max => self.outbox.push(&PortalSuspended::new()),
+                sent => self.complete(cursor.tag(sent)),
+            }
+        }
+        self.named.portals.insert(name, portal);
+        Ok(())
+    }
+}
+
+/// What a Describe or a Close message is about.
+enum Target {
+    Statement(String),
+    Portal(String),
+}
+
+impl Target {
+    fn read(mut body: Body) -> Result<Self> {
+        let (kind, name) = (body.byte()?, body.text()?);
+        body.end()?;
+        match kind {
+            b'S' => Ok(Self::Statement(name)),
+            b'P' => Ok(Self::Portal(name)),
+            _ => Err(violation(format!("invalid message subtype {kind}"))),
+        }
+    }
+}
+
+/// Drops the unnamed entry, or checks that a new name can be added.
+fn make_room<T>(
+    entries: &mut HashMap<String, T>,
+    name: &str,
+    kind: &str,
+    duplicate: SqlState,
+    count_max: usize,
+) -> Result<()> {
+    if name.is_empty() {
+        entries.remove(name);
+    } else if entries.contains_key(name) {
+        return Err(SqlError::new(duplicate, format!("{kind} \"{name}\" already exists")));
+    } else if entries.len() >= count_max {
+        let message = format!("a connection cannot hold more than {count_max} {kind}s");
+        return Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
+            .hint("Close those that are no longer needed."));
+    }
+    Ok(())
+}
+
+fn declared_type(oid: u32) -> Result<Option<SqlType>> {
+    match SqlType::from_oid(oid) {
+        None if TEXT_LIKE_OIDS.contains(&oid) => Ok(Some(SqlType::Text)),
+        None if !UNDECLARED_OIDS.contains(&oid) => {
+            Err(SqlError::unsupported(format_args!("a parameter of the type with OID {oid}")))
+        }
+        sql_type => Ok(sql_type),
+    }
+}
+
+/// A client decodes rows by the description it was given, which DDL may have made stale since.
+fn check_unchanged(described: Option<&[(String, SqlType)]>, actual: &[(String, SqlType)]) -> Result<()> {
+    let oid = |(_, sql_type): &(String, SqlType)| sql_type.oid();
+    if described.is_some_and(|described| described.iter().map(oid).eq(actual.iter().map(oid))) {
+        return Ok(());
+    }
+    Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, "cached plan must not change result type"))
+}
+
+fn no_statement(name: &str) -> SqlError {
+    let message = match name {
+        "" => "unnamed prepared statement does not exist".to_owned(),
+        _ => format!("prepared statement \"{name}\" does not exist"),
+    };
+    SqlError::new(SqlState::INVALID_SQL_STATEMENT_NAME, message)
+}
+
+fn no_portal(name: &str) -> SqlError {
+    SqlError::new(SqlState::INVALID_CURSOR_NAME, format!("portal \"{name}\" does not exist"))
+}

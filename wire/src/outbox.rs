@@ -1,0 +1,113 @@
+//! Gathers the server's messages, so that a whole reply usually costs one write.
+
+use bytes::BytesMut;
+use kindred_catalog::{Result, SqlError, SqlType};
+use pgwire::messages::Message;
+use pgwire::messages::data::{FieldDescription, RowDescription};
+use pgwire::messages::response::{CommandComplete, ErrorResponse, NoticeResponse};
+use tokio::io::AsyncWriteExt;
+use tokio::net::tcp::OwnedWriteHalf;
+
+use crate::Flow;
+use crate::rows::Formats;
+use crate::session::Notice;
+
+/// Enough to make a write worth its cost, and little enough that the client reads one piece of a
+/// large result while the next is being encoded.
+pub(crate) const FLUSH_BYTES: usize = 64 << 10;
+
+pub(crate) struct Outbox {
+    socket: OwnedWriteHalf,
+    buffer: Vec<u8>,
+    scratch: BytesMut,
+}
+
+impl Outbox {
+    pub fn new(socket: OwnedWriteHalf) -> Self {
+        Self { socket, buffer: Vec::new(), scratch: BytesMut::new() }
+    }
+
+    pub fn push(&mut self, message: &impl Message) {
+        self.scratch.clear();
+        match message.encode(&mut self.scratch) {
+            Ok(()) => self.buffer.extend_from_slice(&self.scratch),
+            Err(error) => tracing::warn!(%error, "left out a message that is too large for the protocol"),
+        }
+    }
+
+    /// Appends whole messages, or nothing at all if `write` fails or panics.
+    pub fn push_with<T>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> Result<T>) -> Result<T> {
+        struct Undo<'a>(&'a mut Vec<u8>, usize);
+        impl Drop for Undo<'_> {
+            fn drop(&mut self) {
+                self.0.truncate(self.1);
+            }
+        }
+        let length = self.buffer.len();
+        let mut undo = Undo(&mut self.buffer, length);
+        let written = write(undo.0)?;
+        undo.1 = usize::MAX;
+        Ok(written)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.buffer.len() >= FLUSH_BYTES
+    }
+
+    /// Waits until the socket has taken everything, which is what holds back a fast query.
+    pub async fn flush(&mut self) -> Flow {
+        self.socket.write_all(&self.buffer).await?;
+        self.buffer.clear();
+        self.buffer.shrink_to(2 * FLUSH_BYTES);
+        Ok(())
+    }
+
+    pub fn complete(&mut self, tag: String) {
+        self.push(&CommandComplete::new(tag));
+    }
+
+    pub fn describe_rows(&mut self, columns: &[(String, SqlType)], formats: &Formats) {
+        let describe = |(index, (name, sql_type)): (usize, &(String, SqlType))| {
+            let (size, format) = (size_of(*sql_type), formats.is_binary(index).into());
+            FieldDescription::new(name.clone(), 0, 0, sql_type.oid(), size, sql_type.modifier(), format)
+        };
+        self.push(&RowDescription::new(columns.iter().enumerate().map(describe).collect()));
+    }
+
+    pub fn error(&mut self, severity: &str, error: &SqlError) {
+        self.push(&ErrorResponse::new(fields_of(severity, error)));
+    }
+
+    pub fn notice(&mut self, notice: &Notice) {
+        self.push(&NoticeResponse::new(match notice {
+            Notice::Notice(notice) => fields_of("NOTICE", notice),
+            Notice::Warning(warning) => fields_of("WARNING", warning),
+        }));
+    }
+}
+
+fn fields_of(severity: &str, error: &SqlError) -> Vec<(u8, String)> {
+    let fields = [
+        (b'S', Some(severity)),
+        (b'V', Some(severity)),
+        (b'C', Some(error.state.as_str())),
+        (b'M', Some(error.message.as_str())),
+        (b'D', error.detail.as_deref()),
+        (b'H', error.hint.as_deref()),
+        (b'W', error.context.as_deref()),
+    ];
+    // A zero byte would end the field, and let quoted text pass for another.
+    fields.into_iter().filter_map(|(code, text)| Some((code, text?.replace('\0', "\\0")))).collect()
+}
+
+/// PostgreSQL's `typlen`.
+fn size_of(sql_type: SqlType) -> i16 {
+    match sql_type {
+        SqlType::Boolean => 1,
+        SqlType::SmallInt => 2,
+        SqlType::Integer | SqlType::Real | SqlType::Date => 4,
+        SqlType::BigInt | SqlType::Double | SqlType::Timestamp | SqlType::TimestampTz => 8,
+        SqlType::Interval | SqlType::Uuid => 16,
+        SqlType::Numeric(_) | SqlType::Text | SqlType::Varchar(_) => -1,
+    }
+}

@@ -1,0 +1,163 @@
+//! Accepts connections, bounds their number, routes cancel requests and shuts down.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kindred_catalog::{SqlError, SqlState};
+use parking_lot::Mutex;
+use pgwire::messages::startup::{BackendKeyData, SecretKey};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{Notify, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::connection::{Connection, Interrupts, shutting_down};
+use crate::inbox::Inbox;
+use crate::login::{Greeting, authenticate, greet};
+use crate::outbox::Outbox;
+use crate::session::{Backend, Session};
+use crate::{Flow, Stop};
+
+/// How long a shutdown waits for commits under way, and for clients to take their last message.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(3);
+/// The pause after a failed accept, which usually means that file descriptors have run out.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// How long a connection is silent before TCP checks that the client's machine is still there.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Sessions at once. As many sockets again may be logging in or cancelling; more wait their turn.
+    pub connections_max: usize,
+    pub login_timeout: Duration,
+    /// The largest query, list of parameters or piece of COPY data.
+    pub message_bytes_max: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { connections_max: 2000, login_timeout: Duration::from_secs(30), message_bytes_max: 256 << 20 }
+    }
+}
+
+/// What a client must quote to cancel a session's statement.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct CancelKey {
+    pub process: i32,
+    pub secret: i32,
+}
+
+struct Server {
+    backend: Arc<dyn Backend>,
+    limits: Limits,
+    sessions: Mutex<HashMap<CancelKey, Arc<Notify>>>,
+}
+
+/// A session's place among the `connections_max`, held until it is dropped.
+struct Seat<'a> {
+    server: &'a Server,
+    key: CancelKey,
+    cancel: Arc<Notify>,
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        self.server.sessions.lock().remove(&self.key);
+    }
+}
+
+/// Serves clients until `shutdown` resolves. It then ends every session with 57P01, and returns
+/// once all have been dropped.
+pub async fn serve(listener: TcpListener, backend: Arc<dyn Backend>, shutdown: impl Future<Output = ()>) {
+    serve_within(Limits::default(), listener, backend, shutdown).await;
+}
+
+pub async fn serve_within(
+    limits: Limits,
+    listener: TcpListener,
+    backend: Arc<dyn Backend>,
+    shutdown: impl Future<Output = ()>,
+) {
+    let server = Arc::new(Server { backend, limits, sessions: Mutex::default() });
+    let (stop, stopping) = watch::channel(());
+    let mut connections = JoinSet::new();
+    let mut shutdown = std::pin::pin!(shutdown);
+    loop {
+        tokio::select! {
+            () = &mut shutdown => break,
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept(), if connections.len() < 2 * limits.connections_max => match accepted {
+                Ok((socket, _)) => drop(connections.spawn(server.clone().attend(socket, stopping.clone()))),
+                Err(error) => {
+                    tracing::warn!(%error, "could not accept a connection");
+                    sleep(ACCEPT_RETRY).await;
+                }
+            },
+        }
+    }
+    drop((listener, stop));
+    if timeout(SHUTDOWN_GRACE, async { while connections.join_next().await.is_some() {} }).await.is_err() {
+        connections.shutdown().await;
+    }
+}
+
+impl Server {
+    async fn attend(self: Arc<Self>, socket: TcpStream, mut stopping: watch::Receiver<()>) {
+        let keepalive = TcpKeepalive::new().with_time(KEEPALIVE);
+        if let Err(error) =
+            socket.set_nodelay(true).and_then(|()| SockRef::from(&socket).set_tcp_keepalive(&keepalive))
+        {
+            return tracing::debug!(%error, "could not set up a connection");
+        }
+        let (reader, writer) = socket.into_split();
+        let (mut inbox, mut outbox) =
+            (Inbox::new(reader, self.limits.message_bytes_max), Outbox::new(writer));
+        let admitted = tokio::select! {
+            admitted = timeout(self.limits.login_timeout, self.admit(&mut inbox, &mut outbox)) => admitted.unwrap_or_else(|_| {
+                Err(SqlError::new(SqlState::QUERY_CANCELED, "canceling authentication due to timeout").into())
+            }),
+            _ = stopping.changed() => Err(shutting_down()),
+        };
+        let stop = match admitted {
+            Ok((session, seat)) => {
+                let interrupts = Interrupts { cancel: seat.cancel.clone(), stopping };
+                Connection::new(session, inbox, &mut outbox, interrupts).run().await
+            }
+            Err(stop) => stop,
+        };
+        if let Stop::Error(error) | Stop::Fatal(error) = stop {
+            outbox.error("FATAL", &error);
+            // A client that does not read its last message is not waited for.
+            drop(timeout(SHUTDOWN_GRACE, outbox.flush()).await);
+        }
+    }
+
+    async fn admit(&self, inbox: &mut Inbox, outbox: &mut Outbox) -> Flow<(Box<dyn Session>, Seat<'_>)> {
+        let startup = match greet(inbox, outbox).await? {
+            Greeting::Startup(startup) => startup,
+            Greeting::Cancel(key) => {
+                self.sessions.lock().get(&key).inspect(|cancel| cancel.notify_one());
+                return Err(Stop::Closed);
+            }
+        };
+        authenticate(&startup.user, &*self.backend, inbox, outbox).await?;
+        let seat = self.take_seat()?;
+        let session = self.backend.clone().open(startup).await?;
+        outbox.push(&BackendKeyData::new(seat.key.process, SecretKey::I32(seat.key.secret)));
+        Ok((session, seat))
+    }
+
+    fn take_seat(&self) -> Flow<Seat<'_>> {
+        let mut sessions = self.sessions.lock();
+        if sessions.len() >= self.limits.connections_max {
+            let detail = format!("A member takes at most {} connections.", self.limits.connections_max);
+            return Err(SqlError::new(SqlState::TOO_MANY_CONNECTIONS, "sorry, too many clients already")
+                .detail(detail)
+                .into());
+        }
+        let key = CancelKey { process: rand::random_range(1..=i32::MAX), secret: rand::random() };
+        Ok(Seat { server: self, key, cancel: sessions.entry(key).or_default().clone() })
+    }
+}
