@@ -1,1 +1,37 @@
-//! The log, membership, commits and peer transport.
+//! The cluster: one log that orders membership, the catalog and every commit, and the traffic
+//! between members. `README.md` beside this crate states the guarantee and why it holds.
+
+mod commit;
+mod config;
+mod consensus;
+mod holder;
+mod liveness;
+mod log_store;
+mod machine;
+mod maintenance;
+mod member;
+mod record;
+mod snapshot;
+mod startup;
+mod state;
+mod transaction;
+mod transport;
+mod violations;
+mod writer;
+
+pub use config::Config;
+pub use member::{Cluster, CopySize, MemberStatus};
+pub use snapshot::Snapshot;
+pub use state::{ClusterState, Member};
+pub use transaction::{Statement, Transaction};
+pub use writer::TableWriter;
+
+use kindred_catalog::{Result, SqlError};
+
+/// Runs `work` off the async threads if it is `heavy`. For light work the hop would cost more.
+async fn offload<T: Send + 'static>(
+    heavy: bool,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    if heavy { tokio::task::spawn_blocking(work).await.map_err(SqlError::internal)? } else { work() }
+}

@@ -1,0 +1,140 @@
+//! Pings: who answers, and what each member needs the others to keep.
+//!
+//! Liveness is each member's own opinion. It decides when to stop waiting and what to free, and
+//! never what is committed.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use kindred_catalog::{CommitVersion, MemberId, TransactionId};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::transport::{Request, SILENCE_MAX, Source};
+use crate::{Cluster, Member};
+
+pub(crate) const PING_INTERVAL: Duration = Duration::from_millis(400);
+const LOSS_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Report {
+    member: Member,
+    is_ready: bool,
+    /// No snapshot on the member is older.
+    pub(crate) oldest_snapshot: CommitVersion,
+    /// The member no longer needs the log up to here.
+    pub(crate) checkpointed: CommitVersion,
+    next_sequence: u64,
+    /// The transactions that it coordinates, ascending.
+    active: Vec<u64>,
+    /// Includes the commit of every transaction that is no longer active.
+    applied: CommitVersion,
+}
+
+impl Report {
+    /// Whether a holder that has applied `applied` may free what `transaction` left with it.
+    pub(crate) fn has_ended(&self, transaction: TransactionId, applied: CommitVersion) -> bool {
+        transaction.incarnation == self.member.incarnation
+            && transaction.sequence < self.next_sequence
+            && self.active.binary_search(&transaction.sequence).is_err()
+            && applied >= self.applied
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Liveness(Mutex<HashMap<MemberId, Contact>>);
+
+#[derive(Default)]
+struct Contact {
+    report: Option<Report>,
+    /// When pings began to fail.
+    lost_at: Option<Instant>,
+}
+
+impl Liveness {
+    pub(crate) fn is_up(&self, member: MemberId) -> bool {
+        let is_up = |contact: &Contact| {
+            contact.lost_at.is_none() && contact.report.as_ref().is_some_and(|report| report.is_ready)
+        };
+        self.0.lock().get(&member).is_some_and(is_up)
+    }
+
+    pub(crate) fn lost_for(&self, member: MemberId) -> Option<Duration> {
+        Some(self.0.lock().get(&member)?.lost_at?.elapsed())
+    }
+
+    /// Resolves when pings to `member` are failing, but gives a call to it a moment first.
+    pub(crate) async fn lost(&self, member: MemberId) {
+        sleep(LOSS_CHECK_INTERVAL).await;
+        while self.lost_for(member).is_none() {
+            sleep(LOSS_CHECK_INTERVAL).await;
+        }
+    }
+}
+
+impl Cluster {
+    pub(crate) fn report(&self) -> Report {
+        // Read before `applied`, which must cover every transaction that this leaves out.
+        let (next_sequence, active) = self.coordinator.active();
+        Report {
+            member: self.me.clone(),
+            is_ready: *self.ready.borrow(),
+            oldest_snapshot: self.applier.versions.oldest(),
+            checkpointed: self.applier.checkpointed(),
+            next_sequence,
+            active,
+            applied: self.applier.versions.latest(),
+        }
+    }
+
+    /// The latest report from a member, which may be this one.
+    pub(crate) fn report_of(&self, member: MemberId) -> Option<Report> {
+        if member == self.me.id {
+            Some(self.report())
+        } else {
+            self.liveness.0.lock().get(&member)?.report.clone()
+        }
+    }
+
+    pub(crate) fn hear(&self, report: Report) {
+        let Member { id, name, address, incarnation, .. } = &report.member;
+        // A member that has moved tells the others this way, since the log cannot reach it yet.
+        self.peers.learn(*id, address, Source::Incarnation(*incarnation));
+        let mut contacts = self.liveness.0.lock();
+        let contact = contacts.entry(*id).or_default();
+        if contact.lost_at.take().is_some() {
+            tracing::info!(member = name, "a member answers again");
+            self.peers.redial(*id);
+        }
+        // Reports can overtake each other, but a member never goes back to being unready.
+        let progress = |report: &Report| (report.member.incarnation, report.is_ready, report.applied);
+        if contact.report.as_ref().is_none_or(|known| progress(known) <= progress(&report)) {
+            contact.report = Some(report);
+        }
+    }
+
+    /// Swaps reports with another member, and returns its memory if that was to be measured.
+    pub(crate) async fn ping(&self, member: MemberId, measure_memory: bool) -> Option<u64> {
+        let sent = self.peers.call(member, Request::Ping { report: self.report(), measure_memory });
+        if let Ok(Some(Ok(reply))) = timeout(SILENCE_MAX, sent).await
+            && let Ok((report, memory_bytes)) = reply.pong()
+        {
+            self.hear(report);
+            return Some(memory_bytes);
+        }
+        self.liveness.0.lock().entry(member).or_default().lost_at.get_or_insert_with(|| {
+            tracing::warn!(member = self.state().name_of(member), "a member does not answer");
+            Instant::now()
+        });
+        None
+    }
+
+    /// The memory of a member's segments, if it is up.
+    pub(crate) async fn probe(&self, member: MemberId) -> Option<u64> {
+        if member == self.me.id {
+            return Some(self.store().memory_bytes() as u64);
+        }
+        self.ping(member, true).await.filter(|_| self.is_up(member))
+    }
+}

@@ -1,0 +1,137 @@
+//! Sorting and searching by key.
+//!
+//! Invariant: every comparison here agrees with the order of `KeyBytes`.
+
+use std::cmp::Ordering;
+
+use arrow::array::{ArrayRef, AsArray, DynComparator, make_comparator};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::SortOptions;
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Float32Type, Float64Type};
+use kindred_catalog::keys::{KeyBytes, as_integers};
+use kindred_catalog::{Result, numeric};
+
+use crate::Segment;
+
+/// The keys of some rows, in the quickest form that their types allow.
+pub(crate) enum Keys {
+    One(ScalarBuffer<i64>),
+    Two(ScalarBuffer<i64>, ScalarBuffer<i64>),
+    Bytes(KeyBytes),
+}
+
+impl Keys {
+    pub(crate) fn of(columns: &[ArrayRef]) -> Result<Self> {
+        let integers = match columns {
+            [only] => as_integers(only).map(Self::One),
+            [first, second] => as_integers(first).zip(as_integers(second)).map(|(a, b)| Self::Two(a, b)),
+            _ => None,
+        };
+        integers.map_or_else(|| KeyBytes::encode(columns).map(Self::Bytes), Ok)
+    }
+
+    /// Row numbers in key order. The sort finds stretches that are in order already, so joining
+    /// sorted segments costs a merge.
+    pub(crate) fn order(&self) -> Vec<u32> {
+        fn sorted<K: Ord>(keys: impl Iterator<Item = K>) -> Vec<u32> {
+            let mut entries: Vec<(K, u32)> = keys.zip(0..).collect();
+            entries.sort_by(|a, b| a.0.cmp(&b.0));
+            entries.iter().map(|entry| entry.1).collect()
+        }
+        match self {
+            Self::One(keys) => sorted(keys.iter().copied()),
+            // One wide comparison has no branch to mispredict.
+            Self::Two(first, second) => sorted(
+                first
+                    .iter()
+                    .zip(second)
+                    .map(|(&a, &b)| i128::from(a) << 64 | i128::from((b ^ i64::MIN) as u64)),
+            ),
+            Self::Bytes(keys) => sorted(keys.iter()),
+        }
+    }
+
+    /// The end of each stretch of equal keys.
+    pub(crate) fn run_ends(&self) -> Vec<u32> {
+        fn ends<K: PartialEq>(keys: impl Iterator<Item = K>) -> Vec<u32> {
+            let (mut keys, mut ends, mut rows) = (keys.peekable(), Vec::new(), 0);
+            while let Some(key) = keys.next() {
+                rows += 1;
+                if keys.peek() != Some(&key) {
+                    ends.push(rows);
+                }
+            }
+            ends.shrink_to_fit();
+            ends
+        }
+        match self {
+            Self::One(keys) => ends(keys.iter()),
+            Self::Two(first, second) => ends(first.iter().zip(second)),
+            Self::Bytes(keys) => ends(keys.iter()),
+        }
+    }
+}
+
+/// The rows of `new` whose primary key is also in `old`. It walks the smaller and gallops through
+/// the larger, which is a binary search for one row and a merge for many.
+pub(crate) fn shared_keys(new: &Segment, old: &Segment) -> Result<Vec<usize>> {
+    let new_is_smaller = new.rows() <= old.rows();
+    let (small, large) = if new_is_smaller { (new, old) } else { (old, new) };
+    let comparator_of =
+        |column: usize| comparator(&large.chunk().columns[column], &small.chunk().columns[column]);
+    let comparators =
+        new.table().sort_columns().into_iter().map(comparator_of).collect::<Result<Vec<_>>>()?;
+    let compare = |large_row, small_row| {
+        let mut orderings = comparators.iter().map(|compare| compare(large_row, small_row));
+        orderings.find(|ordering| ordering.is_ne()).unwrap_or(Ordering::Equal)
+    };
+    let (mut shared, mut at) = (Vec::new(), 0);
+    for row in 0..small.rows() {
+        at = gallop(at, large.rows(), |candidate| compare(candidate, row).is_lt());
+        while at < large.rows() && compare(at, row).is_eq() {
+            shared.push(if new_is_smaller { row } else { at });
+            if new_is_smaller {
+                break;
+            }
+            at += 1;
+        }
+    }
+    Ok(shared)
+}
+
+/// The first place in `low..end` that is not `before`, or `end`.
+fn gallop(mut low: usize, end: usize, before: impl Fn(usize) -> bool) -> usize {
+    let mut step = 1;
+    while low + step <= end && before(low + step - 1) {
+        low += step;
+        step *= 2;
+    }
+    let mut high = end.min(low + step - 1);
+    while low < high {
+        let middle = low.midpoint(high);
+        if before(middle) { low = middle + 1 } else { high = middle }
+    }
+    low
+}
+
+/// Compares values of a primary key's column, which has no NULL.
+fn comparator(left: &ArrayRef, right: &ArrayRef) -> Result<DynComparator> {
+    /// Unlike Arrow's order, SQL's has one zero and one NaN.
+    fn floats<T: ArrowPrimitiveType<Native: Into<f64>>>(left: &ArrayRef, right: &ArrayRef) -> DynComparator {
+        let (left, right) =
+            (left.as_primitive::<T>().values().clone(), right.as_primitive::<T>().values().clone());
+        Box::new(move |a, b| {
+            let (a, b): (f64, f64) = (left[a].into(), right[b].into());
+            a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
+        })
+    }
+    Ok(match left.data_type() {
+        DataType::Float32 => floats::<Float32Type>(left, right),
+        DataType::Float64 => floats::<Float64Type>(left, right),
+        DataType::LargeBinary => {
+            let (left, right) = (left.as_binary::<i64>().clone(), right.as_binary::<i64>().clone());
+            Box::new(move |a, b| numeric::key(left.value(a)).cmp(numeric::key(right.value(b))))
+        }
+        _ => make_comparator(left, right, SortOptions::default())?,
+    })
+}

@@ -1,0 +1,150 @@
+//! Segments: sorted Arrow columns that hold some of one partition's rows.
+//!
+//! Invariants: a segment never changes, is never empty, and owns exactly the memory it uses. Its
+//! rows are in the order of the canonical bytes of `Table::sort_columns`. A run is a stretch of
+//! rows with one affinity value.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+
+use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use arrow::buffer::ScalarBuffer;
+use arrow::datatypes::UInt64Type;
+use kindred_catalog::{ColumnId, Result, Table};
+use parking_lot::Mutex;
+
+use crate::order::Keys;
+use crate::rows::{Chunk, take};
+
+/// Keeps text offsets and row numbers well within 32 bits.
+pub(crate) const SEGMENT_BYTES_MAX: usize = 1 << 30;
+
+#[derive(Debug)]
+pub struct Segment {
+    table: Arc<Table>,
+    chunk: Chunk,
+    run_keys: Vec<ArrayRef>,
+    run_ends: ScalarBuffer<u32>,
+    memory_bytes: usize,
+}
+
+impl Segment {
+    /// Sorts rows, of which there must be at least one, into a segment.
+    pub fn from_rows(table: &Arc<Table>, chunks: Vec<Chunk>) -> Result<Self> {
+        Ok(Self::with_tags(table, chunks)?.0)
+    }
+
+    /// As `from_rows`. A column of tags after the table's own comes back in the segment's order.
+    pub(crate) fn with_tags(
+        table: &Arc<Table>,
+        chunks: Vec<Chunk>,
+    ) -> Result<(Self, Option<ScalarBuffer<u64>>)> {
+        let mut chunk = Chunk::concat(&chunks)?;
+        drop(chunks);
+        let sort_columns = chunk.project(&table.sort_columns());
+        if !sort_columns.is_empty() && chunk.rows > 1 {
+            let order = UInt32Array::from(Keys::of(&sort_columns)?.order());
+            drop(sort_columns);
+            if !order.values().is_sorted() {
+                for column in &mut chunk.columns {
+                    *column = take(column, &order)?;
+                }
+            }
+        }
+        let tags = chunk.columns.split_off(table.columns.len());
+        let tags = tags.first().map(|tags| tags.as_primitive::<UInt64Type>().values().clone());
+        Ok((Self::from_sorted(table, chunk)?, tags))
+    }
+
+    pub(crate) fn from_sorted(table: &Arc<Table>, mut chunk: Chunk) -> Result<Self> {
+        chunk.columns.iter_mut().for_each(Array::shrink_to_fit);
+        let mut run_keys = chunk.project(table.affinity());
+        let mut run_ends = ScalarBuffer::from(Vec::new());
+        let mut run_ends_bytes = 0;
+        if !run_keys.is_empty() {
+            let ends = Keys::of(&run_keys)?.run_ends();
+            if ends.len() == chunk.rows {
+                run_ends = one_row_runs(chunk.rows);
+            } else {
+                let last_rows = UInt32Array::from_iter_values(ends.iter().map(|end| end - 1));
+                run_keys = run_keys.iter().map(|column| take(column, &last_rows)).collect::<Result<_>>()?;
+                run_ends_bytes = size_of_val(&*ends);
+                run_ends = ends.into();
+            }
+        }
+        let memory_bytes = allocated_bytes(chunk.columns.iter().chain(&run_keys)) + run_ends_bytes;
+        Ok(Self { table: table.clone(), chunk, run_keys, run_ends, memory_bytes })
+    }
+
+    pub fn rows(&self) -> usize {
+        self.chunk.rows
+    }
+
+    /// The values of a column, which must be one of the table's.
+    pub fn column(&self, id: ColumnId) -> &ArrayRef {
+        let position = self.table.columns.iter().position(|column| column.id == id);
+        &self.chunk.columns[position.expect("the column belongs to the segment's table")]
+    }
+
+    /// For each affinity column, its value in each run, ascending. Empty without an affinity.
+    pub fn run_keys(&self) -> &[ArrayRef] {
+        &self.run_keys
+    }
+
+    /// The row after each run's last. Empty without an affinity.
+    pub fn run_ends(&self) -> &[u32] {
+        &self.run_ends
+    }
+
+    /// The size of the allocations that this segment keeps alive.
+    pub fn memory_bytes(&self) -> usize {
+        self.memory_bytes
+    }
+
+    pub(crate) fn table(&self) -> &Arc<Table> {
+        &self.table
+    }
+
+    pub(crate) fn chunk(&self) -> &Chunk {
+        &self.chunk
+    }
+}
+
+/// The run ends 1, 2, 3 and so on, which all segments with a row per run share.
+fn one_row_runs(rows: usize) -> ScalarBuffer<u32> {
+    static SHARED: LazyLock<Mutex<ScalarBuffer<u32>>> = LazyLock::new(|| Mutex::new(Vec::new().into()));
+    let mut shared = SHARED.lock();
+    if shared.len() < rows {
+        *shared = (1..=rows.next_power_of_two() as u32).collect();
+    }
+    shared.slice(0, rows)
+}
+
+/// Counts each allocation once, however many of the arrays point into it.
+fn allocated_bytes<'a>(arrays: impl Iterator<Item = &'a ArrayRef>) -> usize {
+    let mut allocations = HashMap::new();
+    for data in arrays.map(|array| array.to_data()) {
+        for buffer in data.buffers().iter().chain(data.nulls().map(|nulls| nulls.buffer())) {
+            allocations.insert(buffer.data_ptr(), buffer.capacity());
+        }
+    }
+    allocations.values().sum()
+}
+
+/// Cuts `items` into groups that each fit in a segment.
+pub(crate) fn segment_groups<T>(items: Vec<T>, bytes_of: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
+    let mut groups: Vec<Vec<T>> = Vec::new();
+    let mut bytes = 0;
+    for item in items {
+        let item_bytes = bytes_of(&item);
+        bytes += item_bytes;
+        match groups.last_mut() {
+            Some(group) if bytes <= SEGMENT_BYTES_MAX => group.push(item),
+            _ => {
+                groups.push(vec![item]);
+                bytes = item_bytes;
+            }
+        }
+    }
+    groups
+}
