@@ -146,6 +146,8 @@ fn parse_fields(fields: &[Field<'_>]) -> Parsed<IntervalMonthDayNano> {
         };
         let given = if text.contains(':') {
             let (hours, rest) = clock(text)?;
+            // As in PostgreSQL, a clock replaces any time that a fraction of a day left over.
+            sum.microseconds = 0;
             sum.add(sign * hours, 0.0, Unit::Hour);
             sum.add(sign * rest, 0.0, Unit::Microsecond);
             next_unit = Some(Unit::Day);

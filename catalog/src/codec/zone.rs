@@ -18,7 +18,7 @@ const RULES_END: i64 = days_from_civil(2099, 1, 1) * MICROSECONDS_PER_DAY;
 /// PostgreSQL takes any offset of less than a week.
 const OFFSET_HOURS_MAX: i32 = 167;
 
-/// The common abbreviations of PostgreSQL's default set, by minutes east.
+/// The common abbreviations of PostgreSQL's default set whose meaning is fixed, by minutes east.
 const ABBREVIATIONS: [(i32, &[&str]); 28] = [
     (0, &["z", "utc", "gmt", "ut", "uct", "zulu", "wet"]),
     (-600, &["hst"]),
@@ -34,12 +34,12 @@ const ABBREVIATIONS: [(i32, &[&str]); 28] = [
     (-120, &["brst"]),
     (60, &["cet", "met", "mez", "bst", "wat"]),
     (120, &["cest", "mest", "mesz", "eet", "ist", "sast"]),
-    (180, &["eest", "msk", "eat", "idt"]),
+    (180, &["eest", "eat", "idt"]),
     (300, &["pkt"]),
     (345, &["npt"]),
     (360, &["bdt"]),
     (420, &["ict"]),
-    (480, &["hkt", "sgt", "myt", "pht", "awst"]),
+    (480, &["hkt", "myt", "pht", "awst"]),
     (540, &["jst", "kst"]),
     (570, &["acst"]),
     (600, &["aest"]),
