@@ -1,1 +1,4 @@
-//! Tests of the cluster crate.
+mod failures;
+mod harness;
+mod membership;
+mod transactions;

@@ -1,1 +1,111 @@
-//! Runs statements.
+//! Runs statements: sessions and their transactions, table definitions, loading, and system views.
+
+// The types of the nested futures that run a write go deeper than the default allows.
+#![recursion_limit = "256"]
+
+mod context;
+pub mod copy;
+mod copy_in;
+mod deadline;
+mod definition;
+mod explain;
+mod host;
+mod names;
+mod session;
+mod set;
+mod settings;
+mod system_views;
+mod writes;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use kindred_catalog::{Result, SqlError, SqlState};
+use kindred_cluster::{Cluster, Config};
+use kindred_planner::Planner;
+use kindred_wire::{Backend, Session, Startup};
+use parking_lot::Mutex;
+use tokio::runtime::{Builder, Handle, Runtime};
+
+use crate::host::ClusterHost;
+use crate::session::Connection;
+
+/// Plans and expressions are walked by recursion, to the depth that the parser allows.
+const STACK_BYTES: usize = 64 << 20;
+
+pub struct Engine {
+    cluster: Arc<Cluster>,
+    planner: Planner,
+    pool: Pool,
+}
+
+impl Engine {
+    /// Starts a member that runs queries on `threads` threads of their own.
+    pub async fn start(config: Config, threads: usize) -> Result<Arc<Self>> {
+        let pool = Pool::start(threads)?;
+        let mut planner = None;
+        let cluster = Cluster::start(config, |cluster| {
+            let host = Arc::new(ClusterHost(cluster.clone()));
+            let planner = planner.insert(Planner::new(host, pool.handle.clone(), threads));
+            tonic::service::Routes::new(planner.worker().into_worker_server())
+        })
+        .await?;
+        let planner = planner.ok_or_else(|| SqlError::internal("the cluster asked for no routes"))?;
+        Ok(Arc::new(Self { cluster, planner, pool }))
+    }
+
+    pub fn cluster(&self) -> &Arc<Cluster> {
+        &self.cluster
+    }
+
+    pub async fn shutdown(&self) {
+        self.cluster.shutdown().await;
+        self.pool.stop();
+    }
+}
+
+#[async_trait]
+impl Backend for Engine {
+    async fn verifier(&self, user: &str) -> Result<Option<String>> {
+        Ok(self.cluster.state().users.get(user).cloned())
+    }
+
+    async fn open(self: Arc<Self>, startup: Startup) -> Result<Box<dyn Session>> {
+        if startup.database != names::DATABASE {
+            let message = format!("database \"{}\" does not exist", startup.database);
+            return Err(SqlError::new(SqlState::INVALID_CATALOG_NAME, message));
+        }
+        Ok(Box::new(Connection::new(self, startup)?))
+    }
+}
+
+/// The query threads.
+struct Pool {
+    threads: usize,
+    handle: Handle,
+    runtime: Mutex<Option<Runtime>>,
+}
+
+impl Pool {
+    fn start(threads: usize) -> Result<Self> {
+        let mut builder = Builder::new_multi_thread();
+        builder.worker_threads(threads).thread_name("query").thread_stack_size(STACK_BYTES).enable_all();
+        let runtime = builder.build().map_err(|error| {
+            SqlError::new(SqlState::SYSTEM_ERROR, format!("could not start the query threads: {error}"))
+        })?;
+        Ok(Self { threads, handle: runtime.handle().clone(), runtime: Mutex::new(Some(runtime)) })
+    }
+
+    /// Does not wait, since a runtime must not block inside another.
+    fn stop(&self) {
+        if let Some(runtime) = self.runtime.lock().take() {
+            runtime.shutdown_background();
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

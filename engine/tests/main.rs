@@ -1,1 +1,3 @@
-//! Tests of the engine crate.
+//! The parts of the engine that need no cluster.
+
+mod copy;

@@ -1,1 +1,5 @@
-//! Tests of the storage crate.
+mod fixture;
+mod layout;
+mod locks;
+mod model;
+mod recovery;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
 use kindred_catalog::{
     CommitVersion, MemberId, PartitionId, ReadView, Result, SqlError, TableId, TransactionId,
 };
@@ -80,16 +81,19 @@ accessors! {
 
 impl Cluster {
     /// Has any member, this one included, answer a request. Gives up once that member is unreachable.
-    pub(crate) async fn ask(&self, member: MemberId, request: Request) -> Result<Reply> {
+    /// The future is boxed, or every caller's would contain every handler's.
+    pub(crate) fn ask(&self, member: MemberId, request: Request) -> BoxFuture<'_, Result<Reply>> {
         if member == self.me.id {
-            return self.answer(request).await;
+            return Box::pin(self.answer(request));
         }
-        let reply = tokio::select! {
-            biased;
-            reply = self.peers.call(member, request) => reply,
-            () = self.liveness.lost(member) => None,
-        };
-        reply.unwrap_or_else(|| Err(self.unreachable(member)))
+        Box::pin(async move {
+            let reply = tokio::select! {
+                biased;
+                reply = self.peers.call(member, request) => reply,
+                () = self.liveness.lost(member) => None,
+            };
+            reply.unwrap_or_else(|| Err(self.unreachable(member)))
+        })
     }
 
     pub(crate) async fn answer(&self, request: Request) -> Result<Reply> {

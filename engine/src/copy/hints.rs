@@ -14,7 +14,7 @@ const NULL_SPELLINGS: [&str; 8] = ["", "NA", "N/A", "#N/A", "NULL", "None", "\\N
 
 pub(super) fn for_encoding(bytes: &[u8]) -> String {
     let cause = match bytes {
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [1.., 0, 1.., 0, ..] | [0, 1.., 0, 1.., ..] => {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [1..=255, 0, 1..=255, 0, ..] | [0, 1..=255, 0, 1..=255, ..] => {
             "The file looks like UTF-16."
         }
         [0x1f, 0x8b, ..] => return "The file looks compressed. Unpack it first.".to_owned(),

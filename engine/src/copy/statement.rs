@@ -1,11 +1,15 @@
 //! The COPY statement, and its binding to a table.
+//!
+//! The statement is read here because sqlparser knows only some of PostgreSQL's spellings of the
+//! options, and takes any statements after a COPY for its data.
 
-use datafusion::sql::sqlparser::ast::{
-    self, CopyLegacyCsvOption, CopyLegacyOption, CopyOption, CopySource, CopyTarget, Ident, ObjectName,
-};
+use datafusion::sql::sqlparser::ast::ObjectName;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{IsOptional, Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::Token;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlState, Table};
-use kindred_planner::sql::identifier;
+use kindred_planner::sql::{identifier, parse_error};
 
 use super::format::{Argument, Format};
 use super::parser::{BlockParser, FileColumn};
@@ -21,66 +25,38 @@ pub struct CopyFrom {
 }
 
 impl CopyFrom {
-    /// Refuses every other form of COPY.
-    pub fn from_statement(statement: &ast::Statement) -> Result<Self> {
-        let ast::Statement::Copy {
-            source: CopySource::Table { table_name, columns },
-            to: false,
-            target,
-            options,
-            legacy_options,
-            ..
-        } = statement
-        else {
-            return Err(SqlError::unsupported("COPY TO"));
-        };
-        if *target != CopyTarget::Stdin {
+    /// Reads the next statement if it is a COPY, and refuses every other form of COPY.
+    pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Self>> {
+        if !parser.parse_keyword(Keyword::COPY) {
+            return Ok(None);
+        }
+        let copy_to =
+            || SqlError::unsupported("COPY TO").hint("Use SELECT, with psql's --csv to write a file.");
+        if parser.peek_token_ref().token == Token::LParen {
+            return Err(copy_to());
+        }
+        let table = parser.parse_object_name(false).map_err(parse_error)?;
+        let columns =
+            parser.parse_parenthesized_column_list(IsOptional::Optional, false).map_err(parse_error)?;
+        if parser.parse_keyword(Keyword::TO) {
+            return Err(copy_to());
+        }
+        parser.expect_keyword_is(Keyword::FROM).map_err(parse_error)?;
+        if !parser.parse_keyword(Keyword::STDIN) {
+            let _ = parser.parse_keyword(Keyword::PROGRAM);
+            string(parser).map_err(parse_error)?;
             return Err(SqlError::unsupported("COPY from a file or program on the server")
                 .hint("Use COPY FROM STDIN, or psql's \\copy."));
         }
-        let text = |value: &dyn ToString| Argument::Text(value.to_string());
-        let names = |names: &[Ident]| Argument::Columns(names.iter().map(identifier).collect());
-        let mut list: Vec<_> = options
-            .iter()
-            .map(|option| match option {
-                CopyOption::Format(name) => ("format", text(&identifier(name))),
-                CopyOption::Freeze(value) => ("freeze", text(value)),
-                CopyOption::Delimiter(value) => ("delimiter", text(value)),
-                CopyOption::Null(value) => ("null", text(value)),
-                CopyOption::Header(value) => ("header", text(value)),
-                CopyOption::Quote(value) => ("quote", text(value)),
-                CopyOption::Escape(value) => ("escape", text(value)),
-                CopyOption::ForceQuote(value) => ("force_quote", names(value)),
-                CopyOption::ForceNotNull(value) => ("force_not_null", names(value)),
-                CopyOption::ForceNull(value) => ("force_null", names(value)),
-                CopyOption::Encoding(value) => ("encoding", text(value)),
-            })
-            .collect();
-        for option in legacy_options {
-            match option {
-                CopyLegacyOption::Binary => list.push(("format", text(&"binary"))),
-                CopyLegacyOption::Delimiter(value) => list.push(("delimiter", text(value))),
-                CopyLegacyOption::Null(value) => list.push(("null", text(value))),
-                CopyLegacyOption::Header => list.push(("header", Argument::None)),
-                CopyLegacyOption::Csv(options) => {
-                    list.push(("format", text(&"csv")));
-                    list.extend(options.iter().map(|option| match option {
-                        CopyLegacyCsvOption::Header => ("header", Argument::None),
-                        CopyLegacyCsvOption::Quote(value) => ("quote", text(value)),
-                        CopyLegacyCsvOption::Escape(value) => ("escape", text(value)),
-                        CopyLegacyCsvOption::ForceQuote(value) => ("force_quote", names(value)),
-                        CopyLegacyCsvOption::ForceNotNull(value) => ("force_not_null", names(value)),
-                    }));
-                }
-                other => return Err(SqlError::unsupported(format_args!("COPY option {other}"))),
-            }
+        let options = options(parser).map_err(parse_error)?;
+        if parser.parse_keyword(Keyword::WHERE) {
+            return Err(SqlError::unsupported("COPY with WHERE"));
         }
-        let list: Vec<_> = list.into_iter().map(|(name, argument)| (name.to_owned(), argument)).collect();
-        Ok(Self {
-            table: table_name.clone(),
+        Ok(Some(Self {
+            table,
             columns: columns.iter().map(identifier).collect(),
-            format: Format::new(&list)?,
-        })
+            format: Format::new(&options)?,
+        }))
     }
 
     /// `zone` and `now` (microseconds since 1970) give dates and times their meaning.
@@ -113,6 +89,71 @@ impl CopyFrom {
         });
         let parser = BlockParser::new(table, columns.collect(), self.format.clone(), zone, now);
         Ok((Splitter::new(table.name.clone(), self.format.syntax), parser))
+    }
+}
+
+/// `(name argument, ...)`, or the older list of words, as in `CSV HEADER DELIMITER AS ';'`.
+fn options(parser: &mut Parser<'_>) -> Result<Vec<(String, Argument)>, ParserError> {
+    let _ = parser.parse_keyword(Keyword::WITH);
+    if parser.consume_token(&Token::LParen) {
+        let options = parser.parse_comma_separated(|parser| Ok((name(parser)?, argument(parser)?)))?;
+        return parser.expect_token(&Token::RParen).map(|_| options);
+    }
+    let mut options = Vec::new();
+    while matches!(&parser.peek_token_ref().token, Token::Word(word) if word.keyword != Keyword::WHERE) {
+        let word = name(parser)?;
+        options.push(match word.as_str() {
+            "csv" | "binary" => ("format".to_owned(), Argument::Text(word)),
+            "header" | "freeze" => (word, Argument::None),
+            "delimiter" | "null" | "quote" | "escape" | "encoding" => {
+                let _ = parser.parse_keyword(Keyword::AS);
+                (word, Argument::Text(string(parser)?))
+            }
+            "force" => {
+                let not = if parser.parse_keyword(Keyword::NOT) { "not_" } else { "" };
+                let option = format!("force_{not}{}", name(parser)?);
+                let is_all = parser.consume_token(&Token::Mul);
+                (
+                    option,
+                    if is_all {
+                        Argument::AllColumns
+                    } else {
+                        Argument::Columns(parser.parse_comma_separated(name)?)
+                    },
+                )
+            }
+            _ => return parser.expected_ref("an option of COPY", parser.get_current_token()),
+        });
+    }
+    Ok(options)
+}
+
+fn argument(parser: &mut Parser<'_>) -> Result<Argument, ParserError> {
+    Ok(match parser.peek_token().token {
+        Token::Comma | Token::RParen => Argument::None,
+        Token::Word(_) => Argument::Text(name(parser)?),
+        Token::Number(..) => Argument::Text(parser.next_token().to_string()),
+        Token::Mul => parser.expect_token(&Token::Mul).map(|_| Argument::AllColumns)?,
+        Token::LParen => {
+            let columns = parser.parse_parenthesized_column_list(IsOptional::Mandatory, false)?;
+            Argument::Columns(columns.iter().map(identifier).collect())
+        }
+        _ => Argument::Text(string(parser)?),
+    })
+}
+
+fn name(parser: &mut Parser<'_>) -> Result<String, ParserError> {
+    parser.parse_identifier().map(|name| identifier(&name))
+}
+
+fn string(parser: &mut Parser<'_>) -> Result<String, ParserError> {
+    let next = parser.next_token();
+    match next.token {
+        Token::SingleQuotedString(text)
+        | Token::EscapedStringLiteral(text)
+        | Token::UnicodeStringLiteral(text) => Ok(text),
+        Token::DollarQuotedString(text) => Ok(text.value),
+        _ => parser.expected("a string", next),
     }
 }
 

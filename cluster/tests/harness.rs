@@ -1,0 +1,222 @@
+//! Members in one process, over real loopback sockets.
+//!
+//! A shutdown writes nothing, so to the data folder and to the other members it is a crash.
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, StringArray};
+use arrow::datatypes::Int64Type;
+use futures::future::join_all;
+use kindred_catalog::codec::Zone;
+use kindred_catalog::{Column, ColumnId, Placement, PrimaryKey, Result, SqlType, Table, TableId};
+use kindred_cluster::{Cluster, Config, Statement, Transaction};
+use tempfile::TempDir;
+use tonic::service::Routes;
+
+pub const PARTITIONS: u16 = 12;
+/// So many rows are too large for a commit record.
+pub const BULK: i64 = 6000;
+const NOTE_BYTES: usize = 200;
+
+pub struct Members {
+    folder: TempDir,
+    pub configs: Vec<Config>,
+    pub running: Vec<Option<Arc<Cluster>>>,
+}
+
+/// A free port below those that the system hands out, so that it is still free for a restart.
+pub fn free_address() -> SocketAddr {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| AtomicU16::new(rand::random_range(12_000..30_000)));
+    let mut candidates =
+        std::iter::repeat_with(|| ([127, 0, 0, 1], NEXT.fetch_add(1, Ordering::Relaxed)).into());
+    candidates.find(|address| TcpListener::bind(address).is_ok()).unwrap()
+}
+
+pub async fn start(config: Config) -> Result<Arc<Cluster>> {
+    Cluster::start(config, |_| Routes::default()).await
+}
+
+impl Members {
+    pub async fn start(count: usize) -> Self {
+        let mut members = Self { folder: TempDir::new().unwrap(), configs: Vec::new(), running: Vec::new() };
+        for _ in 0..count {
+            members.add(members.next_config()).await;
+        }
+        members
+    }
+
+    /// A newcomer that joins through the member added last.
+    pub fn next_config(&self) -> Config {
+        let name = format!("m{}", self.configs.len());
+        Config {
+            data: self.folder.path().join(&name),
+            name,
+            peer_listen: free_address(),
+            advertise: None,
+            join: Vec::from_iter(self.configs.last().map(|config| config.peer_listen.to_string())),
+            zone: None,
+            partition_count: PARTITIONS,
+            secret: "secret".to_owned(),
+            first_user_verifier: Some("verifier".to_owned()),
+            may_create: true,
+        }
+    }
+
+    pub async fn add(&mut self, config: Config) {
+        self.running.push(Some(start(config.clone()).await.unwrap()));
+        self.configs.push(config);
+    }
+
+    pub async fn crash(&mut self, member: usize) {
+        self.running[member].take().unwrap().shutdown().await;
+    }
+
+    pub async fn crash_all(&mut self) {
+        join_all(
+            self.running.iter_mut().filter_map(Option::take).map(async |member| member.shutdown().await),
+        )
+        .await;
+    }
+
+    pub async fn restart(&mut self, members: &[usize]) {
+        let started = join_all(members.iter().map(|&member| start(self.configs[member].clone()))).await;
+        for (&member, cluster) in members.iter().zip(started) {
+            self.running[member] = Some(cluster.unwrap());
+        }
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Arc<Cluster>> {
+        self.running.iter().flatten()
+    }
+
+    pub async fn create(&self, table: Table) {
+        let mut transaction = self.live().next().unwrap().begin();
+        transaction.statement().await.unwrap();
+        transaction.create_table(table).unwrap();
+        transaction.commit().await.unwrap();
+    }
+
+    /// The ids that a statement sees, after checking that every live copy has the same.
+    pub async fn ids_at(&self, statement: &Statement, name: &str) -> Vec<i64> {
+        let (table, state) = (statement.catalog().require(name).unwrap(), statement.state());
+        let mut ids = Vec::new();
+        for partition in state.partitions(table) {
+            let mut copies = Vec::new();
+            for holder in
+                self.live().filter(|member| state.holders(table, partition).contains(&member.member_id()))
+            {
+                holder.wait_applied(statement.view.version).await.unwrap();
+                let mut copy = Vec::new();
+                for segment in holder.store().read(table.id, partition, &statement.view).unwrap() {
+                    copy.extend_from_slice(segment.column(ColumnId(0)).as_primitive::<Int64Type>().values());
+                }
+                copy.sort_unstable();
+                copies.push(copy);
+            }
+            assert!(copies.iter().all(|copy| *copy == copies[0]));
+            ids.append(&mut copies[0]);
+        }
+        ids.sort_unstable();
+        ids
+    }
+
+    pub async fn ids(&self, name: &str) -> Vec<i64> {
+        self.ids_at(&self.live().last().unwrap().begin().statement().await.unwrap(), name).await
+    }
+
+    /// Waits until no member has a row in memory or in a file.
+    pub async fn become_empty(&self) {
+        eventually(|| {
+            self.live()
+                .all(|member| member.store().memory_bytes() == 0 && member.store().transactions().is_empty())
+                && self.configs.iter().all(|config| files_in(&config.data.join("rows")).is_empty())
+        })
+        .await;
+    }
+}
+
+impl std::ops::Index<usize> for Members {
+    type Output = Arc<Cluster>;
+
+    fn index(&self, member: usize) -> &Arc<Cluster> {
+        self.running[member].as_ref().unwrap()
+    }
+}
+
+/// `(id BIGINT, note TEXT NOT NULL)`, with `id` as its key unless it is spread.
+pub fn table(name: &str, placement: Placement) -> Table {
+    let column = |id, name: &str, sql_type| Column {
+        id: ColumnId(id),
+        name: name.to_owned(),
+        sql_type,
+        nullable: false,
+    };
+    let key = PrimaryKey { name: format!("{name}_pkey"), columns: vec![0] };
+    Table {
+        id: TableId(0),
+        name: name.to_owned(),
+        columns: vec![column(0, "id", SqlType::BigInt), column(1, "note", SqlType::Text)],
+        primary_key: (placement != Placement::Spread).then_some(key),
+        placement,
+        backups: 1,
+    }
+}
+
+pub fn keyed(name: &str) -> Table {
+    table(name, Placement::Affinity(vec![0]))
+}
+
+pub fn batch(ids: impl IntoIterator<Item = i64>) -> RecordBatch {
+    let ids = Int64Array::from_iter_values(ids);
+    let notes = StringArray::from_iter_values(std::iter::repeat_n("n".repeat(NOTE_BYTES), ids.len()));
+    RecordBatch::try_from_iter([("id", Arc::new(ids) as ArrayRef), ("note", Arc::new(notes))]).unwrap()
+}
+
+pub async fn write(
+    transaction: &mut Transaction,
+    name: &str,
+    rows: RecordBatch,
+    lines: Option<Vec<u64>>,
+) -> Result<u64> {
+    let statement = transaction.statement().await?;
+    let mut writer = transaction.writer(statement.catalog().require(name)?, Zone::UTC)?;
+    writer.write(rows, lines).await?;
+    writer.finish().await
+}
+
+/// A transaction that has inserted `ids` and is still open.
+pub async fn pending(
+    member: &Arc<Cluster>,
+    name: &str,
+    ids: impl IntoIterator<Item = i64>,
+) -> Result<Transaction> {
+    let mut transaction = member.begin();
+    write(&mut transaction, name, batch(ids), None).await?;
+    Ok(transaction)
+}
+
+pub async fn insert(member: &Arc<Cluster>, name: &str, ids: impl IntoIterator<Item = i64>) -> Result<()> {
+    pending(member, name, ids).await?.commit().await
+}
+
+pub fn range(ids: std::ops::Range<i64>) -> Vec<i64> {
+    ids.collect()
+}
+
+pub fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let mut files: Vec<_> = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.sort();
+    files
+}
+
+pub async fn eventually(mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !holds() {
+        assert!(Instant::now() < deadline, "the condition never held");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}

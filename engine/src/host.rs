@@ -1,0 +1,75 @@
+//! The cluster, as the planner wants to see it.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion_distributed::grpc::BoxCloneSyncChannel;
+use kindred_catalog::{MemberId, PartitionId, ReadView, Result, Table, TableId};
+use kindred_cluster::{Cluster, ClusterState};
+use kindred_planner::{Host, Layout};
+use kindred_storage::Segment;
+
+pub struct ClusterHost(pub Arc<Cluster>);
+
+#[async_trait]
+impl Host for ClusterHost {
+    fn member_id(&self) -> MemberId {
+        self.0.member_id()
+    }
+
+    async fn catch_up(&self, view: &ReadView) -> Result<()> {
+        self.0.wait_applied(view.version).await
+    }
+
+    fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Arc<Segment>>> {
+        self.0.store().read(table, partition, view)
+    }
+
+    fn channel(&self, member: MemberId) -> Result<BoxCloneSyncChannel> {
+        self.0.channel(member).map(BoxCloneSyncChannel::new)
+    }
+}
+
+pub struct ClusterLayout<'a> {
+    cluster: &'a Cluster,
+    state: &'a ClusterState,
+    /// Noted once, so that a whole plan agrees on it.
+    down: Vec<MemberId>,
+}
+
+impl<'a> ClusterLayout<'a> {
+    pub fn new(cluster: &'a Cluster, state: &'a ClusterState) -> Self {
+        let down = state.members.iter().map(|member| member.id).filter(|&member| !cluster.is_up(member));
+        Self { cluster, state, down: down.collect() }
+    }
+
+    /// Asks again after the members that seem down, which may have just come back.
+    pub async fn refresh(&mut self) -> bool {
+        let before = self.down.len();
+        if before > 0 {
+            let members = self.cluster.members().await;
+            self.down = members.iter().filter(|status| !status.is_up).map(|status| status.member.id).collect();
+        }
+        self.down.len() < before
+    }
+}
+
+impl Layout for ClusterLayout<'_> {
+    fn partition_count(&self) -> u16 {
+        self.state.partition_map.partition_count()
+    }
+
+    fn readers(&self, table: &Table, partition: PartitionId) -> Result<Vec<MemberId>> {
+        let holders = self.state.holders(table, partition);
+        let readers: Vec<MemberId> = holders.iter().copied().filter(|holder| !self.down.contains(holder)).collect();
+        if readers.is_empty() {
+            let detail = format!("No other member has partition {partition} of table \"{}\".", table.name);
+            return Err(self.cluster.unreachable(holders[0]).detail(detail));
+        }
+        Ok(readers)
+    }
+
+    fn member_name(&self, member: MemberId) -> String {
+        self.state.name_of(member)
+    }
+}

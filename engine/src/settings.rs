@@ -1,0 +1,254 @@
+//! A session's settings. As in PostgreSQL, a change lasts only if its transaction commits.
+//!
+//! Invariant: a setting holds only values that Kindred honours. Any other is refused.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kindred_catalog::codec::Zone;
+use kindred_catalog::{Result, SqlError, SqlState};
+
+/// Custom settings, such as `app.tenant`, that one session may hold.
+const CHANGED_MAX: usize = 1000;
+/// In rising order of weight.
+const MESSAGE_LEVELS: [&str; 9] =
+    ["debug5", "debug4", "debug3", "debug2", "debug1", "log", "notice", "warning", "error"];
+
+struct Setting {
+    name: &'static str,
+    default: &'static str,
+    /// Whether clients are told of its value, and of each change.
+    is_reported: bool,
+    accepts: Accepts,
+}
+
+enum Accepts {
+    Nothing,
+    Anything,
+    /// Only the default, in these further spellings.
+    Default(&'static [&'static str]),
+    /// What the function lets through, spelt as it returns it.
+    Checked(fn(&str) -> Option<String>),
+    /// The same, where any other value is one that PostgreSQL has and Kindred lacks.
+    Built(fn(&str) -> Option<String>),
+}
+
+const fn setting(name: &'static str, default: &'static str, is_reported: bool, accepts: Accepts) -> Setting {
+    Setting { name, default, is_reported, accepts }
+}
+
+static SETTINGS: &[Setting] = &[
+    setting("application_name", "", true, Accepts::Anything),
+    setting("client_encoding", "UTF8", true, Accepts::Built(encoding)),
+    setting("client_min_messages", "notice", false, Accepts::Checked(message_level)),
+    setting("DateStyle", "ISO, MDY", true, Accepts::Default(&["iso", "mdy", "iso,mdy", "mdy, iso", "iso, us"])),
+    setting("default_transaction_isolation", "read committed", false, Accepts::Default(&["read uncommitted"])),
+    setting("default_transaction_read_only", "off", true, Accepts::Checked(switch)),
+    setting("extra_float_digits", "1", false, Accepts::Built(shortest_float_digits)),
+    setting("idle_in_transaction_session_timeout", "0", false, Accepts::Default(&[])),
+    setting("integer_datetimes", "on", true, Accepts::Nothing),
+    setting("IntervalStyle", "postgres", true, Accepts::Default(&[])),
+    setting("is_superuser", "on", true, Accepts::Nothing),
+    setting("kindred.default_affinity", "", false, Accepts::Anything),
+    setting("lock_timeout", "0", false, Accepts::Default(&[])),
+    setting("max_identifier_length", "63", false, Accepts::Nothing),
+    setting("search_path", "public", false, Accepts::Default(&["$user, public", "\"$user\", public"])),
+    setting("server_encoding", "UTF8", true, Accepts::Nothing),
+    setting("server_version", "18.0", true, Accepts::Nothing),
+    setting("server_version_num", "180000", false, Accepts::Nothing),
+    setting("standard_conforming_strings", "on", true, Accepts::Default(&["true", "yes", "1"])),
+    setting("statement_timeout", "0", false, Accepts::Checked(timeout)),
+    setting("TimeZone", "UTC", true, Accepts::Checked(|name| Some(Zone::parse(name).ok()?.to_string()))),
+    setting("transaction_read_only", "off", false, Accepts::Checked(switch)),
+    setting("transaction_isolation", "read committed", false, Accepts::Default(&["read uncommitted"])),
+];
+
+/// The settings that differ from their defaults, by name in lower case.
+type Values = Arc<BTreeMap<String, String>>;
+
+#[derive(Default)]
+pub struct Settings {
+    /// What RESET returns to.
+    at_start: Values,
+    committed: Values,
+    /// With the transaction's SET, but without its SET LOCAL.
+    on_commit: Values,
+    current: Values,
+    reported: Option<Values>,
+}
+
+impl Settings {
+    pub fn new(startup: &[(String, String)]) -> Result<Self> {
+        let mut settings = Self::default();
+        startup.iter().try_for_each(|(name, value)| settings.set(name, Some(value), false))?;
+        settings.commit();
+        settings.at_start = settings.committed.clone();
+        Ok(settings)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        value_in(&self.current, name)
+    }
+
+    /// The setting's name as PostgreSQL spells it, and its value.
+    pub fn show<'a>(&'a self, name: &'a str) -> Result<(&'a str, &'a str)> {
+        let value = self.get(name).ok_or_else(|| unrecognized(name))?;
+        Ok((known(name).map_or(name, |setting| setting.name), value))
+    }
+
+    /// Sets a value, or with none resets it.
+    pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
+        let name = name.to_lowercase();
+        let value = match known(&name) {
+            Some(setting) => match value {
+                Some(value) => setting.check(value)?,
+                None => setting.check(value_in(&self.at_start, &name).unwrap_or(setting.default))?,
+            },
+            None if !name.contains('.') || name.starts_with("kindred.") => return Err(unrecognized(&name)),
+            None => value.or(value_in(&self.at_start, &name)).unwrap_or_default().to_owned(),
+        };
+        if self.current.len() >= CHANGED_MAX && !self.current.contains_key(&name) {
+            let message = format!("a session can hold at most {CHANGED_MAX} settings");
+            return Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+        }
+        if !is_local && name != "transaction_read_only" {
+            Arc::make_mut(&mut self.on_commit).insert(name.clone(), value.clone());
+        }
+        Arc::make_mut(&mut self.current).insert(name, value);
+        Ok(())
+    }
+
+    /// Gives a new transaction the session's default mode.
+    pub fn begin(&mut self) {
+        if let Some(default) = self.current.get("default_transaction_read_only").cloned() {
+            Arc::make_mut(&mut self.current).insert("transaction_read_only".to_owned(), default);
+        }
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.current.get("transaction_read_only").is_some_and(|value| value == "on")
+    }
+
+    pub fn reset_all(&mut self) {
+        (self.on_commit, self.current) = (self.at_start.clone(), self.at_start.clone());
+    }
+
+    pub fn commit(&mut self) {
+        (self.committed, self.current) = (self.on_commit.clone(), self.on_commit.clone());
+    }
+
+    pub fn roll_back(&mut self) {
+        (self.on_commit, self.current) = (self.committed.clone(), self.committed.clone());
+    }
+
+    /// The reported settings that changed since the last call; all of them on the first.
+    pub fn take_changed(&mut self) -> Vec<(String, String)> {
+        let before = self.reported.replace(self.current.clone());
+        if before.as_ref().is_some_and(|before| Arc::ptr_eq(before, &self.current)) {
+            return Vec::new();
+        }
+        let change = |setting: &Setting| {
+            let name = setting.name.to_lowercase();
+            let value = self.get(&name)?;
+            let is_news = before.as_ref().is_none_or(|before| value_in(before, &name) != Some(value));
+            (setting.is_reported && is_news).then(|| (setting.name.to_owned(), value.to_owned()))
+        };
+        SETTINGS.iter().filter_map(change).collect()
+    }
+
+    pub fn zone(&self) -> Zone {
+        self.current.get("timezone").and_then(|name| Zone::parse(name).ok()).unwrap_or(Zone::UTC)
+    }
+
+    pub fn statement_timeout(&self) -> Option<Duration> {
+        milliseconds(self.current.get("statement_timeout")?).filter(|&limit| limit > 0).map(Duration::from_millis)
+    }
+
+    /// Whether the client wants messages of this level, such as `notice`.
+    pub fn wants(&self, level: &str) -> bool {
+        let weight = |level| MESSAGE_LEVELS.iter().position(|&known| Some(known) == level);
+        weight(Some(level)) >= weight(self.get("client_min_messages"))
+    }
+}
+
+impl Setting {
+    fn check(&self, value: &str) -> Result<String> {
+        let name = self.name;
+        let unbuilt = || SqlError::unsupported(format_args!("setting \"{name}\" to \"{value}\""));
+        match self.accepts {
+            Accepts::Nothing => Err(SqlError::new(
+                SqlState::CANT_CHANGE_RUNTIME_PARAM,
+                format!("parameter \"{name}\" cannot be changed"),
+            )),
+            Accepts::Anything => Ok(value.to_owned()),
+            Accepts::Default(spellings) => {
+                let is_default = spellings.iter().chain([&self.default]).any(|known| known.eq_ignore_ascii_case(value));
+                is_default.then(|| self.default.to_owned()).ok_or_else(unbuilt)
+            }
+            Accepts::Built(check) => check(value).ok_or_else(unbuilt),
+            Accepts::Checked(check) => check(value).ok_or_else(|| {
+                let message = format!("invalid value for parameter \"{name}\": \"{value}\"");
+                SqlError::new(SqlState::INVALID_PARAMETER_VALUE, message)
+            }),
+        }
+    }
+}
+
+fn known(name: &str) -> Option<&'static Setting> {
+    SETTINGS.iter().find(|setting| setting.name.eq_ignore_ascii_case(name))
+}
+
+fn value_in<'a>(values: &'a Values, name: &str) -> Option<&'a str> {
+    values.get(name).map(String::as_str).or_else(|| known(name).map(|setting| setting.default))
+}
+
+fn unrecognized(name: &str) -> SqlError {
+    SqlError::new(SqlState::UNDEFINED_OBJECT, format!("unrecognized configuration parameter \"{name}\""))
+}
+
+/// PostgreSQL converts nothing for either of these.
+fn encoding(name: &str) -> Option<String> {
+    let letters: String = name.chars().filter(char::is_ascii_alphanumeric).collect();
+    match letters.to_lowercase().as_str() {
+        "utf8" | "unicode" => Some("UTF8".to_owned()),
+        "sqlascii" => Some("SQL_ASCII".to_owned()),
+        _ => None,
+    }
+}
+
+fn message_level(level: &str) -> Option<String> {
+    Some(level.to_lowercase()).filter(|level| MESSAGE_LEVELS.contains(&level.as_str()))
+}
+
+pub fn boolean(value: &str) -> Option<bool> {
+    match value.to_lowercase().as_str() {
+        "on" | "true" | "t" | "yes" | "y" | "1" => Some(true),
+        "off" | "false" | "f" | "no" | "n" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+fn switch(value: &str) -> Option<String> {
+    Some(if boolean(value)? { "on" } else { "off" }.to_owned())
+}
+
+/// Each of these means the shortest text that reads back as the same float.
+fn shortest_float_digits(value: &str) -> Option<String> {
+    matches!(value, "1" | "2" | "3").then(|| value.to_owned())
+}
+
+const TIME_UNITS: [(&str, u64); 5] = [("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000), ("ms", 1)];
+
+fn milliseconds(value: &str) -> Option<u64> {
+    let (number, unit) = value.split_at(value.find(char::is_alphabetic).unwrap_or(value.len()));
+    let scale = if unit.is_empty() { 1 } else { TIME_UNITS.iter().find(|(name, _)| *name == unit.trim())?.1 };
+    let milliseconds = (number.trim().parse::<f64>().ok()? * scale as f64).round();
+    (0.0..=f64::from(i32::MAX)).contains(&milliseconds).then_some(milliseconds as u64)
+}
+
+fn timeout(value: &str) -> Option<String> {
+    let milliseconds = milliseconds(value)?;
+    let (unit, scale) = TIME_UNITS.iter().find(|(_, scale)| milliseconds % scale == 0)?;
+    Some(if milliseconds == 0 { "0".to_owned() } else { format!("{}{unit}", milliseconds / scale) })
+}

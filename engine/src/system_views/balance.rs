@@ -1,0 +1,142 @@
+//! `kindred.partitions`, `kindred.balance` and `kindred.cluster_balance`.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use datafusion::common::ScalarValue;
+use kindred_catalog::SqlType::{self, BigInt, Double, Integer, Text};
+use kindred_catalog::{MemberId, PartitionId, Placement, Result, Table, TableId};
+use kindred_cluster::{Cluster, ClusterState, CopySize, Statement};
+
+use super::{Definition, Row, bigint, integer, text};
+
+pub static PARTITIONS: Definition = Definition {
+    name: "partitions",
+    columns: &[&[
+        ("table_name", Text),
+        ("partition", Integer),
+        ("member", Text),
+        ("role", Text),
+        ("rows", BigInt),
+        ("bytes", BigInt),
+    ]],
+    rows: |cluster, statement| Box::pin(partitions(cluster, statement)),
+};
+
+pub static BALANCE: Definition = Definition {
+    name: "balance",
+    columns: &[&[("table_name", Text)], FIGURES],
+    rows: |cluster, statement| Box::pin(balance(cluster, statement)),
+};
+
+pub static CLUSTER_BALANCE: Definition = Definition {
+    name: "cluster_balance",
+    columns: &[FIGURES],
+    rows: |cluster, statement| Box::pin(cluster_balance(cluster, statement)),
+};
+
+const FIGURES: &[(&str, SqlType)] = &[
+    ("rows", BigInt),
+    ("bytes", BigInt),
+    ("min_rows", BigInt),
+    ("max_rows", BigInt),
+    ("stddev_rows", Double),
+    ("empty_partitions", Integer),
+    ("skew", Double),
+    ("member_skew", Double),
+    ("byte_skew", Double),
+];
+
+/// The size of every copy that can be reached.
+struct Sizes<'a> {
+    cluster: &'a Cluster,
+    state: &'a ClusterState,
+    copies: HashMap<(TableId, PartitionId, MemberId), CopySize>,
+}
+
+impl<'a> Sizes<'a> {
+    async fn ask(cluster: &'a Arc<Cluster>, statement: &'a Statement) -> Result<Self> {
+        let state = statement.state();
+        let tables: Vec<Arc<Table>> = state.catalog.tables().cloned().collect();
+        let copies = cluster.copy_sizes(state, &tables, statement.view).await?;
+        let copies = copies.into_iter().map(|copy| ((copy.table, copy.partition, copy.member), copy)).collect();
+        Ok(Self { cluster, state, copies })
+    }
+
+    /// The figures of `tables` together, counting one copy of each partition.
+    fn figures(&self, tables: &[&Arc<Table>]) -> Result<Row> {
+        let partition_count = tables.iter().map(|table| self.state.partitions(table).count()).max();
+        let mut rows = vec![0; partition_count.unwrap_or(self.state.partition_map.partition_count().into())];
+        let mut bytes = rows.clone();
+        let mut member_rows: HashMap<MemberId, u64> = self.state.members.iter().map(|member| (member.id, 0)).collect();
+        for table in tables {
+            for partition in self.state.partitions(table) {
+                let holders = self.state.holders(table, partition);
+                let copy = holders.iter().find_map(|&member| self.copies.get(&(table.id, partition, member)));
+                let copy = copy.ok_or_else(|| self.cluster.unreachable(holders[0]))?;
+                rows[usize::from(partition.0)] += copy.rows;
+                bytes[usize::from(partition.0)] += copy.bytes;
+                let servers = if table.placement == Placement::Replicated { holders } else { &holders[..1] };
+                servers.iter().for_each(|&member| *member_rows.entry(member).or_default() += copy.rows);
+            }
+        }
+        let mean_rows = mean(&rows);
+        let variance = rows.iter().map(|&rows| (rows as f64 - mean_rows).powi(2)).sum::<f64>() / rows.len() as f64;
+        Ok(vec![
+            bigint(rows.iter().sum::<u64>()),
+            bigint(bytes.iter().sum::<u64>()),
+            bigint(rows.iter().copied().min()),
+            bigint(rows.iter().copied().max()),
+            rounded(Some(variance.sqrt())),
+            integer(rows.iter().filter(|&&rows| rows == 0).count()),
+            skew(&rows),
+            skew(&member_rows.into_values().collect::<Vec<_>>()),
+            skew(&bytes),
+        ])
+    }
+}
+
+fn mean(values: &[u64]) -> f64 {
+    values.iter().sum::<u64>() as f64 / values.len() as f64
+}
+
+/// The greatest over the mean; NULL where all are zero.
+fn skew(values: &[u64]) -> ScalarValue {
+    rounded(values.iter().max().filter(|&&most| most > 0).map(|&most| most as f64 / mean(values)))
+}
+
+fn rounded(value: Option<f64>) -> ScalarValue {
+    ScalarValue::Float64(value.map(|value| (value * 1e3).round() / 1e3))
+}
+
+/// A copy on a member that cannot be reached has NULL for its size.
+async fn partitions(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {
+    let Sizes { state, copies, .. } = Sizes::ask(cluster, statement).await?;
+    let mut rows = Vec::new();
+    for table in state.catalog.tables() {
+        for partition in state.partitions(table) {
+            for (rank, &member) in state.holders(table, partition).iter().enumerate() {
+                let copy = copies.get(&(table.id, partition, member));
+                rows.push(vec![
+                    text(&table.name),
+                    integer(partition.0.into()),
+                    text(&state.name_of(member)),
+                    text(if rank == 0 { "primary" } else { "backup" }),
+                    bigint(copy.map(|copy| copy.rows)),
+                    bigint(copy.map(|copy| copy.bytes)),
+                ]);
+            }
+        }
+    }
+    Ok(rows)
+}
+
+async fn balance(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {
+    let sizes = Sizes::ask(cluster, statement).await?;
+    statement.catalog().tables().map(|table| Ok([vec![text(&table.name)], sizes.figures(&[table])?].concat())).collect()
+}
+
+async fn cluster_balance(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {
+    let tables: Vec<_> = statement.catalog().tables().collect();
+    Ok(vec![Sizes::ask(cluster, statement).await?.figures(&tables)?])
+}

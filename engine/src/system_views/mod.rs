@@ -1,0 +1,92 @@
+//! The views of schema `kindred`. Each asks the members when a query reads it.
+
+mod balance;
+mod members;
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::ScalarValue;
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use futures::future::BoxFuture;
+use kindred_catalog::{Result, SqlType};
+use kindred_cluster::{Cluster, Statement};
+use kindred_planner::semantics::to_engine_error;
+
+type Row = Vec<ScalarValue>;
+
+struct Definition {
+    name: &'static str,
+    /// In groups, which some views share.
+    columns: &'static [&'static [(&'static str, SqlType)]],
+    rows: for<'a> fn(&'a Arc<Cluster>, &'a Statement) -> BoxFuture<'a, Result<Vec<Row>>>,
+}
+
+static VIEWS: [&Definition; 5] =
+    [&members::MEMBERS, &members::HEALTH, &balance::PARTITIONS, &balance::BALANCE, &balance::CLUSTER_BALANCE];
+
+pub fn find(name: &str, cluster: &Arc<Cluster>, statement: &Statement) -> Option<Arc<dyn TableProvider>> {
+    let definition = VIEWS.into_iter().find(|view| view.name == name)?;
+    let fields: Vec<_> = definition.columns.concat().iter().map(|(name, of)| of.field(name, true)).collect();
+    let schema = Arc::new(Schema::new(fields));
+    Some(Arc::new(View { definition, schema, cluster: cluster.clone(), statement: statement.clone() }))
+}
+
+fn text(value: &str) -> ScalarValue {
+    ScalarValue::Utf8(Some(value.to_owned()))
+}
+
+fn integer(value: usize) -> ScalarValue {
+    ScalarValue::Int32(Some(value as i32))
+}
+
+fn bigint(value: impl Into<Option<u64>>) -> ScalarValue {
+    ScalarValue::Int64(value.into().map(|value| value as i64))
+}
+
+struct View {
+    definition: &'static Definition,
+    schema: SchemaRef,
+    cluster: Arc<Cluster>,
+    statement: Statement,
+}
+
+impl fmt::Debug for View {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.definition.name)
+    }
+}
+
+#[async_trait]
+impl TableProvider for View {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::View
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> datafusion::common::Result<Arc<dyn ExecutionPlan>> {
+        let rows = (self.definition.rows)(&self.cluster, &self.statement).await.map_err(to_engine_error)?;
+        let mut batches = Vec::new();
+        if !rows.is_empty() {
+            let column = |at: usize| ScalarValue::iter_to_array(rows.iter().map(|row| row[at].clone()));
+            let columns = (0..self.schema.fields().len()).map(column).collect::<Result<_, _>>()?;
+            batches.push(RecordBatch::try_new(self.schema.clone(), columns)?);
+        }
+        Ok(MemorySourceConfig::try_new_exec(&[batches], self.schema.clone(), projection.cloned())?)
+    }
+}

@@ -1,0 +1,31 @@
+//! What the planner asks of the member that it runs on. The engine implements both traits.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion_distributed::grpc::BoxCloneSyncChannel;
+use kindred_catalog::{MemberId, PartitionId, ReadView, Result, Table, TableId};
+use kindred_storage::Segment;
+
+/// This member's rows, and its ways to the others.
+#[async_trait]
+pub trait Host: Send + Sync {
+    fn member_id(&self) -> MemberId;
+
+    /// Returns once this member holds every commit that `view` sees.
+    async fn catch_up(&self, view: &ReadView) -> Result<()>;
+
+    fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Arc<Segment>>>;
+
+    fn channel(&self, member: MemberId) -> Result<BoxCloneSyncChannel>;
+}
+
+/// Where the copies are, as of one statement's snapshot.
+pub trait Layout: Send + Sync {
+    fn partition_count(&self) -> u16;
+
+    /// The members that can serve a partition now, best first. Fails if there is none.
+    fn readers(&self, table: &Table, partition: PartitionId) -> Result<Vec<MemberId>>;
+
+    fn member_name(&self, member: MemberId) -> String;
+}

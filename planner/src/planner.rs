@@ -1,0 +1,129 @@
+//! A member's planner: takes a logical plan through every stage, and runs it on the query threads.
+
+use std::sync::{Arc, LazyLock};
+
+use arrow::array::RecordBatch;
+use datafusion::common::{Result, internal_datafusion_err};
+use datafusion::execution::{SessionState, TaskContext};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_optimizer::combine_partial_final_agg::CombinePartialFinalAggregate;
+use datafusion::physical_optimizer::ensure_coop::EnsureCooperative;
+use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
+use datafusion::physical_optimizer::join_selection::JoinSelection;
+use datafusion::physical_optimizer::limit_pushdown::LimitPushdown;
+use datafusion::physical_optimizer::output_requirements::OutputRequirements;
+use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
+use datafusion::physical_plan::execute_stream;
+use datafusion::prelude::SessionConfig;
+use datafusion_distributed::Worker;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use kindred_catalog::SqlError;
+use tokio::runtime::Handle;
+
+use crate::host::{Host, Layout};
+use crate::leaf::{Leaf, Plan};
+use crate::placement::Placer;
+use crate::runs::{RunsExec, fuse};
+use crate::semantics::{self, to_sql_error};
+use crate::{exchange, explain};
+
+type Rule = Box<dyn PhysicalOptimizerRule + Send + Sync>;
+
+/// DataFusion's rules that spread stock operators over a member's threads. Those that move filters
+/// at run time, or answer from statistics, are left out.
+static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
+    vec![
+        Box::new(OutputRequirements::new_add_mode()),
+        Box::new(JoinSelection::new()),
+        Box::new(EnsureRequirements::new()),
+        Box::new(CombinePartialFinalAggregate::new()),
+        Box::new(OutputRequirements::new_remove_mode()),
+        Box::new(LimitPushdown::new()),
+        Box::new(EnsureCooperative::new()),
+        Box::new(SanityCheckPlan::new()),
+    ]
+});
+
+/// What operators need of the member that they run on. They find it in their task's context.
+pub(crate) struct Member {
+    pub host: Arc<dyn Host>,
+    pub threads: usize,
+    pub pool: Handle,
+}
+
+impl Member {
+    pub fn of(context: &TaskContext) -> Result<Arc<Self>> {
+        context.session_config().get_extension().ok_or_else(|| internal_datafusion_err!("the task has no member"))
+    }
+
+    /// A session on this member, for its own statements or for one fragment of another's.
+    pub fn session(self: &Arc<Self>, config: SessionConfig) -> SessionState {
+        let config = config.with_target_partitions(self.threads).with_round_robin_repartition(false);
+        let config = exchange::configure(config.with_extension(self.clone()), self);
+        // Physical rules wait until the plan is placed: see `finish`.
+        semantics::session(config).with_physical_optimizer_rules(Vec::new()).build()
+    }
+}
+
+/// Makes a placed plan or fragment ready to run on this member.
+pub(crate) fn finish(plan: Plan, config: &SessionConfig) -> Result<Plan> {
+    let plan = fuse(plan, config.target_partitions())?;
+    if RunsExec::of(&plan).is_some() {
+        return Ok(plan);
+    }
+    RULES.iter().try_fold(plan, |plan, rule| rule.optimize(plan, config.options()))
+}
+
+pub struct Planner {
+    member: Arc<Member>,
+    /// Shared by all statements, since a bound plan carries whatever its session set.
+    state: SessionState,
+    context: Arc<TaskContext>,
+}
+
+pub struct PlacedPlan(Plan);
+
+impl Planner {
+    /// Queries will run on `pool`, which has `threads` threads.
+    pub fn new(host: Arc<dyn Host>, pool: Handle, threads: usize) -> Self {
+        let member = Arc::new(Member { host, threads, pool });
+        let state = member.session(SessionConfig::new());
+        Self { member, context: state.task_ctx(), state }
+    }
+
+    /// The service that runs other coordinators' fragments here.
+    pub fn worker(&self) -> Worker {
+        exchange::worker(self.member.clone())
+    }
+
+    pub async fn plan(&self, plan: &LogicalPlan, layout: &dyn Layout) -> Result<PlacedPlan, SqlError> {
+        let place = async {
+            let plan = self.state.create_physical_plan(plan).await?;
+            let placed = Placer { layout, coordinator: self.member.host.member_id() }.place(plan)?;
+            finish(placed, self.state.config())
+        };
+        place.await.map(PlacedPlan).map_err(to_sql_error)
+    }
+
+    /// Starts the plan on the query threads. Dropping the stream stops it, on every member.
+    pub fn execute(&self, plan: &PlacedPlan) -> BoxStream<'static, Result<RecordBatch, SqlError>> {
+        let (plan, context) = (plan.0.clone(), self.context.clone());
+        let batches = exchange::on_pool(&self.member.pool, plan.schema(), move || execute_stream(plan, context));
+        batches.map_err(to_sql_error).boxed()
+    }
+
+    /// The plan in words. Once it has run, each gather also says how many rows it received.
+    pub fn explain(&self, plan: &PlacedPlan, layout: &dyn Layout, has_run: bool) -> Result<Vec<String>, SqlError> {
+        let coordinator = layout.member_name(self.member.host.member_id());
+        explain::lines(&plan.0, &coordinator, self.state.config(), has_run).map_err(to_sql_error)
+    }
+}
+
+impl PlacedPlan {
+    /// The rows that other members have sent so far.
+    pub fn rows_sent(&self) -> u64 {
+        exchange::rows_sent(&self.0)
+    }
+}

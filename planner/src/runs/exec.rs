@@ -1,0 +1,147 @@
+//! Runs a tree of run operators over a member's partitions, on several streams.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::compute::BatchCoalescer;
+use arrow::datatypes::SchemaRef;
+use datafusion::common::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use kindred_catalog::{PartitionId, ReadView};
+use parking_lot::Mutex;
+use tokio::task::coop::consume_budget;
+
+use super::piece::{Columns, PIECE_ROWS, Pieces};
+use super::{Operator, Request};
+use crate::host::Host;
+use crate::key_columns::KeyColumns;
+use crate::leaf::{Leaf, Plan};
+use crate::planner::Member;
+use crate::semantics::to_engine_error;
+
+/// Smaller batches are copied together, since each batch costs the steps above a fixed amount.
+const BATCH_ROWS_MIN: usize = 1024;
+
+#[derive(Debug)]
+pub struct RunsExec {
+    pub(super) pipeline: Pipeline,
+    rounds: Mutex<Rounds>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Pipeline {
+    pub root: Arc<dyn Operator>,
+    pub schema: SchemaRef,
+    pub keys: KeyColumns,
+    pub partitions: Arc<[PartitionId]>,
+    pub view: ReadView,
+    pub estimated_rows: Option<usize>,
+}
+
+/// Streams take the next unread partition when they are free, so that none waits for a slow one.
+/// A plan may be run again: the nth start of each stream shares the nth cursor.
+#[derive(Debug)]
+struct Rounds {
+    starts_by_stream: Vec<usize>,
+    cursors: Vec<Arc<AtomicUsize>>,
+}
+
+impl RunsExec {
+    pub(super) fn plan(pipeline: Pipeline, threads: usize) -> Plan {
+        let (schema, streams) = (pipeline.schema.clone(), threads.min(pipeline.partitions.len()).max(1));
+        let rounds = Mutex::new(Rounds { starts_by_stream: vec![0; streams], cursors: Vec::new() });
+        Self { pipeline, rounds }.into_plan(schema, streams, None)
+    }
+
+    pub fn root(&self) -> &Arc<dyn Operator> {
+        &self.pipeline.root
+    }
+
+    fn cursor(&self, stream: usize) -> Arc<AtomicUsize> {
+        let mut rounds = self.rounds.lock();
+        let round = rounds.starts_by_stream[stream];
+        rounds.starts_by_stream[stream] += 1;
+        if round == rounds.cursors.len() {
+            rounds.cursors.push(Arc::default());
+        }
+        rounds.cursors[round].clone()
+    }
+}
+
+impl Leaf for RunsExec {
+    const NAME: &'static str = "RunsExec";
+
+    fn execute(&self, stream: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let schema = self.pipeline.schema.clone();
+        let reader = Reader {
+            pipeline: self.pipeline.clone(),
+            host: Member::of(&context)?.host.clone(),
+            cursor: self.cursor(stream),
+            partition: None,
+            output: BatchCoalescer::new(schema.clone(), PIECE_ROWS).with_biggest_coalesce_batch_size(Some(BATCH_ROWS_MIN)),
+        };
+        let batches = futures::stream::try_unfold(reader, async |mut reader| {
+            Ok(reader.next_batch().await?.map(|batch| (batch, reader)))
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
+    }
+
+    fn estimated_rows(&self) -> Option<usize> {
+        self.pipeline.estimated_rows
+    }
+}
+
+struct Reader {
+    pipeline: Pipeline,
+    host: Arc<dyn Host>,
+    cursor: Arc<AtomicUsize>,
+    /// What remains of the partition at hand. It is `None` before the first one.
+    partition: Option<(Columns, Pieces)>,
+    output: BatchCoalescer,
+}
+
+impl Reader {
+    async fn next_batch(&mut self) -> Result<Option<RecordBatch>> {
+        if self.partition.is_none() {
+            self.host.catch_up(&self.pipeline.view).await.map_err(to_engine_error)?;
+        }
+        while !self.output.has_completed_batch() {
+            consume_budget().await;
+            if let Some((per_key, pieces)) = &mut self.partition
+                && let Some(piece) = pieces.next().transpose()?
+            {
+                let columns = (0..per_key.len()).map(|position| piece.column(position, per_key));
+                let (columns, rows) = (columns.collect::<Result<_>>()?, piece.rows());
+                self.push(columns, rows)?;
+            } else if !self.open_next().await? {
+                self.output.finish_buffered_batch()?;
+                break;
+            }
+        }
+        Ok(self.output.next_completed_batch())
+    }
+
+    async fn open_next(&mut self) -> Result<bool> {
+        let Some(&partition) = self.pipeline.partitions.get(self.cursor.fetch_add(1, Ordering::Relaxed)) else {
+            return Ok(false);
+        };
+        let columns = vec![true; self.pipeline.schema.fields().len()];
+        let request = Request { host: self.host.as_ref(), partition, columns: &columns, keyed: false };
+        let mut runs = self.pipeline.root.clone().read(request).await?;
+        if runs.pieces.is_none() && runs.key_count <= PIECE_ROWS {
+            self.push(runs.per_key.drain(..).flatten().collect(), runs.key_count)?;
+            runs.key_count = 0;
+        }
+        let pieces = runs.take_pieces();
+        self.partition = Some((runs.per_key, pieces));
+        Ok(true)
+    }
+
+    fn push(&mut self, columns: Vec<arrow::array::ArrayRef>, rows: usize) -> Result<()> {
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        let batch = RecordBatch::try_new_with_options(self.pipeline.schema.clone(), columns, &options)?;
+        Ok(self.output.push_batch(batch)?)
+    }
+}

@@ -1,0 +1,164 @@
+//! Turns scans, and as many of the steps above them as can follow runs, into run operators.
+//!
+//! ```text
+//! Aggregate, final                      RunsExec
+//!   Aggregate, partial                    (Aggregate
+//!     HashJoin on id = buyer_id    =>       Join
+//!       TableScan buyer                       Scan buyer
+//!       TableScan trade                       Scan trade)
+//! ```
+//!
+//! It must leave alone an outer join with a further condition: a merge of keys cannot tell which
+//! rows that condition leaves unmatched. Such a join stays a hash join, on the same member.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{JoinSide, JoinType, NullEquality, Result};
+use datafusion::logical_expr::Operator as Op;
+use datafusion::physical_expr::conjunction_opt;
+use datafusion::physical_expr::expressions::BinaryExpr;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::filter::FilterExec;
+use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::projection::ProjectionExec;
+
+use super::aggregate::Aggregate;
+use super::exec::{Pipeline, RunsExec};
+use super::filter::Filter;
+use super::formula::{Formula, renumbered};
+use super::join::{Join, Kind};
+use super::project::Project;
+use super::scan::Scan;
+use crate::explain::{equalities, join_name};
+use crate::key_columns::KeyColumns;
+use crate::leaf::{Expr, Leaf, Plan};
+use crate::placement::partial_aggregate;
+use crate::table_scan::TableScan;
+
+/// The share of rows that a filter or a grouping is taken to leave.
+const KEPT_ONE_IN: usize = 5;
+
+pub fn fuse(plan: Plan, threads: usize) -> Result<Plan> {
+    let fused = plan.transform_up(|step| {
+        Ok(match pipeline(&step)? {
+            Some(pipeline) => Transformed::yes(RunsExec::plan(Pipeline { schema: step.schema(), ..pipeline }, threads)),
+            None => Transformed::no(step),
+        })
+    })?;
+    Ok(fused.data)
+}
+
+fn fused(plan: &Plan) -> Option<&Pipeline> {
+    RunsExec::of(plan).map(|exec| &exec.pipeline)
+}
+
+fn pipeline(step: &Plan) -> Result<Option<Pipeline>> {
+    if let Some(scan) = TableScan::of(step) {
+        return Ok(Some(Pipeline {
+            root: Arc::new(Scan(scan.clone())),
+            schema: step.schema(),
+            keys: scan.key_columns(),
+            partitions: scan.partitions.as_slice().into(),
+            view: scan.view,
+            estimated_rows: scan.estimated_rows(),
+        }));
+    }
+    if let Some(filter) = step.downcast_ref::<FilterExec>().filter(|filter| filter.projection().is_none()) {
+        return fused(filter.input()).map(|input| filtered(input.clone(), filter.predicate())).transpose();
+    }
+    if let Some(projection) = step.downcast_ref::<ProjectionExec>() {
+        return fused(projection.input()).map(|input| projected(input, projection)).transpose();
+    }
+    if let Some(join) = step.downcast_ref::<HashJoinExec>()
+        && let (Some(left), Some(right)) = (fused(join.left()), fused(join.right()))
+    {
+        return joined(join, left, right);
+    }
+    match partial_aggregate(step).and_then(|partial| Some((fused(partial.input())?, partial))) {
+        Some((input, partial)) => grouped(input, partial),
+        None => Ok(None),
+    }
+}
+
+fn filtered(input: Pipeline, condition: &Expr) -> Result<Pipeline> {
+    let root = Arc::new(Filter::new(input.root, condition, &input.schema)?);
+    Ok(Pipeline { root, estimated_rows: input.estimated_rows.map(|rows| rows / KEPT_ONE_IN), ..input })
+}
+
+fn projected(input: &Pipeline, projection: &ProjectionExec) -> Result<Pipeline> {
+    let outputs = projection.expr().iter().map(|output| Formula::new(&output.expr, &input.schema));
+    let (outputs, input_width) = (outputs.collect::<Result<_>>()?, input.schema.fields().len());
+    let root = Arc::new(Project { input: input.root.clone(), input_width, outputs });
+    Ok(Pipeline { root, keys: input.keys.projected(projection), ..input.clone() })
+}
+
+fn grouped(input: &Pipeline, partial: &AggregateExec) -> Result<Option<Pipeline>> {
+    let is_ordered = partial.aggr_expr().iter().any(|aggregate| !aggregate.order_bys().is_empty());
+    let Some(keys) = input.keys.grouped(partial).filter(|_| !is_ordered) else { return Ok(None) };
+    let root = Arc::new(Aggregate::new(input.root.clone(), partial)?);
+    let estimated_rows = input.estimated_rows.map(|rows| rows / KEPT_ONE_IN);
+    Ok(Some(Pipeline { root, keys, estimated_rows, ..input.clone() }))
+}
+
+fn joined(join: &HashJoinExec, left: &Pipeline, right: &Pipeline) -> Result<Option<Pipeline>> {
+    let keys = [&left.keys, &right.keys];
+    if !KeyColumns::colocated(join, keys) || left.partitions != right.partitions || join.contains_projection() {
+        return Ok(None);
+    }
+    let (kind, is_flipped) = match join.join_type() {
+        JoinType::Inner => (Kind::Inner, false),
+        JoinType::Left => (Kind::Outer, false),
+        JoinType::Right => (Kind::Outer, true),
+        JoinType::LeftSemi => (Kind::Semi, false),
+        JoinType::RightSemi => (Kind::Semi, true),
+        JoinType::LeftAnti => (Kind::Anti, false),
+        JoinType::RightAnti => (Kind::Anti, true),
+        JoinType::Full | JoinType::LeftMark | JoinType::RightMark => return Ok(None),
+    };
+    let nulls_match = join.null_equality() == NullEquality::NullEqualsNull;
+    let is_on_key = |pair: &&(Expr, Expr)| (0..left.keys.part_count()).any(|part| KeyColumns::ties(join, keys, part, pair));
+    let (on_key, others): (Vec<_>, Vec<_>) = join.on().iter().partition(is_on_key);
+    let residual = residual(join, &others, nulls_match, &left.schema)?;
+    if residual.is_some() && kind != Kind::Inner {
+        return Ok(None);
+    }
+    let sides = if is_flipped { [right, left] } else { [left, right] };
+    let root = Arc::new(Join {
+        kind,
+        sides: sides.map(|side| side.root.clone()),
+        schemas: sides.map(|side| side.schema.clone()),
+        is_flipped,
+        nulls_match,
+        title: format!("{} on {}", join_name(*join.join_type()), equalities(on_key)),
+    });
+    let pipeline = Pipeline {
+        root,
+        schema: join.join_schema().clone(),
+        keys: KeyColumns::joined(*join.join_type(), &left.keys, &right.keys, left.schema.fields().len()),
+        estimated_rows: left.estimated_rows.max(right.estimated_rows),
+        ..left.clone()
+    };
+    match residual {
+        Some(condition) => filtered(pipeline, &condition).map(Some),
+        None => Ok(Some(pipeline)),
+    }
+}
+
+/// What a join asks beyond equal keys, as a condition on both sides' columns together.
+fn residual(join: &HashJoinExec, equalities: &[&(Expr, Expr)], nulls_match: bool, left: &Schema) -> Result<Option<Expr>> {
+    let left_width = left.fields().len();
+    let equal = if nulls_match { Op::IsNotDistinctFrom } else { Op::Eq };
+    let mut terms: Vec<Expr> = Vec::new();
+    for (left, right) in equalities {
+        terms.push(Arc::new(BinaryExpr::new(left.clone(), equal, renumbered(right, |column| column + left_width)?)));
+    }
+    if let Some(filter) = join.filter() {
+        terms.push(renumbered(filter.expression(), |column| {
+            let source = &filter.column_indices()[column];
+            source.index + if source.side == JoinSide::Right { left_width } else { 0 }
+        })?);
+    }
+    Ok(conjunction_opt(terms))
+}

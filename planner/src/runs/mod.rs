@@ -1,0 +1,65 @@
+//! Operators that work on one partition at a time and follow its runs.
+//!
+//! A run is a stretch of rows with one affinity value. Segments store where each run ends, so
+//! grouping is one reduction per run and a join is a merge of run keys: neither hashes a row, nor
+//! even reads its key. Each distinct value gets a key number, and rows flow in cache-sized pieces:
+//!
+//! ```text
+//! keys      0: 'ann'   1: 'bob'   2: 'cy'
+//! piece 1   prices [3 5 | 8 1 4]     runs (key 0, end 2) (key 1, end 5)
+//! piece 2   prices [2 | 9]           runs (key 1, end 1) (key 2, end 2)
+//! ```
+//!
+//! Invariant: keys are distinct and ascend. Runs are never empty but come in any order, so a key
+//! may have several, or none once a filter has passed.
+
+mod aggregate;
+mod exec;
+mod filter;
+mod formula;
+mod fuse;
+mod join;
+mod kernels;
+mod keys;
+mod piece;
+mod project;
+mod scan;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::common::Result;
+use kindred_catalog::PartitionId;
+
+pub use self::exec::RunsExec;
+pub use self::fuse::fuse;
+use self::piece::Runs;
+use crate::host::Host;
+
+#[async_trait]
+pub trait Operator: Debug + Send + Sync {
+    async fn read(self: Arc<Self>, request: Request<'_>) -> Result<Runs>;
+
+    fn inputs(&self) -> Vec<&Arc<dyn Operator>>;
+
+    /// One line of EXPLAIN, unless the step is not worth one.
+    fn describe(&self) -> Option<String>;
+}
+
+/// What a reader wants of one partition.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    host: &'a dyn Host,
+    partition: PartitionId,
+    /// The columns that it will look at. The others may be left out.
+    columns: &'a [bool],
+    /// Whether it needs true keys. If not, all rows may pass as one key's.
+    keyed: bool,
+}
+
+impl<'a> Request<'a> {
+    fn keyed(self, columns: &'a [bool]) -> Self {
+        Self { columns, keyed: true, ..self }
+    }
+}

@@ -1,0 +1,249 @@
+//! Aggregate calls, built from a few that merge by one column: `avg(x)` is `sum(x) / count(x)`.
+
+use std::sync::Arc;
+
+use datafusion::common::{Column, ScalarValue};
+use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction, WindowFunctionParams};
+use datafusion::logical_expr::{AggregateUDF, Cast, Expr, SortExpr, lit};
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
+
+use super::binder::{Binder, Clause, Typed};
+use super::calls::{Call, ambiguous_function, no_function, wrong_object};
+use super::coercion::{Category, Context, category, sort_key};
+use super::plans;
+use crate::semantics::aggregates::{self, sum_type};
+use crate::semantics::arithmetic::Arithmetic;
+use crate::semantics::function::call;
+
+/// Sums of wider decimals could pass 38 digits within a few million rows.
+const SUMMED_DIGITS_MAX: u16 = 31;
+
+pub(super) fn is_aggregate(name: &str) -> bool {
+    matches!(name, "count" | "sum" | "avg" | "min" | "max" | "any_value" | "bool_and" | "bool_or" | "every" | "string_agg")
+        || spread_of(name).is_some()
+}
+
+/// For a measure of spread: whether it is of a sample, and whether it is the square root.
+fn spread_of(name: &str) -> Option<(bool, bool)> {
+    Some(match name {
+        "variance" | "var_samp" => (true, false),
+        "var_pop" => (false, false),
+        "stddev" | "stddev_samp" => (true, true),
+        "stddev_pop" => (false, true),
+        _ => return None,
+    })
+}
+
+pub(super) fn plain_aggregate(name: &str, argument: Expr, filter: Option<Expr>) -> Expr {
+    let function = aggregates::named(name);
+    Expr::AggregateFunction(AggregateFunction::new_udf(function, vec![argument], false, filter.map(Box::new), Vec::new(), None))
+}
+
+pub(super) fn count_rows(filter: Option<Expr>) -> Expr {
+    plain_aggregate("count", lit(1_i64), filter)
+}
+
+/// Which rows an aggregate reads.
+#[derive(Default)]
+pub(super) struct Input {
+    pub filter: Option<Expr>,
+    pub window: Option<WindowFunctionParams>,
+    distinct: bool,
+    order_by: Vec<SortExpr>,
+}
+
+impl Input {
+    pub fn of_window(filter: Option<Expr>, window: WindowFunctionParams) -> Self {
+        Self { filter, window: Some(window), ..Self::default() }
+    }
+}
+
+impl<'a> Binder<'a> {
+    pub fn aggregate_call(&mut self, name: &str, call: &Call<'a>) -> Result<Typed> {
+        let refusal = match self.level().clause {
+            Clause::Output | Clause::Having | Clause::WindowArgument => None,
+            Clause::AggregateArgument => Some("aggregate function calls cannot be nested".to_owned()),
+            Clause::Other(clause) => Some(format!("aggregate functions are not allowed in {clause}")),
+        };
+        let (arguments, order, filter) = self.in_clause(Clause::AggregateArgument, |binder| {
+            let arguments = binder.expressions(call.arguments.iter().copied())?;
+            let order = call.order_by.iter().map(|key| binder.order_key(key)).collect::<Result<Vec<_>>>()?;
+            Ok((arguments, order, call.filter.map(|filter| binder.condition(filter, "FILTER")).transpose()?))
+        })?;
+        let operands = || arguments.iter().map(|argument| &argument.expr).chain(&filter);
+        if operands().any(Expr::contains_outer) && !operands().any(Expr::any_column_refs) {
+            return Err(SqlError::unsupported("an aggregate of an outer query's columns"));
+        }
+        if let Some(message) = refusal {
+            return Err(SqlError::new(SqlState::GROUPING_ERROR, message));
+        }
+        if call.distinct && order.iter().any(|key| arguments.iter().all(|argument| argument.expr != key.value.expr)) {
+            let message = "in an aggregate with DISTINCT, ORDER BY expressions must appear in argument list";
+            return Err(SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, message));
+        }
+        let mut input = Input { filter, ..Input::default() };
+        if name == "string_agg" {
+            input.order_by = self.sort_exprs(&order);
+        }
+        if let Some(first) = arguments.first().filter(|_| call.distinct) {
+            match name {
+                "count" => input.distinct = true,
+                "min" | "max" | "any_value" | "bool_and" | "bool_or" | "every" => {}
+                _ => self.skip_repeats(first, &mut input)?,
+            }
+            if name == "string_agg" && order.is_empty() {
+                input.order_by = vec![first.expr.clone().sort(true, false)];
+            }
+        }
+        self.aggregate(name, call.star, arguments, &input)
+    }
+
+    /// Narrows the input to the first row with each value in its group.
+    fn skip_repeats(&mut self, value: &Typed, input: &mut Input) -> Result<()> {
+        let identity: Vec<_> = [sort_key(value.expr.clone(), value.sql_type)].into_iter().chain(input.filter.clone()).collect();
+        if identity.iter().any(Expr::is_volatile) {
+            return Err(SqlError::unsupported("DISTINCT on a volatile argument of this aggregate"));
+        }
+        let repeat = self.fresh("repeat");
+        let is_first = Expr::Column(repeat.clone()).eq(lit(1_u64));
+        input.filter = Some(input.filter.take().into_iter().fold(is_first, Expr::and));
+        self.level().repeats.push((identity, repeat));
+        Ok(())
+    }
+
+    pub fn aggregate(&mut self, name: &str, star: bool, mut arguments: Vec<Typed>, input: &Input) -> Result<Typed> {
+        let given = arguments.first().and_then(Typed::known_type).map(category);
+        match (name, arguments.len(), given) {
+            ("count", 0, _) if star => Ok(self.reduce("count", lit(1_i64), SqlType::BigInt, input)),
+            ("count", 0, _) => Err(wrong_object("count(*) must be used to call a parameterless aggregate function".into())),
+            ("count", 1, _) => {
+                let value = arguments.remove(0);
+                let counted = if input.distinct { sort_key(value.expr, value.sql_type) } else { value.expr };
+                Ok(self.reduce("count", counted, SqlType::BigInt, input))
+            }
+            ("sum" | "avg", 1, None) => Err(ambiguous_function(name, &arguments)),
+            ("sum", 1, Some(Category::Number | Category::Interval)) => self.sum(arguments.remove(0), input),
+            ("avg", 1, Some(Category::Number | Category::Interval)) => self.average(arguments.remove(0), input),
+            ("min" | "max", 1, Some(Category::Boolean | Category::Uuid)) => Err(no_function(name, &arguments)),
+            ("min" | "max" | "any_value", 1, _) => {
+                let value = self.settled(arguments.remove(0))?;
+                let is_text = category(value.sql_type) == Category::Text && name != "any_value";
+                Ok(self.reduce(name, value.expr, if is_text { SqlType::Text } else { value.sql_type }, input))
+            }
+            ("bool_and" | "every" | "bool_or", 1, None | Some(Category::Boolean)) => {
+                let value = self.convert(arguments.remove(0), SqlType::Boolean)?;
+                let name = match (name, &input.window) {
+                    ("bool_or", None) => "bool_or",
+                    ("bool_or", Some(_)) => "max",
+                    (_, None) => "bool_and",
+                    (_, Some(_)) => "min",
+                };
+                Ok(self.reduce(name, value, SqlType::Boolean, input))
+            }
+            ("string_agg", 2, _) if arguments.iter().all(|value| category(value.sql_type) == Category::Text) => {
+                self.string_agg(arguments.remove(0), arguments.remove(0), input)
+            }
+            (_, 1, None | Some(Category::Number)) if let Some((sample, root)) = spread_of(name) => {
+                self.spread(arguments.remove(0), sample, root, input)
+            }
+            _ => Err(no_function(name, &arguments)),
+        }
+    }
+
+    fn sum(&mut self, value: Typed, input: &Input) -> Result<Typed> {
+        let summed = match value.sql_type {
+            SqlType::Numeric(Some((precision, _))) if precision > SUMMED_DIGITS_MAX => SqlType::Numeric(None),
+            own => own,
+        };
+        let result = SqlType::from_arrow(&sum_type(&summed.arrow())).unwrap_or(summed);
+        let expr = self.convert(value, summed)?;
+        let sum = self.reduce("sum", expr, result, input);
+        if let (SqlType::Real | SqlType::Double, Expr::Column(column)) = (result, &sum.expr) {
+            self.float_sums.insert(column.clone());
+        }
+        Ok(sum)
+    }
+
+    fn average(&mut self, mut value: Typed, input: &Input) -> Result<Typed> {
+        if value.sql_type == SqlType::Real {
+            value = self.cast(value, SqlType::Double, Context::Implicit)?;
+        }
+        let counted = self.copy(&value)?.expr;
+        let count = self.reduce("count", counted, SqlType::BigInt, input);
+        let mut sum = self.sum(value, input)?;
+        if sum.sql_type == SqlType::BigInt {
+            sum = self.cast(sum, SqlType::Numeric(None), Context::Implicit)?;
+        }
+        // With no rows the sum is NULL, so the zero count raises no error.
+        self.arithmetic(sum, Arithmetic::Divide, count)
+    }
+
+    fn spread(&mut self, value: Typed, sample: bool, root: bool, input: &Input) -> Result<Typed> {
+        if matches!(value.known_type(), None | Some(SqlType::Real | SqlType::Double)) {
+            let value = self.convert(value, SqlType::Double)?;
+            let variance = self.reduce(if sample { "var_samp" } else { "var_pop" }, value, SqlType::Double, input);
+            return if root { self.function("sqrt", vec![variance]) } else { Ok(variance) };
+        }
+        if value.expr.is_volatile() {
+            return Err(SqlError::unsupported("the exact variance of a volatile value"));
+        }
+        let value = self.cast(value, SqlType::Numeric(None), Context::Implicit)?;
+        let (first, second) = (self.copy(&value)?, self.copy(&value)?);
+        let square = self.arithmetic(first, Arithmetic::Multiply, second)?;
+        let count = self.reduce("count", value.expr.clone(), SqlType::BigInt, input);
+        let operands = vec![count.expr, self.sum(value, input)?.expr, self.sum(square, input)?.expr, lit(sample), lit(root)];
+        Ok(Typed::new(call("exact_spread", operands), SqlType::Numeric(None)))
+    }
+
+    fn string_agg(&mut self, value: Typed, separator: Typed, input: &Input) -> Result<Typed> {
+        if input.window.is_some() {
+            return Err(SqlError::unsupported("string_agg as a window function"));
+        }
+        let separator = self.convert(separator, SqlType::Text)?;
+        let separator = match self.constant(&separator, "a string_agg separator")? {
+            ScalarValue::Utf8(Some(text)) => text,
+            _ => String::new(),
+        };
+        let arguments = vec![self.convert(value, SqlType::Text)?, lit(separator)];
+        let joined = self.result_column(aggregates::named("string_agg"), arguments, input);
+        Ok(Typed::new(Expr::Cast(Cast::new(Box::new(joined.into()), SqlType::Text.arrow())), SqlType::Text))
+    }
+
+    fn reduce(&mut self, name: &str, argument: Expr, result: SqlType, input: &Input) -> Typed {
+        Typed::new(self.result_column(aggregates::named(name), vec![argument], input).into(), result)
+    }
+
+    fn result_column(&mut self, function: Arc<AggregateUDF>, args: Vec<Expr>, input: &Input) -> Column {
+        let (name, filter) = (function.name().to_owned(), input.filter.clone().map(Box::new));
+        let call = match &input.window {
+            Some(window) => {
+                let params = WindowFunctionParams { args, filter, ..window.clone() };
+                Expr::from(WindowFunction { fun: function.into(), params })
+            }
+            None => {
+                let order = input.order_by.clone();
+                Expr::AggregateFunction(AggregateFunction::new_udf(function, args, input.distinct, filter, order, None))
+            }
+        };
+        self.column_for_call(call, &name)
+    }
+
+    /// The column that will hold an aggregate's or window function's result. Equal calls share one.
+    pub fn column_for_call(&mut self, call: Expr, hint: &str) -> Column {
+        let column = self.fresh(hint);
+        let level = self.level();
+        let calls = if matches!(call, Expr::WindowFunction(_)) { &mut level.windows } else { &mut level.aggregates };
+        match calls.iter().find(|(earlier, _)| *earlier == call) {
+            Some((_, earlier)) => earlier.clone(),
+            None => {
+                calls.push((call, column.clone()));
+                column
+            }
+        }
+    }
+}
+
+/// The calls under the names of their columns.
+pub(super) fn named_calls(calls: Vec<(Expr, Column)>) -> Vec<Expr> {
+    calls.into_iter().map(|(call, column)| plans::named(call, &column)).collect()
+}

@@ -1,0 +1,240 @@
+//! Joins whose right side reads the left's columns, as correlated subqueries and `LATERAL` do.
+//!
+//! The right side is rewritten to answer for all the outer values at once: it starts from their
+//! distinct combinations (the domain), carries them as columns, and groups, numbers and limits its
+//! rows by them. An ordinary join on those columns then finds each outer row's answer.
+//!
+//! ```text
+//! Limit 2 (Sort a (Filter s.k = outer c.k (s)))
+//! Filter n <= 2 (row_number n by d order a (Project s.k AS d (s)))
+//! ```
+//!
+//! As there, a filter that equates the outer values with inner ones makes the domain unnecessary.
+
+use datafusion::common::{Column, DFSchema};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{
+    Aggregate, BinaryExpr, Expr, FetchType, Filter, Join, JoinType, Limit, LogicalPlan, Operator, SkipType, binary_expr, lit,
+};
+use kindred_catalog::{Result, SqlError};
+
+use super::binder::Binder;
+use super::plans;
+use super::windows::number_rows;
+use crate::semantics::function::call;
+
+/// The columns of `outer` that `plan` reads.
+pub(super) fn outer_columns(plan: &LogicalPlan, outer: &DFSchema) -> Vec<Column> {
+    let mut columns: Vec<_> = plan.inputs().into_iter().flat_map(|input| outer_columns(input, outer)).collect();
+    let _ = plan.apply_expressions(|expr| {
+        plans::contains(expr, |node| {
+            if let Expr::OuterReferenceColumn(_, column) = node
+                && outer.has_column(column)
+            {
+                columns.push(column.clone());
+            }
+            false
+        });
+        Ok(datafusion::common::tree_node::TreeNodeRecursion::Continue)
+    });
+    columns.sort();
+    columns.dedup();
+    columns
+}
+
+impl Binder<'_> {
+    pub fn dependent_join(&mut self, left: LogicalPlan, right: LogicalPlan, kind: JoinType, mut conditions: Vec<Expr>) -> Result<LogicalPlan> {
+        let read = outer_columns(&right, left.schema());
+        if read.is_empty() {
+            return plans::join(left, right, kind, conditions);
+        }
+        if matches!(kind, JoinType::Right | JoinType::Full) {
+            let message = "the combining JOIN type must be INNER or LEFT for a LATERAL reference";
+            return Err(SqlError::new(kindred_catalog::SqlState::INVALID_COLUMN_REFERENCE, message));
+        }
+        let mut rewrite = Rewrite { binder: self, outer: &left, read, uses_domain: false };
+        let (right, carried) = rewrite.carry(&right)?;
+        conditions.extend(rewrite.matching(&rewrite.read, &carried));
+        plans::join(left, right, kind, conditions)
+    }
+
+    /// Adds to each row of `left` the one row that `aggregates` gives for it.
+    pub fn join_aggregates(&mut self, left: LogicalPlan, aggregates: LogicalPlan) -> Result<LogicalPlan> {
+        let LogicalPlan::Aggregate(aggregate) = &aggregates else { return Err(SqlError::internal("expected aggregates")) };
+        let read = outer_columns(&aggregates, left.schema());
+        Rewrite { binder: self, outer: &left, read: read.clone(), uses_domain: false }.totals(left.clone(), &read, aggregate)
+    }
+}
+
+struct Rewrite<'r, 'a> {
+    binder: &'r mut Binder<'a>,
+    outer: &'r LogicalPlan,
+    /// The outer columns. Each list of carrying columns is in the same order.
+    read: Vec<Column>,
+    uses_domain: bool,
+}
+
+type Carried = (LogicalPlan, Vec<Column>);
+
+fn as_exprs(columns: &[Column]) -> impl Iterator<Item = Expr> {
+    columns.iter().cloned().map(Expr::Column)
+}
+
+impl Rewrite<'_, '_> {
+    fn is_correlated(&self, plan: &LogicalPlan) -> bool {
+        !outer_columns(plan, self.outer.schema()).is_empty()
+    }
+
+    fn fresh_columns(&mut self) -> Vec<Column> {
+        self.read.iter().map(|column| self.binder.fresh(&column.name)).collect()
+    }
+
+    /// Only the domain can hold NULLs, and there they must match.
+    fn matching(&self, left: &[Column], right: &[Column]) -> Vec<Expr> {
+        let op = if self.uses_domain { Operator::IsNotDistinctFrom } else { Operator::Eq };
+        as_exprs(left).zip(as_exprs(right)).map(|(left, right)| binary_expr(left, op, right)).collect()
+    }
+
+    /// Makes expressions read the carrying columns in place of the outer ones.
+    fn localize<'e>(&self, exprs: impl IntoIterator<Item = &'e Expr>, carried: &[Column]) -> Result<Vec<Expr>> {
+        let carrier = |node: &Expr| match node {
+            Expr::OuterReferenceColumn(_, column) => Some(carried[self.read.binary_search(column).ok()?].clone().into()),
+            _ => None,
+        };
+        exprs.into_iter().map(|expr| plans::replace(expr.clone(), carrier)).collect()
+    }
+
+    fn domain(&mut self) -> Result<Carried> {
+        if !plans::is_repeatable(self.outer) {
+            return Err(SqlError::unsupported("this correlated subquery over rows that are volatile or have LIMIT without ORDER BY"));
+        }
+        self.uses_domain = true;
+        let carried = self.fresh_columns();
+        let keys = as_exprs(&self.read).zip(&carried).map(|(outer, carrier)| plans::named(outer, carrier)).collect();
+        Ok((plans::aggregate(self.binder.copy_plan(self.outer)?, keys, Vec::new())?, carried))
+    }
+
+    /// The rows that `plan` gives for every outer value, each with that value.
+    fn carry(&mut self, plan: &LogicalPlan) -> Result<Carried> {
+        if !self.is_correlated(plan) {
+            let (domain, carried) = self.domain()?;
+            return Ok((self.binder.cross_join(plan.clone(), domain)?, carried));
+        }
+        match plan {
+            LogicalPlan::Filter(filter) => {
+                let (input, carried) = match self.equated(filter) {
+                    Some(inner) => self.with_columns(&filter.input, inner)?,
+                    None => self.carry(&filter.input)?,
+                };
+                Ok((plans::filter(input, self.localize([&filter.predicate], &carried)?)?, carried))
+            }
+            LogicalPlan::Projection(projection) => {
+                let (input, carried) = self.carry(&projection.input)?;
+                let exprs = self.localize(&projection.expr, &carried)?.into_iter().chain(as_exprs(&carried));
+                Ok((plans::project(input, exprs.collect())?, carried))
+            }
+            LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty() => {
+                let (domain, carried) = self.domain()?;
+                Ok((self.totals(domain, &carried, aggregate)?, carried))
+            }
+            LogicalPlan::Aggregate(aggregate) => self.grouped(aggregate),
+            LogicalPlan::Window(window) => {
+                let (input, carried) = self.carry(&window.input)?;
+                let mut calls = self.localize(&window.window_expr, &carried)?;
+                for call in &mut calls {
+                    if let Expr::Alias(alias) = call
+                        && let Expr::WindowFunction(function) = &mut *alias.expr
+                    {
+                        function.params.partition_by.splice(0..0, as_exprs(&carried));
+                    }
+                }
+                Ok((plans::window(input, calls)?, carried))
+            }
+            LogicalPlan::Sort(sort) => self.carry(&sort.input),
+            LogicalPlan::Limit(limit) => self.limited(limit),
+            LogicalPlan::Join(join) if join.join_type != JoinType::Full => self.joined(join),
+            LogicalPlan::Union(union) => {
+                let (shared, mut inputs) = (self.fresh_columns(), Vec::new());
+                for input in &union.inputs {
+                    let (rewritten, carried) = self.carry(input)?;
+                    let renamed = as_exprs(&carried).zip(&shared).map(|(carrier, name)| plans::named(carrier, name));
+                    inputs.push(plans::project(rewritten, plans::columns_of(input).into_iter().chain(renamed).collect())?);
+                }
+                Ok((plans::union(inputs)?, shared))
+            }
+            _ => Err(SqlError::unsupported("a FULL JOIN that reads an outer query's columns")),
+        }
+    }
+
+    /// The inner value that the filter equates with each outer column, if it has one for all.
+    fn equated(&self, filter: &Filter) -> Option<Vec<Expr>> {
+        let conditions = split_conjunction(&filter.predicate);
+        let partner = |wanted: &Column| {
+            conditions.iter().find_map(|condition| {
+                let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) = condition else { return None };
+                [(left, right), (right, left)].into_iter().find_map(|(outer, inner)| {
+                    let is_wanted = matches!(&**outer, Expr::OuterReferenceColumn(field, column) if column == wanted && !field.data_type().is_floating());
+                    (is_wanted && !inner.contains_outer() && !inner.is_volatile()).then(|| Expr::clone(inner))
+                })
+            })
+        };
+        if self.is_correlated(&filter.input) { None } else { self.read.iter().map(partner).collect() }
+    }
+
+    fn with_columns(&mut self, plan: &LogicalPlan, values: Vec<Expr>) -> Result<Carried> {
+        let carried = self.fresh_columns();
+        let added = values.into_iter().zip(&carried).map(|(value, carrier)| plans::named(value, carrier));
+        Ok((plans::project(plan.clone(), plans::columns_of(plan).into_iter().chain(added).collect())?, carried))
+    }
+
+    fn grouped(&mut self, aggregate: &Aggregate) -> Result<Carried> {
+        let (input, carried) = self.carry(&aggregate.input)?;
+        let keys = self.localize(&aggregate.group_expr, &carried)?.into_iter().chain(as_exprs(&carried)).collect();
+        Ok((plans::aggregate(input, keys, self.localize(&aggregate.aggr_expr, &carried)?)?, carried))
+    }
+
+    /// Joins aggregates without `GROUP BY` to `left`. They give a row even for no input, with counts of 0.
+    fn totals(&mut self, left: LogicalPlan, left_columns: &[Column], aggregate: &Aggregate) -> Result<LogicalPlan> {
+        let (groups, carried) = self.grouped(aggregate)?;
+        let mut exprs = plans::columns_of(&left);
+        for (function, column) in aggregate.aggr_expr.iter().zip(aggregate.schema.columns()) {
+            let is_count = plans::contains(function, |node| matches!(node, Expr::AggregateFunction(call) if call.func.name() == "count"));
+            let value = Expr::Column(column.clone());
+            exprs.push(if is_count { plans::named(call("coalesce", vec![value, lit(0_i64)]), &column) } else { value });
+        }
+        plans::project(plans::join(left, groups, JoinType::Left, self.matching(left_columns, &carried))?, exprs)
+    }
+
+    fn limited(&mut self, limit: &Limit) -> Result<Carried> {
+        let (SkipType::Literal(skip), FetchType::Literal(fetch)) = (plans::built(limit.get_skip_type())?, plans::built(limit.get_fetch_type())?) else {
+            return Err(SqlError::internal("LIMIT is not constant"));
+        };
+        let (input, carried) = self.carry(&limit.input)?;
+        let order = match &*limit.input {
+            LogicalPlan::Sort(sort) => sort.expr.clone(),
+            _ => Vec::new(),
+        };
+        let number = self.binder.fresh("row_number");
+        let numbered = number_rows(input, as_exprs(&carried).collect(), order, &number)?;
+        let mut bounds = vec![Expr::from(number.clone()).gt(lit(skip as u64))];
+        bounds.extend(fetch.map(|fetch| Expr::from(number).lt_eq(lit((skip + fetch) as u64))));
+        Ok((plans::filter(numbered, bounds)?, carried))
+    }
+
+    /// The side whose rows the join keeps carries the outer values. The other does if it reads them.
+    fn joined(&mut self, join: &Join) -> Result<Carried> {
+        let keeps_right = join.join_type == JoinType::Right || (join.join_type == JoinType::Inner && !self.is_correlated(&join.left));
+        let (kept, other) = if keeps_right { (&join.right, &join.left) } else { (&join.left, &join.right) };
+        let (kept, carried) = self.carry(kept)?;
+        let keys: Vec<_> = join.on.iter().map(|(left, right)| left.clone().eq(right.clone())).collect();
+        let mut conditions = self.localize(keys.iter().chain(&join.filter), &carried)?;
+        let mut other = LogicalPlan::clone(other);
+        if self.is_correlated(&other) {
+            let also_carried;
+            (other, also_carried) = self.carry(&other)?;
+            conditions.extend(self.matching(&carried, &also_carried));
+        }
+        let (left, right) = if keeps_right { (other, kept) } else { (kept, other) };
+        Ok((plans::join(left, right, join.join_type, conditions)?, carried))
+    }
+}

@@ -1,0 +1,122 @@
+//! sqlparser's PostgreSQL dialect, with PostgreSQL's own precedence where the two differ.
+
+use std::any::TypeId;
+use std::cell::Cell;
+
+use datafusion::sql::sqlparser::ast::{Expr, UnaryOperator};
+use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::Token;
+
+const BASE: PostgreSqlDialect = PostgreSqlDialect {};
+
+#[derive(Debug)]
+pub(super) struct KindredDialect {
+    /// The parser backtracks, so a mistake deep inside nested forms could take exponential time.
+    operands_left: Cell<usize>,
+}
+
+impl KindredDialect {
+    pub fn for_text(text: &str) -> Self {
+        Self { operands_left: Cell::new(20_000 + 4 * text.len()) }
+    }
+}
+
+macro_rules! as_base {
+    ($($method:ident($($argument:ident: $kind:ty)?),)*) => {
+        $(fn $method(&self $(, $argument: $kind)?) -> bool {
+            BASE.$method($($argument)?)
+        })*
+    };
+}
+
+impl Dialect for KindredDialect {
+    fn dialect(&self) -> TypeId {
+        BASE.dialect()
+    }
+
+    /// A sign binds tighter than `^`, so `-2 ^ 2` is 4.
+    fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
+        let Some(left) = self.operands_left.get().checked_sub(1) else {
+            return Some(Err(ParserError::RecursionLimitExceeded));
+        };
+        self.operands_left.set(left);
+        let op = match parser.peek_token_ref().token {
+            Token::Minus => UnaryOperator::Minus,
+            Token::Plus => UnaryOperator::Plus,
+            _ => return None,
+        };
+        parser.advance_token();
+        let operand = parser.parse_subexpr(self.prec_value(Precedence::AtTz));
+        Some(operand.map(|operand| Expr::UnaryOp { op, expr: Box::new(operand) }))
+    }
+
+    /// The right side of `IS DISTINCT FROM` ends at the next `AND` or `OR`.
+    fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
+        let node = if parser.parse_keywords(&[Keyword::IS, Keyword::DISTINCT, Keyword::FROM]) {
+            Expr::IsDistinctFrom
+        } else if parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::DISTINCT, Keyword::FROM]) {
+            Expr::IsNotDistinctFrom
+        } else {
+            return None;
+        };
+        Some(parser.parse_subexpr(precedence).map(|right| node(Box::new(left.clone()), Box::new(right))))
+    }
+
+    fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
+        match parser.peek_token_ref().token {
+            Token::Tilde
+            | Token::TildeAsterisk
+            | Token::ExclamationMarkTilde
+            | Token::ExclamationMarkTildeAsterisk
+            | Token::DoubleTilde
+            | Token::DoubleTildeAsterisk
+            | Token::ExclamationMarkDoubleTilde
+            | Token::ExclamationMarkDoubleTildeAsterisk => Some(Ok(self.prec_value(Precedence::PgOther))),
+            _ => BASE.get_next_precedence(parser),
+        }
+    }
+
+    fn prec_value(&self, precedence: Precedence) -> u8 {
+        BASE.prec_value(precedence)
+    }
+
+    fn identifier_quote_style(&self, identifier: &str) -> Option<char> {
+        BASE.identifier_quote_style(identifier)
+    }
+
+    as_base! {
+        allow_extract_custom(),
+        allow_extract_single_quotes(),
+        is_custom_operator_part(character: char),
+        is_delimited_identifier_start(character: char),
+        is_identifier_part(character: char),
+        is_identifier_start(character: char),
+        is_reserved_for_identifier(keyword: Keyword),
+        supports_alter_column_type_using(),
+        supports_array_typedef_with_brackets(),
+        supports_bitwise_shift_operators(),
+        supports_comma_separated_trim(),
+        supports_comment_on(),
+        supports_create_index_with_clause(),
+        supports_create_table_like_parenthesized(),
+        supports_empty_projections(),
+        supports_explain_with_utility_options(),
+        supports_filter_during_aggregation(),
+        supports_geometric_types(),
+        supports_group_by_expr(),
+        supports_insert_table_alias(),
+        supports_interval_options(),
+        supports_listen_notify(),
+        supports_load_extension(),
+        supports_named_fn_args_with_expr_name(),
+        supports_nested_comments(),
+        supports_notnull_operator(),
+        supports_numeric_literal_underscores(),
+        supports_set_names(),
+        supports_string_escape_constant(),
+        supports_unicode_string_literal(),
+        supports_xml_expressions(),
+    }
+}

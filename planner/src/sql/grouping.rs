@@ -1,0 +1,116 @@
+//! `GROUP BY` and `DISTINCT`: rows are grouped by SQL's equality, under which `1.0` is `1.00`.
+
+use datafusion::common::Column;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
+
+use super::aggregates::{count_rows, named_calls, plain_aggregate};
+use super::binder::{Binder, Typed};
+use super::coercion::sort_key;
+use super::plans;
+use super::windows::number_rows;
+
+/// A value to group by, and the column that holds it afterwards. A plain column keeps its name.
+pub(super) struct Key {
+    value: Typed,
+    column: Column,
+}
+
+impl Binder<'_> {
+    pub fn keys(&mut self, values: impl IntoIterator<Item = Typed>) -> Vec<Key> {
+        let mut keys: Vec<Key> = Vec::new();
+        for value in values {
+            if keys.iter().all(|key| key.value.expr != value.expr) {
+                let column = value.expr.try_as_col().cloned().unwrap_or_else(|| self.fresh("key"));
+                keys.push(Key { value, column });
+            }
+        }
+        keys
+    }
+
+    pub fn group(&mut self, plan: LogicalPlan, keys: Vec<Key>, mut calls: Vec<Expr>) -> Result<LogicalPlan> {
+        let mut exprs = Vec::new();
+        for Key { value, column } in keys {
+            // DataFusion already groups -0 with 0.
+            let is_float = matches!(value.sql_type, SqlType::Real | SqlType::Double);
+            let key = if is_float { value.expr.clone() } else { sort_key(value.expr.clone(), value.sql_type) };
+            if key == value.expr {
+                exprs.push(plans::named(key, &column));
+            } else if key.is_volatile() {
+                return Err(SqlError::unsupported(format_args!("grouping by a volatile {}", value.type_name())));
+            } else {
+                exprs.push(plans::named(key, &self.fresh("key")));
+                calls.push(plans::named(plain_aggregate("any_value", value.expr, None), &column));
+            }
+        }
+        if exprs.is_empty() && calls.is_empty() {
+            calls.push(plans::named(count_rows(None), &self.fresh("count")));
+        }
+        plans::aggregate(plan, exprs, calls)
+    }
+
+    /// Groups the current level's rows, and rewrites all that is computed afterwards to read the groups.
+    pub fn aggregate_level<'e>(
+        &mut self,
+        mut plan: LogicalPlan,
+        group_by: Vec<Typed>,
+        later: impl Iterator<Item = &'e mut Expr>,
+    ) -> Result<LogicalPlan> {
+        let mut keys = self.keys(group_by);
+        let calls = std::mem::take(&mut self.level().aggregates);
+        let repeats = std::mem::take(&mut self.level().repeats);
+        let inputs = keys.iter().map(|key| &key.value.expr).chain(calls.iter().map(|(call, _)| call));
+        plan = self.attach_subqueries(plan, inputs)?;
+        for (identity, number) in repeats {
+            let groups = keys.iter().map(|key| sort_key(key.value.expr.clone(), key.value.sql_type));
+            plan = number_rows(plan, groups.chain(identity).collect(), Vec::new(), &number)?;
+        }
+        let mut windows = std::mem::take(&mut self.level().windows);
+        let mut subqueries = std::mem::take(&mut self.level().subqueries);
+        for expr in later {
+            self.read_groups(expr, &mut keys)?;
+        }
+        for (call, _) in &mut windows {
+            self.read_groups(call, &mut keys)?;
+        }
+        for subquery in &mut subqueries {
+            for column in super::decorrelate::outer_columns(&subquery.plan, plan.schema()) {
+                self.read_groups(&mut Expr::Column(column), &mut keys)?;
+            }
+            subquery.conditions.iter_mut().try_for_each(|condition| self.read_groups(condition, &mut keys))?;
+        }
+        (self.level().windows, self.level().subqueries) = (windows, subqueries);
+        self.group(plan, keys, named_calls(calls))
+    }
+
+    /// Replaces grouped values by their columns. A column of a table whose primary key is grouped
+    /// by has one value per group, so it becomes a key too.
+    fn read_groups(&mut self, expr: &mut Expr, keys: &mut Vec<Key>) -> Result<()> {
+        *expr = plans::replace(std::mem::take(expr), |node| {
+            let key = keys.iter().find(|key| key.value.expr == *node && node.as_literal().is_none())?;
+            Some(Expr::Column(key.column.clone()))
+        })?;
+        let names = &self.level().names;
+        let mut columns: Vec<_> = expr.column_refs().into_iter().filter(|column| names.schema.has_column(column)).collect();
+        columns.sort();
+        for column in columns {
+            let is_key = |column: &Column| keys.iter().any(|key| key.column == *column);
+            if is_key(column) {
+                continue;
+            }
+            let determined = names
+                .relations
+                .iter()
+                .filter(|relation| relation.primary_key.as_ref().is_some_and(|key| key.iter().all(is_key)))
+                .flat_map(|relation| &relation.columns)
+                .find(|named| named.value.expr.try_as_col() == Some(column));
+            let Some(determined) = determined else {
+                let name = names.spelling(column);
+                let message = format!("column \"{name}\" must appear in the GROUP BY clause or be used in an aggregate function");
+                return Err(SqlError::new(SqlState::GROUPING_ERROR, message));
+            };
+            keys.push(Key { value: determined.value.clone(), column: column.clone() });
+        }
+        Ok(())
+    }
+}

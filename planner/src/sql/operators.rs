@@ -1,0 +1,216 @@
+//! Operators: which one a pair of types means, and the expression that computes it.
+
+use datafusion::logical_expr::expr::InList;
+use datafusion::logical_expr::{Expr, Like, Operator, binary_expr, lit};
+use datafusion::sql::sqlparser::ast::{BinaryOperator, UnaryOperator};
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
+
+use super::binder::{Binder, Typed};
+use super::coercion::{Category, Context, category, common_base, is_integer, narrow, sort_key, wider};
+use super::plans::{self, fold};
+use crate::semantics::arithmetic::{self, Arithmetic};
+use crate::semantics::function::call;
+use crate::semantics::guards::balanced;
+
+pub(super) fn comparison_operator(op: &BinaryOperator) -> Option<Operator> {
+    Some(match op {
+        BinaryOperator::Eq => Operator::Eq,
+        BinaryOperator::NotEq => Operator::NotEq,
+        BinaryOperator::Lt => Operator::Lt,
+        BinaryOperator::LtEq => Operator::LtEq,
+        BinaryOperator::Gt => Operator::Gt,
+        BinaryOperator::GtEq => Operator::GtEq,
+        _ => return None,
+    })
+}
+
+pub(super) fn boolean(expr: Expr) -> Typed {
+    Typed::new(fold(expr), SqlType::Boolean)
+}
+
+pub(super) fn not_if(negated: bool, value: Typed) -> Typed {
+    if negated { boolean(!value.expr) } else { value }
+}
+
+/// Joins conditions with `AND` or `OR`, dropping constants that decide nothing.
+pub(super) fn connect(op: Operator, mut conditions: Vec<Expr>) -> Typed {
+    let (decisive, neutral) = (lit(op == Operator::Or), lit(op == Operator::And));
+    if conditions.contains(&decisive) {
+        return Typed::new(decisive, SqlType::Boolean);
+    }
+    conditions.retain(|condition| *condition != neutral);
+    Typed::new(balanced(op, conditions).unwrap_or(neutral), SqlType::Boolean)
+}
+
+pub(super) fn no_operator(symbol: impl std::fmt::Display, operands: &[Typed]) -> SqlError {
+    SqlError::new(SqlState::UNDEFINED_FUNCTION, format!("operator does not exist: {}", spell(symbol, operands)))
+        .hint("No operator matches the given name and argument types. You might need to add explicit type casts.")
+}
+
+pub(super) fn ambiguous_operator(symbol: impl std::fmt::Display, operands: &[Typed]) -> SqlError {
+    SqlError::new(SqlState::AMBIGUOUS_FUNCTION, format!("operator is not unique: {}", spell(symbol, operands)))
+        .hint("Could not choose a best candidate operator. You might need to add explicit type casts.")
+}
+
+fn spell(symbol: impl std::fmt::Display, operands: &[Typed]) -> String {
+    match operands {
+        [left, right] => format!("{} {symbol} {}", left.type_name(), right.type_name()),
+        _ => format!("{symbol} {}", operands.first().map_or("", Typed::type_name)),
+    }
+}
+
+/// The type in which an operator combines two values of one category. An unknown value takes the
+/// other's type, and `REAL` meets any other number as `DOUBLE PRECISION`.
+pub(super) fn operand_type(left: &Typed, right: &Typed) -> Option<SqlType> {
+    let (first, second) = match (left.known_type(), right.known_type()) {
+        (Some(first), Some(second)) => (first, second),
+        (Some(only), None) | (None, Some(only)) => (only, only),
+        (None, None) => return Some(SqlType::Text),
+    };
+    Some(match wider(first, second)? {
+        SqlType::Real if first != second => SqlType::Double,
+        SqlType::Varchar(_) => SqlType::Text,
+        common => common,
+    })
+}
+
+impl Binder<'_> {
+    pub fn binary(&mut self, left: Typed, op: &BinaryOperator, right: Typed) -> Result<Typed> {
+        use BinaryOperator::*;
+        if let Some(comparison) = comparison_operator(op) {
+            return self.compare(left, comparison, right);
+        }
+        match op {
+            Plus => self.arithmetic(left, Arithmetic::Add, right),
+            Minus => self.arithmetic(left, Arithmetic::Subtract, right),
+            Multiply => self.arithmetic(left, Arithmetic::Multiply, right),
+            Divide => self.arithmetic(left, Arithmetic::Divide, right),
+            Modulo => self.arithmetic(left, Arithmetic::Modulo, right),
+            StringConcat => self.concatenate(left, right),
+            PGLikeMatch | PGNotLikeMatch | PGILikeMatch | PGNotILikeMatch => {
+                let matched = self.like(left, right, None, matches!(op, PGILikeMatch | PGNotILikeMatch))?;
+                Ok(not_if(matches!(op, PGNotLikeMatch | PGNotILikeMatch), matched))
+            }
+            PGRegexNotMatch => Ok(not_if(true, self.operator("~", vec![left, right])?)),
+            PGRegexNotIMatch => Ok(not_if(true, self.operator("~*", vec![left, right])?)),
+            BitwiseAnd | BitwiseOr | PGBitwiseXor => match operand_type(&left, &right).filter(|&both| is_integer(both)) {
+                Some(both) => {
+                    let operands = vec![self.cast(left, both, Context::Implicit)?, self.cast(right, both, Context::Implicit)?];
+                    self.operator(&op.to_string(), operands)
+                }
+                None => Err(no_operator(op, &[left, right])),
+            },
+            PGRegexMatch | PGRegexIMatch | PGExp | PGBitwiseShiftLeft | PGBitwiseShiftRight | PGStartsWith => {
+                self.operator(&op.to_string(), vec![left, right])
+            }
+            _ => Err(SqlError::unsupported(format_args!("operator {op}"))),
+        }
+    }
+
+    pub fn unary(&mut self, op: UnaryOperator, value: Typed) -> Result<Typed> {
+        match op {
+            UnaryOperator::Not => Ok(boolean(!self.require(value, SqlType::Boolean, "NOT")?)),
+            UnaryOperator::Plus | UnaryOperator::Minus => match value.known_type().map(category) {
+                Some(Category::Number) if op == UnaryOperator::Plus => Ok(Typed::new(value.expr, value.sql_type)),
+                Some(Category::Number) => Ok(Typed::new(fold(call("negate", vec![value.expr])), value.sql_type)),
+                Some(Category::Interval) if op == UnaryOperator::Minus => self.operator("-", vec![value]),
+                Some(_) => Err(no_operator(op, &[value])),
+                None => Err(ambiguous_operator(op, &[value])),
+            },
+            UnaryOperator::BitwiseNot => self.operator("~", vec![value]),
+            UnaryOperator::PGAbs => self.function("abs", vec![value]),
+            UnaryOperator::PGSquareRoot | UnaryOperator::PGCubeRoot => {
+                let value = self.cast(value, SqlType::Double, Context::Implicit)?;
+                self.function(if op == UnaryOperator::PGSquareRoot { "sqrt" } else { "cbrt" }, vec![value])
+            }
+            _ => Err(SqlError::unsupported(format_args!("operator {op}"))),
+        }
+    }
+
+    pub fn compare(&mut self, left: Typed, op: Operator, right: Typed) -> Result<Typed> {
+        let (left, right) = self.comparable_pair(left, op, right)?;
+        Ok(boolean(binary_expr(left, op, right)))
+    }
+
+    pub fn comparable_pair(&mut self, left: Typed, op: Operator, right: Typed) -> Result<(Expr, Expr)> {
+        let Some(base) = operand_type(&left, &right) else {
+            let symbol = match op {
+                Operator::NotEq => "<>".to_owned(),
+                Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => "=".to_owned(),
+                _ => op.to_string(),
+            };
+            return Err(no_operator(symbol, &[left, right]));
+        };
+        let mut pair = self.comparable(vec![left, right], base)?;
+        Ok((pair.remove(0), pair.remove(0)))
+    }
+
+    pub fn in_list(&mut self, value: Typed, items: Vec<Typed>) -> Result<Typed> {
+        let (constants, mut others): (Vec<_>, Vec<_>) = items.into_iter().partition(|item| item.constant().is_some());
+        let mut tests = Vec::new();
+        match common_base("IN", std::iter::once(&value).chain(&constants)) {
+            Ok(base) if constants.len() > 1 => {
+                let values = std::iter::once(self.copy(&value)?).chain(constants).collect();
+                let mut list = self.comparable(values, base)?;
+                if matches!(base, SqlType::Real | SqlType::Double) {
+                    list = list.into_iter().map(|item| sort_key(item, base)).collect();
+                }
+                tests.push(fold(Expr::InList(InList::new(Box::new(list.remove(0)), list, false))));
+            }
+            _ => others.extend(constants),
+        }
+        if tests.len() + others.len() > 1 && value.expr.is_volatile() {
+            return Err(SqlError::unsupported("a volatile value IN a list that is not constant"));
+        }
+        for item in others {
+            let value = self.copy(&value)?;
+            tests.push(self.compare(value, Operator::Eq, item)?.expr);
+        }
+        Ok(connect(Operator::Or, tests))
+    }
+
+    pub fn arithmetic(&mut self, left: Typed, op: Arithmetic, right: Typed) -> Result<Typed> {
+        if left.is_unknown() && right.is_unknown() {
+            return Err(ambiguous_operator(op.symbol(), &[left, right]));
+        }
+        let Some(base) = operand_type(&left, &right).filter(|&base| category(base) == Category::Number) else {
+            return self.operator(op.symbol(), vec![left, right]);
+        };
+        if op == Arithmetic::Modulo && matches!(base, SqlType::Real | SqlType::Double) {
+            return Err(no_operator("%", &[left, right]));
+        }
+        // The kernels widen integer columns as they go, which saves a pass over them.
+        let mut operand = |value: Typed| match value.known_type() {
+            Some(SqlType::Integer | SqlType::BigInt) if value.constant().is_none() => Ok(value),
+            _ => self.cast(value, base, Context::Implicit),
+        };
+        let (left, right) = (operand(left)?, operand(right)?);
+        let result = arithmetic::result_type(op, &left.sql_type.arrow(), &right.sql_type.arrow());
+        let expr = fold(call(op.name(), vec![left.expr, right.expr]));
+        Ok(narrow(Typed::new(expr, SqlType::from_arrow(&result).unwrap_or(base))))
+    }
+
+    fn concatenate(&mut self, left: Typed, right: Typed) -> Result<Typed> {
+        if ![&left, &right].iter().any(|value| category(value.sql_type) == Category::Text) {
+            return Err(no_operator("||", &[left, right]));
+        }
+        let (left, right) = (self.convert(left, SqlType::Text)?, self.convert(right, SqlType::Text)?);
+        Ok(Typed::new(fold(call("||", vec![left, right])), SqlType::Text))
+    }
+
+    pub fn like(&mut self, text: Typed, pattern: Typed, escape: Option<Typed>, ignore_case: bool) -> Result<Typed> {
+        if [&text, &pattern].iter().any(|value| category(value.sql_type) != Category::Text) {
+            return Err(no_operator(if ignore_case { "~~*" } else { "~~" }, &[text, pattern]));
+        }
+        let escape = escape.unwrap_or_else(|| Typed::text("\\"));
+        let mut operands = [self.convert(text, SqlType::Text)?, self.function("like_escape", vec![pattern, escape])?.expr];
+        if ignore_case {
+            operands = operands.map(|operand| fold(call("lower", vec![operand])));
+        }
+        if operands.iter().any(|operand| operand.as_literal().is_some_and(|constant| constant.is_null())) {
+            return Ok(Typed::new(plans::null(SqlType::Boolean), SqlType::Boolean));
+        }
+        let [text, pattern] = operands.map(Box::new);
+        Ok(boolean(Expr::Like(Like::new(false, text, pattern, None, false))))
+    }
+}

@@ -1,0 +1,156 @@
+//! Text to syntax trees that are shallow enough to walk and drop on a 64 MiB stack.
+
+use datafusion::sql::sqlparser::ast::{Ident, ObjectName, Statement};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use kindred_catalog::{Result, SqlError, SqlState};
+
+use super::dialect::KindredDialect;
+
+const NESTING_MAX: usize = 200;
+/// The parser reads `a OR b OR ...` in a loop, but the tree is as deep as the chain is long.
+const CHAIN_TOKENS_MAX: usize = 200_000;
+const SET_OPERATIONS_MAX: usize = 5_000;
+/// The parser's hook for these copies the left operand, so a chain of them takes quadratic time.
+const DISTINCT_TEST_WORK_MAX: usize = 20_000_000;
+const IDENTIFIER_BYTES_MAX: usize = 63;
+
+pub fn parse(text: &str) -> Result<Vec<Statement>> {
+    parse_each(text, |parser| parser.parse_statement().map_err(parse_error))
+}
+
+/// Like `parse`, for a caller that reads some statements itself.
+pub fn parse_each<T>(text: &str, statement: impl Fn(&mut Parser<'_>) -> Result<T>) -> Result<Vec<T>> {
+    let dialect = KindredDialect::for_text(text);
+    let tokens = Tokenizer::new(&dialect, text).tokenize_with_location().map_err(|error| parse_error(error.into()))?;
+    check_spelling(&tokens)?;
+    check_chains(&tokens)?;
+    let mut parser = Parser::new(&dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
+    let mut statements = Vec::new();
+    loop {
+        while parser.consume_token(&Token::SemiColon) {}
+        if parser.peek_token_ref().token == Token::EOF {
+            return Ok(statements);
+        }
+        statements.push(statement(&mut parser)?);
+        let next = &parser.peek_token_ref().token;
+        if !matches!(next, Token::SemiColon | Token::EOF) && *parser.get_current_token() != Token::EOF {
+            return Err(syntax_error_near(next));
+        }
+    }
+}
+
+/// The name that an identifier stands for: folded to lower case unless quoted, and cut to 63 bytes.
+pub fn identifier(ident: &Ident) -> String {
+    let name = &ident.value[..ident.value.floor_char_boundary(IDENTIFIER_BYTES_MAX)];
+    if ident.quote_style.is_some() { name.to_owned() } else { name.to_ascii_lowercase() }
+}
+
+/// The schema, if one is given, and the name.
+pub(super) fn qualified_name(name: &ObjectName) -> Result<(Option<String>, String)> {
+    let parts: Option<Vec<_>> = name.0.iter().map(|part| part.as_ident().map(identifier)).collect();
+    match parts.as_deref() {
+        Some([name]) => Ok((None, name.clone())),
+        Some([schema, name]) => Ok((Some(schema.clone()), name.clone())),
+        Some([database, schema, name]) if database == super::calls::DATABASE => {
+            Ok((Some(schema.clone()), name.clone()))
+        }
+        _ => Err(SqlError::unsupported(format_args!("the cross-database reference {name}"))),
+    }
+}
+
+pub(super) fn syntax_error(message: impl Into<String>) -> SqlError {
+    SqlError::new(SqlState::SYNTAX_ERROR, message)
+}
+
+pub(super) fn syntax_error_near(text: impl std::fmt::Display) -> SqlError {
+    syntax_error(format!("syntax error at or near \"{text}\""))
+}
+
+pub(super) fn too_complex() -> SqlError {
+    SqlError::new(SqlState::STATEMENT_TOO_COMPLEX, "statement is too complex")
+        .hint("Nest less deeply, or split it into several statements.")
+}
+
+pub fn parse_error(error: ParserError) -> SqlError {
+    match error {
+        ParserError::RecursionLimitExceeded => too_complex(),
+        ParserError::TokenizerError(detail) | ParserError::ParserError(detail) => {
+            let found = detail.split_once("found: ").map(|(_, rest)| rest.split(" at Line: ").next().unwrap_or(rest));
+            match found {
+                Some("EOF") => syntax_error("syntax error at end of input"),
+                Some(token) => syntax_error_near(token),
+                None => syntax_error("syntax error"),
+            }
+            .detail(detail)
+        }
+    }
+}
+
+/// Refuses what the parser would read otherwise than PostgreSQL, such as `0b1` as `0 AS b1`.
+fn check_spelling(tokens: &[TokenWithSpan]) -> Result<()> {
+    for pair in tokens.windows(2) {
+        match (&pair[0].token, &pair[1].token) {
+            (Token::Number(digits, _), Token::Word(word)) if word.quote_style.is_none() => {
+                return Err(if digits == "0" && word.value.starts_with(['b', 'B', 'o', 'O', 'X']) {
+                    SqlError::unsupported("an integer literal in another base")
+                } else {
+                    syntax_error(format!("trailing junk after numeric literal at or near \"{digits}{word}\""))
+                });
+            }
+            (_, Token::Number(digits, true)) => return Err(syntax_error_near(format_args!("{digits}L"))),
+            (_, Token::DoubleEq) => {
+                return Err(SqlError::new(SqlState::UNDEFINED_FUNCTION, "operator does not exist: =="));
+            }
+            (_, Token::Word(word)) if word.value.is_empty() => {
+                return Err(syntax_error("zero-length delimited identifier"));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// An upper bound on the depth of the tree inside one pair of brackets.
+#[derive(Default)]
+struct Chain {
+    /// Tokens since the last comma, and the deepest bracket among them.
+    tokens: usize,
+    inner: usize,
+    deepest: usize,
+}
+
+fn check_chains(tokens: &[TokenWithSpan]) -> Result<()> {
+    let (mut open, mut chain) = (Vec::new(), Chain::default());
+    let (mut set_operations, mut distinct_test_work) = (0, 0);
+    for token in tokens {
+        match &token.token {
+            Token::Whitespace(_) => continue,
+            Token::LParen | Token::LBracket => open.push(std::mem::take(&mut chain)),
+            Token::RParen | Token::RBracket => {
+                let inner = chain.deepest;
+                chain = open.pop().unwrap_or_default();
+                chain.inner = chain.inner.max(inner);
+            }
+            Token::Comma => (chain.tokens, chain.inner) = (0, 0),
+            Token::SemiColon => (chain, set_operations, distinct_test_work) = (Chain::default(), 0, 0),
+            Token::Word(word) => match word.keyword {
+                Keyword::UNION | Keyword::EXCEPT | Keyword::INTERSECT | Keyword::MINUS => set_operations += 1,
+                Keyword::DISTINCT => distinct_test_work += chain.tokens + chain.inner,
+                _ => {}
+            },
+            _ => {}
+        }
+        chain.tokens += 1;
+        chain.deepest = chain.deepest.max(chain.tokens + chain.inner);
+        if open.len() > NESTING_MAX
+            || chain.deepest > CHAIN_TOKENS_MAX
+            || set_operations > SET_OPERATIONS_MAX
+            || distinct_test_work > DISTINCT_TEST_WORK_MAX
+        {
+            return Err(too_complex());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,300 @@
+//! One `SELECT`, in the order that SQL evaluates it: from, where, group, having, windows, distinct, order.
+
+use std::collections::HashSet;
+
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr, lit};
+use datafusion::sql::sqlparser::ast;
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
+
+use super::binder::{Binder, Clause, Origin, Rows, Typed};
+use super::coercion::sort_key;
+use super::expressions::without_brackets;
+use super::names::{Named, ambiguous, find, missing_relation, output_name};
+use super::parse::{qualified_name, syntax_error, syntax_error_near};
+use super::windows::{add_windows, number_rows};
+use super::{identifier, plans};
+
+pub(super) struct OrderKey {
+    pub value: Typed,
+    ascending: bool,
+    nulls_first: bool,
+}
+
+impl OrderKey {
+    /// NULL is the largest value unless the key says otherwise.
+    pub fn new(value: Typed, options: &ast::OrderByOptions) -> Self {
+        let ascending = options.asc.unwrap_or(true);
+        Self { value, ascending, nulls_first: options.nulls_first.unwrap_or(!ascending) }
+    }
+}
+
+fn invalid_reference(message: impl Into<String>) -> SqlError {
+    SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, message)
+}
+
+impl<'a> Binder<'a> {
+    pub fn select(&mut self, select: &'a ast::Select, order_by: &'a [ast::OrderByExpr]) -> Result<Rows> {
+        check_clauses(select)?;
+        let (plan, names) = self.from_clause(&select.from)?;
+        Ok(self.in_level(names, Clause::Output, |binder| binder.select_from(plan, select, order_by))?.0)
+    }
+
+    fn select_from(&mut self, mut plan: LogicalPlan, select: &'a ast::Select, order_by: &'a [ast::OrderByExpr]) -> Result<Rows> {
+        self.define_windows(&select.named_window)?;
+        let mut series = None;
+        let mut columns = self.outputs(&select.projection, &mut series)?;
+        if let Some(condition) = &select.selection {
+            let condition = self.in_clause(Clause::Other("WHERE"), |binder| binder.condition(condition, "WHERE"))?;
+            plan = self.filter(plan, condition)?;
+        }
+        let having = select.having.as_ref();
+        let mut having = self.in_clause(Clause::Having, |binder| having.map(|having| binder.condition(having, "HAVING")).transpose())?;
+        let mut order = self.order_keys(order_by, &columns)?;
+        let group_by = self.group_by(&select.group_by, &columns)?;
+        let mut distinct_on = match &select.distinct {
+            Some(ast::Distinct::On(exprs)) => self.distinct_on(exprs, &columns, &order)?,
+            _ => Vec::new(),
+        };
+        let is_distinct = select.distinct == Some(ast::Distinct::Distinct);
+        if is_distinct && order.iter().any(|key| columns.iter().all(|column| column.value.expr != key.value.expr)) {
+            return Err(invalid_reference("for SELECT DISTINCT, ORDER BY expressions must appear in select list"));
+        }
+
+        let mut values: Vec<_> = columns.iter_mut().map(|column| &mut column.value).collect();
+        values.extend(order.iter_mut().map(|key| &mut key.value).chain(&mut distinct_on));
+        if group_by.is_some() || having.is_some() || !self.level().aggregates.is_empty() {
+            if series.is_some() {
+                return Err(SqlError::unsupported("generate_series in the select list of a grouped query"));
+            }
+            let later = values.iter_mut().map(|value| &mut value.expr).chain(&mut having);
+            plan = self.aggregate_level(plan, group_by.unwrap_or_default(), later)?;
+        }
+        if let Some(having) = having {
+            plan = self.filter(plan, having)?;
+        }
+        let windows = std::mem::take(&mut self.level().windows);
+        plan = self.attach_subqueries(plan, windows.iter().map(|(call, _)| call))?;
+        plan = add_windows(plan, windows)?;
+        if let Some(series) = series {
+            plan = self.cross_join(plan, series)?;
+        }
+        plan = self.attach_subqueries(plan, values.iter().map(|value| &value.expr))?;
+        plan = self.compute(plan, &mut values, select.projection.len())?;
+
+        if is_distinct {
+            let keys = self.keys(columns.iter().map(|column| column.value.clone()));
+            plan = self.group(plan, keys, Vec::new())?;
+        } else if !distinct_on.is_empty() {
+            let (number, order) = (self.fresh("row_number"), self.sort_exprs(&order));
+            let partition_by = distinct_on.into_iter().map(|value| sort_key(value.expr, value.sql_type)).collect();
+            plan = number_rows(plan, partition_by, order, &number)?;
+            plan = plans::filter(plan, vec![Expr::Column(number).eq(lit(1_u64))])?;
+        }
+        Ok(Rows { plan: plans::sort(plan, self.sort_exprs(&order)), columns })
+    }
+
+    /// Makes each value a column of the plan, but for constants whose type is still unknown.
+    /// Values after the first `outputs` share the column of an equal one.
+    pub fn compute(&mut self, plan: LogicalPlan, values: &mut [&mut Typed], outputs: usize) -> Result<LogicalPlan> {
+        if values.iter().all(|value| value.is_unknown() || value.expr.try_as_col().is_some()) {
+            return Ok(plan);
+        }
+        let (mut kept, mut computed) = (HashSet::new(), Vec::new());
+        let mut exprs = Vec::new();
+        for (position, value) in values.iter_mut().enumerate().filter(|(_, value)| !value.is_unknown()) {
+            if let Expr::Column(column) = &value.expr {
+                exprs.extend(kept.insert(column.clone()).then(|| value.expr.clone()));
+                continue;
+            }
+            let shared = if position < outputs { None } else { computed.iter().find(|(expr, _)| *expr == value.expr) };
+            let column = shared.map_or_else(|| self.fresh("value"), |(_, column)| datafusion::common::Column::clone(column));
+            let is_new = shared.is_none();
+            let expr = std::mem::replace(&mut value.expr, Expr::Column(column.clone()));
+            if is_new {
+                exprs.push(plans::named(expr.clone(), &column));
+                computed.push((expr, column));
+            }
+        }
+        plans::project(plan, exprs)
+    }
+
+    /// Gives every output a type and a column of its own, as reading a query from outside needs.
+    pub fn settle_rows(&mut self, Rows { plan, mut columns }: Rows) -> Result<Rows> {
+        for column in &mut columns {
+            column.value = self.settled(column.value.clone())?;
+        }
+        let mut values: Vec<_> = columns.iter_mut().map(|column| &mut column.value).collect();
+        let outputs = values.len();
+        Ok(Rows { plan: self.compute(plan, &mut values, outputs)?, columns })
+    }
+
+    fn outputs(&mut self, items: &'a [ast::SelectItem], series: &mut Option<LogicalPlan>) -> Result<Vec<Named>> {
+        let mut columns = Vec::new();
+        for item in items {
+            let (expr, name) = match item {
+                ast::SelectItem::UnnamedExpr(expr) => (expr, None),
+                ast::SelectItem::ExprWithAlias { alias, .. } if alias.quote_style == Some('\'') => {
+                    return Err(syntax_error_near(alias));
+                }
+                // The parser takes this postfix operator for an alias.
+                ast::SelectItem::ExprWithAlias { alias, .. } if alias.quote_style.is_none() && identifier(alias) == "isnull" => {
+                    return Err(SqlError::unsupported("ISNULL").hint("Write IS NULL, or quote the alias."));
+                }
+                ast::SelectItem::ExprWithAlias { expr, alias } => (expr, Some(identifier(alias))),
+                ast::SelectItem::Wildcard(_) if self.level().names.relations.is_empty() => {
+                    return Err(syntax_error("SELECT * with no tables specified is not valid"));
+                }
+                ast::SelectItem::Wildcard(_) => {
+                    columns.extend(self.level().names.columns.iter().cloned());
+                    continue;
+                }
+                ast::SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::ObjectName(name), _) => {
+                    let (_, alias) = qualified_name(name)?;
+                    let relation = self.level().names.relation(&alias).ok_or_else(|| missing_relation(&alias))?;
+                    columns.extend(relation.columns.iter().cloned());
+                    continue;
+                }
+                _ => return Err(SqlError::unsupported(format_args!("the select item {:.60}", item.to_string()))),
+            };
+            let value = match super::series::series_call(expr).filter(|_| series.is_none()) {
+                Some(call) => {
+                    let (plan, value) = self.series(&call?.arguments)?;
+                    *series = Some(plan);
+                    value
+                }
+                None => self.expression(expr)?,
+            };
+            columns.push(Named { name: name.unwrap_or_else(|| output_name(expr)), value });
+        }
+        Ok(columns)
+    }
+
+    /// The output column that a bare name or a position refers to.
+    pub fn output_reference(&mut self, expr: &ast::Expr, columns: &[Named], clause: &str) -> Result<Option<Typed>> {
+        let position = match without_brackets(expr) {
+            ast::Expr::Identifier(name) => {
+                let name = identifier(name);
+                let mut found = columns.iter().filter(|column| column.name == name).map(|column| &column.value);
+                let first = found.next();
+                if found.any(|other| Some(other) != first) {
+                    return Err(ambiguous(format!("{clause} \"{name}\"")));
+                }
+                return Ok(first.cloned());
+            }
+            ast::Expr::Value(value) if !matches!(value.value, ast::Value::Placeholder(_)) => self.literal(&value.value)?,
+            ast::Expr::UnaryOp { op: ast::UnaryOperator::Minus, expr } if matches!(**expr, ast::Expr::Value(_)) => {
+                return Err(invalid_reference(format!("{clause} position -{expr} is not in select list")));
+            }
+            _ => return Ok(None),
+        };
+        let Some(&ScalarValue::Int32(Some(position))) = position.constant() else {
+            return Err(syntax_error(format!("non-integer constant in {clause}")));
+        };
+        let column = columns.get((position as usize).wrapping_sub(1));
+        let column = column.ok_or_else(|| invalid_reference(format!("{clause} position {position} is not in select list")))?;
+        Ok(Some(column.value.clone()))
+    }
+
+    fn output_or_expression(&mut self, expr: &'a ast::Expr, columns: &[Named], clause: &str) -> Result<Typed> {
+        let value = match self.output_reference(expr, columns, clause)? {
+            Some(value) => self.copy(&value)?,
+            None => self.expression(expr)?,
+        };
+        match value.origin {
+            Origin::UnknownParameter(_) => self.settled(value),
+            _ => Ok(value),
+        }
+    }
+
+    pub fn order_keys(&mut self, keys: &'a [ast::OrderByExpr], columns: &[Named]) -> Result<Vec<OrderKey>> {
+        let bind = |key: &'a ast::OrderByExpr| Ok(OrderKey::new(self.output_or_expression(&key.expr, columns, "ORDER BY")?, &key.options));
+        keys.iter().map(bind).collect()
+    }
+
+    /// A key inside a window or an aggregate, where names and numbers never mean output columns.
+    pub fn order_key(&mut self, key: &'a ast::OrderByExpr) -> Result<OrderKey> {
+        Ok(OrderKey::new(self.expression(&key.expr)?, &key.options))
+    }
+
+    pub fn sort_exprs(&self, keys: &[OrderKey]) -> Vec<SortExpr> {
+        let mut exprs: Vec<SortExpr> = Vec::new();
+        for OrderKey { value, ascending, nulls_first } in keys {
+            let is_sum = value.expr.try_as_col().is_some_and(|column| self.float_sums.contains(column));
+            let expr = if is_sum { value.expr.clone() } else { sort_key(value.expr.clone(), value.sql_type) };
+            if exprs.iter().all(|earlier| earlier.expr != expr) {
+                exprs.push(expr.sort(*ascending, *nulls_first));
+            }
+        }
+        exprs
+    }
+
+    fn group_by(&mut self, group_by: &'a ast::GroupByExpr, columns: &[Named]) -> Result<Option<Vec<Typed>>> {
+        let ast::GroupByExpr::Expressions(exprs, _) = group_by else { return Err(syntax_error_near("ALL")) };
+        let items = exprs.iter().flat_map(|expr| match expr {
+            ast::Expr::Tuple(items) => items.as_slice(),
+            _ => std::slice::from_ref(expr),
+        });
+        let mut keys = Vec::new();
+        for expr in items {
+            // Here an input column wins over an output of the same name.
+            let is_input = match without_brackets(expr) {
+                ast::Expr::Identifier(name) => find(&self.level().names.columns, &identifier(name))?.is_some(),
+                _ => false,
+            };
+            let outputs = if is_input { &[] } else { columns };
+            let key = self.in_clause(Clause::Other("GROUP BY"), |binder| binder.output_or_expression(expr, outputs, "GROUP BY"))?;
+            let (level, read) = (self.level(), key.expr.column_refs());
+            if level.aggregates.iter().any(|(_, column)| read.contains(column)) {
+                return Err(SqlError::new(SqlState::GROUPING_ERROR, "aggregate functions are not allowed in GROUP BY"));
+            }
+            if level.windows.iter().any(|(_, column)| read.contains(column)) {
+                return Err(SqlError::new(SqlState::WINDOWING_ERROR, "window functions are not allowed in GROUP BY"));
+            }
+            keys.push(key);
+        }
+        Ok((!exprs.is_empty()).then_some(keys))
+    }
+
+    fn distinct_on(&mut self, exprs: &'a [ast::Expr], columns: &[Named], order: &[OrderKey]) -> Result<Vec<Typed>> {
+        let values = exprs.iter().map(|expr| self.output_or_expression(expr, columns, "DISTINCT ON")).collect::<Result<Vec<_>>>()?;
+        let leading = order.iter().take_while(|key| values.iter().any(|value| value.expr == key.value.expr)).count();
+        if leading < order.len() && values.iter().any(|value| order[..leading].iter().all(|key| key.value.expr != value.expr)) {
+            return Err(invalid_reference("SELECT DISTINCT ON expressions must match initial ORDER BY expressions"));
+        }
+        Ok(values)
+    }
+
+    /// A count for `LIMIT` or `OFFSET`.
+    pub fn row_count(&mut self, expr: &'a ast::Expr, clause: &'static str, negative: SqlState) -> Result<Option<i64>> {
+        let bind = |binder: &mut Self| {
+            let count = binder.expression(expr)?;
+            binder.constant_count(count, SqlType::BigInt, clause)
+        };
+        match self.in_level(Default::default(), Clause::Other(clause), bind)?.0 {
+            Some(..0) => Err(SqlError::new(negative, format!("{clause} must not be negative"))),
+            // No table is this long, and the optimizer adds counts together.
+            count => Ok(count.map(|count| count.min(i64::MAX >> 16))),
+        }
+    }
+}
+
+fn check_clauses(select: &ast::Select) -> Result<()> {
+    if select.into.is_some() {
+        return Err(SqlError::unsupported("SELECT INTO").hint("Use CREATE TABLE AS."));
+    }
+    let foreign = [
+        (select.top.is_some(), "TOP"),
+        (select.exclude.is_some(), "EXCLUDE"),
+        (!select.lateral_views.is_empty(), "VIEW"),
+        (select.prewhere.is_some(), "PREWHERE"),
+        (!select.connect_by.is_empty(), "CONNECT"),
+        (!select.cluster_by.is_empty(), "CLUSTER"),
+        (!select.distribute_by.is_empty(), "DISTRIBUTE"),
+        (!select.sort_by.is_empty(), "SORT"),
+        (select.qualify.is_some(), "QUALIFY"),
+        (select.value_table_mode.is_some(), "AS"),
+        (select.flavor != ast::SelectFlavor::Standard, "FROM"),
+    ];
+    foreign.iter().find(|(is_used, _)| *is_used).map_or(Ok(()), |(_, word)| Err(syntax_error_near(word)))
+}

@@ -1,0 +1,240 @@
+//! Subqueries in expressions. Each becomes a column that a join adds before the expression is computed.
+//!
+//! ```text
+//! x = (SELECT max(y) ...)   a join with one row of aggregates; any other scalar subquery is aggregated first
+//! EXISTS (...)              a mark join, or a semi or anti join where it is a whole condition of a filter
+//! x IN (...)                EXISTS (... x = y), or else NULL if a NULL on either side leaves it open
+//! ```
+
+use datafusion::common::{Column, TableReference};
+use datafusion::logical_expr::utils::split_conjunction_owned;
+use datafusion::logical_expr::{BinaryExpr, Expr, JoinType, LogicalPlan, Operator, lit};
+use datafusion::sql::sqlparser::ast;
+use kindred_catalog::{Result, SqlError, SqlType};
+
+use super::aggregates::{count_rows, plain_aggregate};
+use super::binder::{Binder, Rows, Typed};
+use super::decorrelate::outer_columns;
+use super::operators::connect;
+use super::parse::syntax_error;
+use super::plans;
+use crate::semantics::function::call;
+
+/// A subquery that awaits its join.
+pub(super) struct Subquery {
+    pub plan: LogicalPlan,
+    /// What an outer row and a row of `plan` must satisfy to set the mark.
+    pub conditions: Vec<Expr>,
+    /// The column that says whether any row does. Without one, `plan` is one row of aggregates.
+    mark: Option<Column>,
+}
+
+impl Subquery {
+    fn supplies(&self, column: &Column) -> bool {
+        self.mark.as_ref().map_or_else(|| self.plan.schema().has_column(column), |mark| mark == column)
+    }
+}
+
+/// Takes the topmost projection off a plan by writing its expressions into `values`.
+fn inline_projection(plan: LogicalPlan, values: &mut [Typed]) -> Result<LogicalPlan> {
+    let LogicalPlan::Projection(projection) = &plan else { return Ok(plan) };
+    if projection.expr.iter().any(Expr::is_volatile) {
+        return Ok(plan);
+    }
+    for value in values {
+        let position = value.expr.try_as_col().and_then(|column| projection.schema.maybe_index_of_column(column));
+        if let Some(position) = position {
+            value.expr = projection.expr[position].clone().unalias();
+        }
+    }
+    Ok(LogicalPlan::clone(&projection.input))
+}
+
+impl<'a> Binder<'a> {
+    /// A subquery's plan and its `width` outputs, as expressions over the plan.
+    fn subquery_values(&mut self, query: &'a ast::Query, width: usize) -> Result<(LogicalPlan, Vec<Typed>)> {
+        self.count_relation()?;
+        let rows = self.query(query)?;
+        let Rows { plan, columns } = self.settle_rows(rows)?;
+        if columns.len() != width {
+            let excess = if columns.len() > width { "many" } else { "few" };
+            return Err(syntax_error(format!("subquery has too {excess} columns")));
+        }
+        let mut values: Vec<_> = columns.into_iter().map(|column| column.value).collect();
+        Ok((inline_projection(plan, &mut values)?, values))
+    }
+
+    pub fn scalar_subquery(&mut self, query: &'a ast::Query) -> Result<Typed> {
+        let (plan, mut values) = self.subquery_values(query, 1)?;
+        let value = values.remove(0);
+        if matches!(&plan, LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty()) {
+            self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
+            return Ok(Typed { expr: self.as_local(value.expr)?, ..value });
+        }
+        let (any, count) = (self.fresh("subquery"), self.fresh("count"));
+        let calls = vec![plans::named(plain_aggregate("any_value", value.expr, None), &any), plans::named(count_rows(None), &count)];
+        let plan = plans::aggregate(plan, Vec::new(), calls)?;
+        self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
+        Ok(Typed { expr: call("only_row", vec![any.into(), count.into()]), ..value })
+    }
+
+    pub fn exists_subquery(&mut self, query: &'a ast::Query) -> Result<Typed> {
+        self.count_relation()?;
+        let rows = self.query(query)?;
+        let mut plan = self.settle_rows(rows)?.plan;
+        loop {
+            plan = match &plan {
+                LogicalPlan::Projection(projection) => LogicalPlan::clone(&projection.input),
+                LogicalPlan::Sort(sort) => LogicalPlan::clone(&sort.input),
+                LogicalPlan::Limit(limit) if limit.skip.is_none() && limit.fetch.as_deref() != Some(&lit(0_i64)) => {
+                    LogicalPlan::clone(&limit.input)
+                }
+                _ => return Ok(Typed::new(self.exists(plan, Vec::new())?, SqlType::Boolean)),
+            };
+        }
+    }
+
+    pub fn any_subquery(&mut self, left: &'a ast::Expr, op: Operator, query: &'a ast::Query) -> Result<Typed> {
+        let left = match left {
+            ast::Expr::Tuple(row) if op == Operator::Eq => self.expressions(row)?,
+            _ => vec![self.expression(left)?],
+        };
+        let (plan, right) = self.subquery_values(query, left.len())?;
+        if left.iter().any(|value| value.expr.is_volatile()) {
+            return Err(SqlError::unsupported("comparing a volatile value with a subquery's rows"));
+        }
+        let (mut tests, mut nulls) = (Vec::new(), Vec::new());
+        for (left, right) in left.into_iter().zip(right) {
+            nulls.extend([self.copy(&left)?.expr.is_null(), self.copy(&right)?.expr.is_null()]);
+            tests.push(self.compare(left, op, right)?.expr);
+        }
+        // For one column the two causes of NULL are tested apart, which needs no join of all pairs.
+        let causes = match tests.len() {
+            1 => nulls.into_iter().map(|is_null| vec![plans::fold(is_null)]).collect(),
+            _ => vec![tests.iter().map(|test| test.clone().is_not_false()).collect::<Vec<_>>()],
+        };
+        let mut open = Vec::new();
+        for cause in causes {
+            let copy = self.copy_plan(&plan)?;
+            open.push(self.exists(copy, cause)?);
+        }
+        let unknown = plans::null(SqlType::Boolean).and(connect(Operator::Or, open).expr);
+        Ok(Typed::new(self.exists(plan, tests)?.or(unknown), SqlType::Boolean))
+    }
+
+    /// Whether any row of `plan` meets `conditions`, which may read the current level's columns too.
+    fn exists(&mut self, mut plan: LogicalPlan, mut conditions: Vec<Expr>) -> Result<Expr> {
+        if let LogicalPlan::Filter(filter) = plan {
+            conditions.splice(0..0, split_conjunction_owned(filter.predicate));
+            plan = LogicalPlan::clone(&filter.input);
+        }
+        let (mut inner, mut outer, mut joining) = (Vec::new(), Vec::new(), Vec::new());
+        for condition in conditions {
+            let condition = self.as_local(condition)?;
+            let sides: Vec<_> = condition.column_refs().into_iter().map(|column| plan.schema().has_column(column)).collect();
+            match (sides.contains(&true), sides.contains(&false)) {
+                (_, false) => inner.push(condition),
+                (false, true) => outer.push(condition.is_true()),
+                (true, true) => joining.push(condition),
+            }
+        }
+        plan = plans::filter(plan, inner)?;
+        if joining.is_empty() {
+            let count = self.fresh("count");
+            let plan = plans::aggregate(plan, Vec::new(), vec![plans::named(count_rows(None), &count)])?;
+            self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
+            outer.push(Expr::from(count).gt(lit(0_i64)));
+            return Ok(connect(Operator::And, outer).expr);
+        }
+        // DataFusion calls every mark "mark", and qualifies it as the columns of the join's right side are.
+        let qualifier = Some(TableReference::bare(self.fresh("subquery").name));
+        let mut read: Vec<Column> = joining.iter().flat_map(Expr::column_refs).filter(|column| plan.schema().has_column(column)).cloned().collect();
+        read.sort();
+        read.dedup();
+        let renamed: Vec<_> = read.iter().map(|column| Column::new(qualifier.clone(), self.fresh(&column.name).name)).collect();
+        let rename = |node: &Expr| Some(renamed[read.binary_search(node.try_as_col()?).ok()?].clone().into());
+        let conditions = joining.into_iter().map(|condition| plans::replace(condition, rename)).collect::<Result<_>>()?;
+        let plan = plans::project(plan, read.iter().zip(&renamed).map(|(old, new)| plans::named(old.clone().into(), new)).collect())?;
+        let mark = Column::new(qualifier, "mark");
+        self.level().subqueries.push(Subquery { plan, conditions, mark: Some(mark.clone()) });
+        outer.push(mark.into());
+        Ok(connect(Operator::And, outer).expr)
+    }
+
+    /// Turns a subquery's references to the current level into plain columns.
+    fn as_local(&mut self, expr: Expr) -> Result<Expr> {
+        let schema = &self.level().names.schema;
+        plans::replace(expr, |node| match node {
+            Expr::OuterReferenceColumn(_, column) if schema.has_column(column) => Some(column.clone().into()),
+            _ => None,
+        })
+    }
+
+    /// Joins in the waiting subqueries whose columns `exprs` read.
+    pub fn attach_subqueries<'e>(&mut self, mut plan: LogicalPlan, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<LogicalPlan> {
+        if self.level().subqueries.is_empty() {
+            return Ok(plan);
+        }
+        let read: Vec<_> = exprs.into_iter().flat_map(Expr::column_refs).collect();
+        while let Some(next) = self.level().subqueries.iter().position(|subquery| read.iter().any(|column| subquery.supplies(column))) {
+            let subquery = self.level().subqueries.remove(next);
+            plan = self.attach(plan, subquery, JoinType::LeftMark)?;
+        }
+        Ok(plan)
+    }
+
+    fn attach(&mut self, plan: LogicalPlan, subquery: Subquery, kind: JoinType) -> Result<LogicalPlan> {
+        if subquery.mark.is_some() {
+            let plan = self.attach_subqueries(plan, &subquery.conditions)?;
+            self.dependent_join(plan, subquery.plan, kind, subquery.conditions)
+        } else if outer_columns(&subquery.plan, plan.schema()).is_empty() {
+            self.cross_join(plan, subquery.plan)
+        } else {
+            self.join_aggregates(plan, subquery.plan)
+        }
+    }
+
+    /// Keeps the rows that meet a condition. The parts that need no subquery are applied first.
+    pub fn filter(&mut self, plan: LogicalPlan, condition: Expr) -> Result<LogicalPlan> {
+        let mut conditions = Vec::new();
+        when_true(condition, &mut conditions);
+        let is_ready = |condition: &Expr| condition.column_refs().into_iter().all(|column| plan.schema().has_column(column));
+        let (ready, mut waiting): (Vec<_>, Vec<_>) = conditions.into_iter().partition(is_ready);
+        let mut plan = plans::filter(plan, ready)?;
+        let mut rest = Vec::new();
+        while !waiting.is_empty() {
+            let condition = waiting.remove(0);
+            let (tested, kind) = match &condition {
+                Expr::Not(inner) => (inner.try_as_col(), JoinType::LeftAnti),
+                _ => (condition.try_as_col(), JoinType::LeftSemi),
+            };
+            let is_shared = |mark: &Column| waiting.iter().chain(&rest).any(|other: &Expr| other.column_refs().contains(mark));
+            let tested = tested.filter(|mark| !is_shared(mark));
+            let subqueries = &mut self.level().subqueries;
+            match subqueries.iter().position(|subquery| tested.is_some() && subquery.mark.as_ref() == tested) {
+                Some(position) => {
+                    let subquery = subqueries.remove(position);
+                    plan = self.attach(plan, subquery, kind)?;
+                }
+                None => rest.push(condition),
+            }
+        }
+        let plan = self.attach_subqueries(plan, &rest)?;
+        plans::filter(plan, rest)
+    }
+}
+
+/// Splits a filter's condition at `AND`, dropping alternatives that can be NULL but never true.
+fn when_true(condition: Expr, conditions: &mut Vec<Expr>) {
+    let is_never_true = |expr: &Expr| {
+        matches!(expr, Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, .. }) if **left == plans::null(SqlType::Boolean))
+    };
+    match condition {
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => {
+            when_true(*left, conditions);
+            when_true(*right, conditions);
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) if is_never_true(&right) => when_true(*left, conditions),
+        _ => conditions.push(condition),
+    }
+}

@@ -1,0 +1,280 @@
+//! Window functions and their frames.
+
+use datafusion::common::{Column, ScalarValue};
+use datafusion::functions_window::{cume_dist, lead_lag, nth_value, ntile, rank, row_number};
+use datafusion::logical_expr::expr::{WindowFunction, WindowFunctionParams};
+use datafusion::logical_expr::{Cast, Expr, LogicalPlan, SortExpr, WindowFrame, WindowFrameBound, WindowFrameUnits, lit};
+use datafusion::sql::sqlparser::ast;
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
+
+use super::aggregates::{Input, is_aggregate, named_calls};
+use super::binder::{Binder, Clause, Typed};
+use super::calls::{Call, no_function, wrong_object};
+use super::coercion::{Context, can_cast, is_integer, sort_key};
+use super::{identifier, plans};
+
+pub(super) fn is_window_function(name: &str) -> bool {
+    matches!(name, "row_number" | "rank" | "dense_rank" | "percent_rank" | "cume_dist" | "ntile")
+        || matches!(name, "lag" | "lead" | "first_value" | "last_value" | "nth_value")
+}
+
+fn windowing_error(message: impl Into<String>) -> SqlError {
+    SqlError::new(SqlState::WINDOWING_ERROR, message)
+}
+
+fn unbounded() -> ScalarValue {
+    ScalarValue::UInt64(None)
+}
+
+fn parameters(mut partition_by: Vec<Expr>, order_by: Vec<SortExpr>, window_frame: WindowFrame) -> WindowFunctionParams {
+    partition_by.retain(|key| key.as_literal().is_none());
+    WindowFunctionParams { args: Vec::new(), partition_by, order_by, window_frame, filter: None, null_treatment: None, distinct: false }
+}
+
+/// Adds a column that numbers the rows of each partition from 1, as unsigned integers.
+pub(super) fn number_rows(plan: LogicalPlan, partition_by: Vec<Expr>, order_by: Vec<SortExpr>, number: &Column) -> Result<LogicalPlan> {
+    let frame = WindowFrame::new_bounds(WindowFrameUnits::Rows, WindowFrameBound::Preceding(unbounded()), WindowFrameBound::CurrentRow);
+    let call = WindowFunction { fun: row_number::row_number_udwf().into(), params: parameters(partition_by, order_by, frame) };
+    plans::window(plan, vec![plans::named(call.into(), number)])
+}
+
+/// Computes the calls, with one node for each partitioning and order.
+pub(super) fn add_windows(mut plan: LogicalPlan, mut calls: Vec<(Expr, Column)>) -> Result<LogicalPlan> {
+    let arrangement = |call: &Expr| match call {
+        Expr::WindowFunction(call) => Some((call.params.partition_by.clone(), call.params.order_by.clone())),
+        _ => None,
+    };
+    while let Some(first) = calls.first().map(|(call, _)| arrangement(call)) {
+        let together = calls.extract_if(.., |(call, _)| arrangement(call) == first).collect();
+        plan = plans::window(plan, named_calls(together))?;
+    }
+    Ok(plan)
+}
+
+/// A window with what it inherits from named ones filled in.
+#[derive(Clone, Copy)]
+pub(super) struct Window<'a> {
+    partition_by: &'a [ast::Expr],
+    order_by: &'a [ast::OrderByExpr],
+    frame: Option<&'a ast::WindowFrame>,
+}
+
+impl<'a> Binder<'a> {
+    pub fn define_windows(&mut self, definitions: &'a [ast::NamedWindowDefinition]) -> Result<()> {
+        for ast::NamedWindowDefinition(name, definition) in definitions {
+            let window = match definition {
+                ast::NamedWindowExpr::WindowSpec(spec) => self.resolve_window(spec)?,
+                ast::NamedWindowExpr::NamedWindow(other) => return Err(super::parse::syntax_error_near(other)),
+            };
+            if self.named_window(name).is_ok() {
+                return Err(windowing_error(format!("window \"{}\" is already defined", identifier(name))));
+            }
+            self.level().named_windows.push((identifier(name), window));
+        }
+        Ok(())
+    }
+
+    fn named_window(&mut self, name: &ast::Ident) -> Result<Window<'a>> {
+        let name = identifier(name);
+        let found = self.level().named_windows.iter().find(|(defined, _)| *defined == name);
+        found.map(|(_, window)| *window).ok_or_else(|| SqlError::new(SqlState::UNDEFINED_OBJECT, format!("window \"{name}\" does not exist")))
+    }
+
+    fn resolve_window(&mut self, spec: &'a ast::WindowSpec) -> Result<Window<'a>> {
+        let own = Window { partition_by: &spec.partition_by, order_by: &spec.order_by, frame: spec.window_frame.as_ref() };
+        let Some(name) = &spec.window_name else { return Ok(own) };
+        let base = self.named_window(name)?;
+        if !own.partition_by.is_empty() || base.frame.is_some() || !(own.order_by.is_empty() || base.order_by.is_empty()) {
+            return Err(windowing_error(format!("cannot override the clauses of window \"{}\"", identifier(name))));
+        }
+        Ok(Window { partition_by: base.partition_by, order_by: if own.order_by.is_empty() { base.order_by } else { own.order_by }, ..own })
+    }
+
+    pub fn window_call(&mut self, name: &str, call: &Call<'a>, over: &'a ast::WindowType) -> Result<Typed> {
+        match self.level().clause {
+            Clause::Output => {}
+            Clause::AggregateArgument => {
+                let message = "aggregate function calls cannot contain window function calls";
+                return Err(SqlError::new(SqlState::GROUPING_ERROR, message));
+            }
+            Clause::WindowArgument => return Err(windowing_error("window function calls cannot be nested")),
+            Clause::Having => return Err(windowing_error("window functions are not allowed in HAVING")),
+            Clause::Other(clause) => return Err(windowing_error(format!("window functions are not allowed in {clause}"))),
+        }
+        if call.distinct || !call.order_by.is_empty() || (call.filter.is_some() && !is_aggregate(name)) {
+            return Err(SqlError::unsupported("DISTINCT, ORDER BY or FILTER in this window function"));
+        }
+        let window = match over {
+            ast::WindowType::WindowSpec(spec) => self.resolve_window(spec)?,
+            ast::WindowType::NamedWindow(name) => self.named_window(name)?,
+        };
+        self.in_clause(Clause::WindowArgument, |binder| {
+            let arguments = binder.expressions(call.arguments.iter().copied())?;
+            let window = binder.window(window)?;
+            if is_aggregate(name) {
+                let filter = call.filter.map(|filter| binder.condition(filter, "FILTER")).transpose()?;
+                binder.aggregate(name, call.star, arguments, &Input::of_window(filter, window))
+            } else if is_window_function(name) {
+                binder.window_function(name, arguments, window)
+            } else {
+                binder.function(name, arguments)?;
+                Err(wrong_object(format!("OVER specified, but {name} is not a window function nor an aggregate function")))
+            }
+        })
+    }
+
+    fn window_function(&mut self, name: &str, mut arguments: Vec<Typed>, window: WindowFunctionParams) -> Result<Typed> {
+        let is_count = |value: &Typed| value.is_unknown() || can_cast(value.sql_type, SqlType::Integer, Context::Implicit);
+        let mut args = Vec::new();
+        let (function, result) = match (name, arguments.as_slice()) {
+            ("row_number", []) => (row_number::row_number_udwf(), SqlType::BigInt),
+            ("rank", []) => (rank::rank_udwf(), SqlType::BigInt),
+            ("dense_rank", []) => (rank::dense_rank_udwf(), SqlType::BigInt),
+            ("percent_rank", []) => (rank::percent_rank_udwf(), SqlType::Double),
+            ("cume_dist", []) => (cume_dist::cume_dist_udwf(), SqlType::Double),
+            ("ntile", [count]) if is_count(count) => {
+                let Some(count) = self.positive_count(name, arguments.remove(0), SqlState::INVALID_ARGUMENT_FOR_NTILE)? else {
+                    return Ok(Typed::new(plans::null(SqlType::Integer), SqlType::Integer));
+                };
+                args.push(lit(count));
+                (ntile::ntile_udwf(), SqlType::Integer)
+            }
+            ("first_value" | "last_value", [_]) | ("lag" | "lead", [_]) => {
+                let value = self.settled(arguments.remove(0))?;
+                args.push(value.expr);
+                (value_function(name), value.sql_type)
+            }
+            ("nth_value" | "lag" | "lead", [_, count]) | ("lag" | "lead", [_, count, _]) if is_count(count) => {
+                let count = arguments.remove(1);
+                let count = match name {
+                    "nth_value" => self.positive_count(name, count, SqlState::INVALID_ARGUMENT_FOR_NTH_VALUE)?,
+                    _ => self.constant_count(count, SqlType::Integer, "an offset")?,
+                };
+                let (values, unified) = self.unify(name, arguments)?;
+                let Some(count) = count else { return Ok(unified) };
+                args = values;
+                args.insert(1, lit(count));
+                if let Some(default) = args.get_mut(2) {
+                    *default = lit(self.constant(default, "a default for lag or lead")?);
+                }
+                (value_function(name), unified.sql_type)
+            }
+            _ => return Err(no_function(name, &arguments)),
+        };
+        let call = WindowFunction { fun: function.into(), params: WindowFunctionParams { args, ..window } };
+        let column = Expr::Column(self.column_for_call(call.into(), name));
+        let is_unsigned = matches!(name, "row_number" | "rank" | "dense_rank" | "ntile");
+        Ok(Typed::new(if is_unsigned { Expr::Cast(Cast::new(Box::new(column), result.arrow())) } else { column }, result))
+    }
+
+    fn positive_count(&mut self, function: &str, count: Typed, state: SqlState) -> Result<Option<i64>> {
+        match self.constant_count(count, SqlType::Integer, &format!("an argument of {function}"))? {
+            Some(..=0) => Err(SqlError::new(state, format!("argument of {function} must be greater than zero"))),
+            count => Ok(count),
+        }
+    }
+
+    /// An integer that must be known before the query runs.
+    pub fn constant_count(&mut self, count: Typed, sql_type: SqlType, what: &str) -> Result<Option<i64>> {
+        let count = Typed::new(self.require(count, sql_type, what)?, sql_type);
+        let count = self.convert(count, SqlType::BigInt)?;
+        Ok(match self.constant(&count, what)? {
+            ScalarValue::Int64(count) => count,
+            _ => None,
+        })
+    }
+
+    fn window(&mut self, window: Window<'a>) -> Result<WindowFunctionParams> {
+        let partition_by = self.expressions(window.partition_by)?;
+        let partition_by: Vec<_> = partition_by.into_iter().map(|key| sort_key(key.expr, key.sql_type)).collect();
+        let keys = window.order_by.iter().map(|key| self.order_key(key)).collect::<Result<Vec<_>>>()?;
+        let mut order_by = self.sort_exprs(&keys);
+        order_by.retain(|key| key.expr.as_literal().is_none());
+        if partition_by.iter().chain(order_by.iter().map(|key| &key.expr)).any(Expr::is_volatile) {
+            return Err(SqlError::unsupported("a window partitioned or ordered by a volatile value"));
+        }
+        use ast::WindowFrameBound::{CurrentRow, Following, Preceding};
+        let (units, start, end) = match window.frame {
+            Some(frame) => (frame.units, &frame.start_bound, frame.end_bound.as_ref().unwrap_or(&CurrentRow)),
+            None => (ast::WindowFrameUnits::Range, &Preceding(None), &CurrentRow),
+        };
+        match (start, end) {
+            (Following(None), _) => return Err(windowing_error("frame start cannot be UNBOUNDED FOLLOWING")),
+            (_, Preceding(None)) => return Err(windowing_error("frame end cannot be UNBOUNDED PRECEDING")),
+            (CurrentRow, Preceding(_)) | (Following(_), Preceding(_) | CurrentRow) => {
+                return Err(windowing_error("frame cannot end before the row it starts from"));
+            }
+            _ => {}
+        }
+        let offset_of = |bound: &'a ast::WindowFrameBound| match bound {
+            Preceding(offset) | Following(offset) => offset.as_deref(),
+            CurrentRow => None,
+        };
+        let has_offset = offset_of(start).or(offset_of(end)).is_some();
+        let mut offset_type = None;
+        let units = match units {
+            ast::WindowFrameUnits::Rows => WindowFrameUnits::Rows,
+            ast::WindowFrameUnits::Groups if keys.is_empty() => return Err(windowing_error("GROUPS mode requires an ORDER BY clause")),
+            ast::WindowFrameUnits::Range if has_offset => {
+                let [key] = keys.as_slice() else {
+                    return Err(windowing_error("RANGE with offset PRECEDING/FOLLOWING requires exactly one ORDER BY column"));
+                };
+                if !is_integer(key.value.sql_type) || order_by.is_empty() {
+                    return Err(SqlError::unsupported(format_args!("a RANGE offset over type {}", key.value.type_name())));
+                }
+                // Twenty digits hold any value plus or minus any offset.
+                let wide = SqlType::Numeric(Some((20, 0)));
+                order_by[0].expr = self.convert(key.value.clone(), wide)?;
+                offset_type = Some(wide);
+                WindowFrameUnits::Range
+            }
+            _ if order_by.is_empty() && has_offset => return Err(SqlError::unsupported("GROUPS over a constant")),
+            // With no order all rows are peers, so the frame is the whole partition.
+            _ if order_by.is_empty() => return Ok(parameters(partition_by, order_by, WindowFrame::new(None))),
+            ast::WindowFrameUnits::Range => WindowFrameUnits::Range,
+            ast::WindowFrameUnits::Groups => WindowFrameUnits::Groups,
+        };
+        let mut bound = |bound: &'a ast::WindowFrameBound| {
+            let offset = offset_of(bound).map_or(Ok(unbounded()), |offset| self.frame_offset(offset, offset_type))?;
+            Ok::<_, SqlError>(match bound {
+                Preceding(_) => WindowFrameBound::Preceding(offset),
+                CurrentRow => WindowFrameBound::CurrentRow,
+                Following(_) => WindowFrameBound::Following(offset),
+            })
+        };
+        let (start, end) = (bound(start)?, bound(end)?);
+        let is_empty = match (&start, &end) {
+            (WindowFrameBound::Preceding(from), WindowFrameBound::Preceding(to)) => !from.is_null() && from < to,
+            (WindowFrameBound::Following(from), WindowFrameBound::Following(to)) => !to.is_null() && from > to,
+            _ => false,
+        };
+        if is_empty {
+            return Err(SqlError::unsupported("a frame that ends before it starts"));
+        }
+        Ok(parameters(partition_by, order_by, WindowFrame::new_bounds(units, start, end)))
+    }
+
+    fn frame_offset(&mut self, offset: &'a ast::Expr, range_type: Option<SqlType>) -> Result<ScalarValue> {
+        let offset = self.expression(offset)?;
+        if range_type.is_some() && !offset.known_type().is_none_or(is_integer) {
+            return Err(SqlError::unsupported(format_args!("a RANGE offset of type {}", offset.type_name())));
+        }
+        match self.constant_count(offset, SqlType::BigInt, "a frame offset")? {
+            None if self.parameters.values.is_none() && !self.parameters.types.is_empty() => Ok(unbounded()),
+            None => Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "frame offset must not be null")),
+            Some(..0) => Err(SqlError::new(SqlState::INVALID_FRAME_OFFSET, "frame offset must not be negative")),
+            Some(offset) if range_type.is_some() => Ok(ScalarValue::Decimal128(Some(offset.into()), 20, 0)),
+            Some(offset) => Ok(ScalarValue::UInt64(Some(offset.unsigned_abs()))),
+        }
+    }
+}
+
+fn value_function(name: &str) -> std::sync::Arc<datafusion::logical_expr::WindowUDF> {
+    match name {
+        "lag" => lead_lag::lag_udwf(),
+        "lead" => lead_lag::lead_udwf(),
+        "first_value" => nth_value::first_value_udwf(),
+        "last_value" => nth_value::last_value_udwf(),
+        _ => nth_value::nth_value_udwf(),
+    }
+}

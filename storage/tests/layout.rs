@@ -1,0 +1,79 @@
+//! How many segments there are, and what they weigh.
+
+use std::sync::Arc;
+
+use kindred_catalog::{CommitVersion, PartitionId, ReadView, SqlState, SqlType};
+
+use crate::fixture::{Fixture, pairs, sorted, table};
+
+#[test]
+fn a_load_leaves_one_lean_segment_per_partition() {
+    const ROWS: usize = 30_000;
+    let row = |row: usize| {
+        let id = row * 7919 % ROWS;
+        vec![id.to_string(), (id % 500).to_string(), format!("{id:06}")]
+    };
+    let rows: Vec<_> = (0..ROWS).map(row).collect();
+    let plain_bytes = ROWS * (8 + 4 + 4 + 6);
+    for (affinity, key) in [(&[1][..], &[0, 1][..]), (&[0], &[0]), (&[2], &[2])] {
+        let mut fixture =
+            Fixture::new(table(&[SqlType::BigInt, SqlType::Integer, SqlType::Text], affinity, key), 5);
+        fixture.load(&rows);
+        assert_eq!(fixture.segments(fixture.latest()).len(), 5);
+        assert_eq!(fixture.files().len(), 1);
+        let bytes = fixture.store.memory_bytes();
+        assert!((plain_bytes..plain_bytes * 21 / 20).contains(&bytes), "{bytes} bytes for {plain_bytes}");
+    }
+}
+
+#[test]
+fn single_rows_leave_a_short_tail_and_the_large_segment_alone() {
+    let mut fixture = Fixture::of_pairs(1);
+    fixture.load(&pairs(0..20_000));
+    let (loaded_at, large) = (fixture.latest(), fixture.segments(fixture.latest()).remove(0));
+    for key in 20_000..22_000 {
+        fixture.commit_in_record(&pairs([key]));
+        // An old reader holds the horizon back all along.
+        fixture.store.compact(loaded_at.version).unwrap();
+        let segments = fixture.segments(fixture.latest());
+        assert!(segments.len() <= 5 && Arc::ptr_eq(&segments[0], &large));
+    }
+    assert_eq!(fixture.segments(loaded_at).len(), 1);
+    assert_eq!(fixture.rows(fixture.latest()), sorted(pairs(0..22_000)));
+}
+
+#[test]
+fn large_segments_merge_only_once_no_reader_tells_them_apart() {
+    let mut fixture = Fixture::of_pairs(1);
+    for part in 0..3 {
+        fixture.load(&pairs((0..5000).map(|key| key * 3 + part)));
+    }
+    let at = |version| ReadView { version: CommitVersion(version), own_writes: None };
+    fixture.store.compact(CommitVersion(2)).unwrap();
+    assert_eq!(fixture.segments(at(2)).iter().map(|segment| segment.rows()).collect::<Vec<_>>(), [10_000]);
+    assert_eq!(fixture.segments(at(3)).len(), 2);
+    let too_old = fixture.store.read(fixture.table.id, PartitionId(0), &at(1)).unwrap_err();
+    assert_eq!(too_old.state, SqlState::SERIALIZATION_FAILURE);
+    assert!(fixture.store.read(fixture.table.id, PartitionId(0), &at(4)).is_err());
+    assert!(fixture.store.read(fixture.table.id, PartitionId(1), &at(3)).is_err());
+
+    fixture.store.compact(CommitVersion(3)).unwrap();
+    assert_eq!(fixture.segments(at(3)).len(), 1);
+    assert_eq!(fixture.rows(at(3)), sorted(pairs(0..15_000)));
+}
+
+#[test]
+fn a_dropped_table_stays_for_its_readers_and_then_goes() {
+    let mut fixture = Fixture::of_pairs(2);
+    fixture.load(&pairs(0..100));
+    let before = fixture.latest();
+    fixture.advance(|store, table, version| store.drop_table(table, version));
+    fixture.store.compact(before.version).unwrap();
+    assert_eq!(fixture.rows(before).len(), 100);
+
+    fixture.store.compact(fixture.version).unwrap();
+    assert_eq!(fixture.store.memory_bytes(), 0);
+    assert!(fixture.store.wants_checkpoint());
+    fixture.store.checkpoint(fixture.version).unwrap().save(|_| Ok(())).unwrap();
+    assert!(fixture.files().is_empty());
+}
