@@ -10,6 +10,7 @@
 mod exchange;
 mod explain;
 mod host;
+mod kernels;
 mod key_columns;
 mod leaf;
 mod placement;

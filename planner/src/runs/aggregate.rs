@@ -20,10 +20,10 @@ use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use tokio::task::coop::consume_budget;
 
 use super::formula::{Formula, truth};
-use super::kernels::{self, Kernel};
 use super::piece::{Columns, NONE, Piece, RunList, Runs, pick_all, piece_ranges};
 use super::{Operator, Request};
 use crate::explain::grouping;
+use crate::kernels::{self, Kernel};
 use crate::key_columns::source_column;
 
 #[derive(Debug)]

@@ -19,7 +19,6 @@ mod filter;
 mod formula;
 mod fuse;
 mod join;
-mod kernels;
 mod keys;
 mod piece;
 mod project;

@@ -8,6 +8,8 @@ use arrow::compute::{FilterBuilder, take};
 use datafusion::common::{Result, internal_datafusion_err};
 use tokio::task::coop::consume_budget;
 
+use crate::kernels::ranges;
+
 /// Enough rows to spread the cost of a call, and few enough that results stay in the L2 cache.
 pub const PIECE_ROWS: usize = 16_384;
 
@@ -172,13 +174,6 @@ impl RunList {
         };
         self.ends.iter().map(end_within).collect()
     }
-}
-
-/// The rows of each run.
-#[inline(always)]
-pub fn ranges(ends: &[u32]) -> impl ExactSizeIterator<Item = Range<usize>> {
-    let mut start = 0;
-    ends.iter().map(move |&end| std::mem::replace(&mut start, end as usize)..end as usize)
 }
 
 /// The values at `rows`, with NULL for `NONE`. Consecutive rows are not copied.

@@ -7,6 +7,7 @@
 
 pub(crate) mod aggregates;
 pub(crate) mod arithmetic;
+mod builtins;
 pub(crate) mod casts;
 pub(crate) mod comparison;
 pub(crate) mod datetime;
@@ -14,12 +15,13 @@ mod decimal;
 mod errors;
 mod extract;
 pub(crate) mod function;
-mod guards;
+pub(crate) mod guards;
 mod kinds;
 mod math;
 pub(crate) mod overloads;
 mod patterns;
 mod reducers;
+mod sliding;
 mod text;
 
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 //! A kernel knows nothing of errors, NaN or infinity. Where it meets one it declines, and the
 //! aggregate's own accumulator takes those rows one by one.
 
-use std::ops::Add;
+use std::ops::{Add, Range};
 use std::sync::Arc;
 
 use arrow::array::{
@@ -11,9 +11,6 @@ use arrow::array::{
 };
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::{DataType, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type};
-use multiversion::multiversion;
-
-use super::piece::ranges;
 
 /// How many floats are summed side by side.
 const LANES: usize = 8;
@@ -61,6 +58,13 @@ impl Kernel {
     }
 }
 
+/// The rows of each run.
+#[inline(always)]
+pub fn ranges(ends: &[u32]) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let mut start = 0;
+    ends.iter().map(move |&end| std::mem::replace(&mut start, end as usize)..end as usize)
+}
+
 pub fn count(ends: &[u32]) -> ArrayRef {
     Arc::new(Int64Array::from(ranges(ends).map(|rows| rows.len() as i64).collect::<Vec<_>>()))
 }
@@ -106,12 +110,14 @@ fn is_plainly_ordered(values: &ArrayRef) -> bool {
     }
 }
 
+/// Compiles functions once for each width of vector. The widest that the processor has will run.
 macro_rules! vectorized {
     ($($function:item)*) => {$(
-        #[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+bmi2"))]
+        #[multiversion::multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2+bmi2"))]
         $function
     )*};
 }
+pub(crate) use vectorized;
 
 vectorized! {
     fn sum_floats(values: &[f64], ends: &[u32]) -> Option<Vec<f64>> {
@@ -186,7 +192,7 @@ vectorized! {
 
 fn sum_decimals(values: &[i128], ends: &[u32]) -> Option<Vec<i128>> {
     let mut overflowed = false;
-    let sum = |rows: std::ops::Range<usize>| {
+    let sum = |rows: Range<usize>| {
         values[rows].iter().fold(0, |sum: i128, &value: &i128| {
             let (sum, overflow) = sum.overflowing_add(value);
             overflowed |= overflow;
