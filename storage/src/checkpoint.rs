@@ -40,7 +40,8 @@ impl RowFile {
         sorted: impl Iterator<Item = (PartitionId, &'a Chunk)>,
     ) -> Result<Self> {
         let frames = sorted.map(|(partition, chunk)| {
-            let mut frame = partition.0.to_le_bytes().to_vec();
+            let mut frame = Vec::with_capacity(chunk.encoded_bytes_guess());
+            frame.extend(partition.0.to_le_bytes());
             chunk.encode(&mut frame).map(|()| frame)
         });
         Ok(Self { bytes: files::write_frames(&folder.join(&name), frames)?, name })

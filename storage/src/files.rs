@@ -4,9 +4,11 @@
 //! named file that is short or fails a checksum is damaged, never merely torn, and is not served.
 
 use std::fmt::Display;
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
 use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc;
 
 use kindred_catalog::{Result, SqlError, SqlState};
 use serde::Serialize;
@@ -40,14 +42,13 @@ impl FolderLock {
     }
 }
 
-/// Creates a folder, if need be, so that it outlives a power cut.
+/// Creates a folder, if need be, that only its owner can enter and that outlives a power cut.
 pub fn create_folder(folder: &Path) -> Result<()> {
     if folder.is_dir() {
         return Ok(());
     }
-    fs::create_dir_all(folder)
-        .and_then(|()| sync_parent(folder))
-        .map_err(|error| io_error("create", folder, &error))
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
+    created.and_then(|()| sync_parent(folder)).map_err(|error| io_error("create", folder, &error))
 }
 
 /// Replaces the file at `path` with one that holds `value`. A crash leaves the old or the new.
@@ -70,26 +71,33 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 pub(crate) fn write_frames(path: &Path, frames: impl Iterator<Item = Result<Vec<u8>>>) -> Result<u64> {
     let failed = |error| io_error("write", path, &error);
     let write = || {
-        let mut out = BufWriter::new(File::create(path).map_err(failed)?);
-        out.write_all(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat()).map_err(failed)?;
-        let (mut bytes, mut synced_bytes) = (0, 0);
-        for frame in frames.chain([Ok(Vec::new())]) {
-            let frame = frame?;
-            let length = (frame.len() as u64).to_le_bytes();
-            for part in [&length[..], &checksum(length, &frame), &frame] {
-                out.write_all(part).map_err(failed)?;
-                bytes += part.len() as u64;
+        let file = File::create(path).map_err(failed)?;
+        let bytes = std::thread::scope(|scope| {
+            // The disk syncs one stretch while the next is written.
+            let (request_sync, requests) = mpsc::sync_channel(0);
+            let syncer = scope.spawn(|| requests.into_iter().try_for_each(|()| file.sync_data()));
+            let mut out = BufWriter::new(&file);
+            out.write_all(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat()).map_err(failed)?;
+            let (mut bytes, mut synced_bytes) = (0, 0);
+            for frame in frames.chain([Ok(Vec::new())]) {
+                let frame = frame?;
+                let length = (frame.len() as u64).to_le_bytes();
+                for part in [&length[..], &checksum(length, &frame), &frame] {
+                    out.write_all(part).map_err(failed)?;
+                    bytes += part.len() as u64;
+                }
+                if bytes - synced_bytes > SYNC_INTERVAL_BYTES {
+                    synced_bytes = bytes;
+                    if request_sync.send(()).is_err() {
+                        break;
+                    }
+                }
             }
-            if bytes - synced_bytes > SYNC_INTERVAL_BYTES {
-                out.get_ref().sync_data().map_err(failed)?;
-                synced_bytes = bytes;
-            }
-        }
-        out.flush()
-            .and_then(|()| out.get_ref().sync_all())
-            .and_then(|()| sync_parent(path))
-            .map_err(failed)?;
-        Ok(bytes)
+            drop(request_sync);
+            let synced = syncer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            synced.and_then(|()| out.flush()).map(|()| bytes).map_err(failed)
+        })?;
+        file.sync_all().and_then(|()| sync_parent(path)).map(|()| bytes).map_err(failed)
     };
     write().inspect_err(|_| remove(path))
 }

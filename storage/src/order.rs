@@ -39,15 +39,20 @@ impl Keys {
             entries.iter().map(|entry| entry.1).collect()
         }
         match self {
-            Self::One(keys) => sorted(keys.iter().copied()),
-            // One wide comparison has no branch to mispredict.
-            Self::Two(first, second) => sorted(
-                first
-                    .iter()
-                    .zip(second)
-                    .map(|(&a, &b)| i128::from(a) << 64 | i128::from((b ^ i64::MIN) as u64)),
-            ),
-            Self::Bytes(keys) => sorted(keys.iter()),
+            Self::One(keys) => packed_order(&[keys]).unwrap_or_else(|| sorted(keys.iter().copied())),
+            Self::Two(first, second) => packed_order(&[first, second]).unwrap_or_else(|| {
+                // One wide comparison has no branch to mispredict.
+                let wide = |(&a, &b): (&i64, &i64)| i128::from(a) << 64 | i128::from((b ^ i64::MIN) as u64);
+                sorted(first.iter().zip(second).map(wide))
+            }),
+            Self::Bytes(keys) => {
+                // Most comparisons end at the first bytes in which keys differ, held beside the pointer.
+                let shared = shared_prefix_bytes(keys);
+                let head = |key: &[u8]| {
+                    u64::from_be_bytes(std::array::from_fn(|at| key.get(shared + at).copied().unwrap_or(0)))
+                };
+                sorted(keys.iter().map(|key| (head(key), key)))
+            }
         }
     }
 
@@ -70,6 +75,35 @@ impl Keys {
             Self::Bytes(keys) => ends(keys.iter()),
         }
     }
+}
+
+/// Row numbers in the order of `columns`, if their ranges are narrow enough for a row's key and its
+/// number to share 64 bits. Such words sort several times quicker than pairs.
+fn packed_order(columns: &[&[i64]]) -> Option<Vec<u32>> {
+    let width = |greatest: u64| u64::BITS - greatest.leading_zeros();
+    let row_bits = width(columns[0].len() as u64);
+    let mut words: Vec<u64> = (0..columns[0].len() as u64).collect();
+    let mut used_bits = row_bits;
+    for column in columns.iter().rev() {
+        let (least, greatest) = (*column.iter().min()?, *column.iter().max()?);
+        let shift = used_bits;
+        used_bits += width(greatest.abs_diff(least));
+        if used_bits > u64::BITS {
+            return None;
+        }
+        for (word, value) in words.iter_mut().zip(*column) {
+            *word |= (value.wrapping_sub(least) as u64).unbounded_shl(shift);
+        }
+    }
+    words.sort();
+    Some(words.iter().map(|word| (word & ((1 << row_bits) - 1)) as u32).collect())
+}
+
+fn shared_prefix_bytes(keys: &KeyBytes) -> usize {
+    let shared = keys.iter().reduce(|shared, key| {
+        &shared[..shared.iter().zip(key).take_while(|(ours, theirs)| ours == theirs).count()]
+    });
+    shared.map_or(0, <[u8]>::len)
 }
 
 /// The rows of `new` whose primary key is also in `old`. It walks the smaller and gallops through

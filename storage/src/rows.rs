@@ -56,6 +56,11 @@ impl Chunk {
         Ok(Self { columns, rows: rows.len() })
     }
 
+    /// Enough room for `encode`, which adds a description and a bit per row to each column.
+    pub(crate) fn encoded_bytes_guess(&self) -> usize {
+        self.bytes() + (self.columns.len() + 1) * (256 + self.rows / 8)
+    }
+
     /// Appends the chunk as an Arrow IPC stream of one batch.
     pub(crate) fn encode(&self, out: &mut Vec<u8>) -> Result<()> {
         let fields = self.columns.iter().map(|column| Field::new("", column.data_type().clone(), true));
@@ -78,7 +83,7 @@ impl Chunk {
 
 impl Serialize for Chunk {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(self.encoded_bytes_guess());
         self.encode(&mut bytes).map_err(serde::ser::Error::custom)?;
         serializer.serialize_bytes(&bytes)
     }

@@ -29,7 +29,8 @@ pub struct Store {
     pub(crate) ledger: Mutex<Ledger>,
     applied: AtomicU64,
     pub(crate) horizon: AtomicU64,
-    /// Pending writes from before this version died with an earlier run of the member.
+    /// Pending writes from before this version died with an earlier run of the member. Until
+    /// recovery ends, that is true of every version.
     pub(crate) started: AtomicU64,
     compacting: Mutex<()>,
 }
@@ -112,7 +113,7 @@ impl Store {
             ledger: Mutex::default(),
             applied: AtomicU64::new(0),
             horizon: AtomicU64::new(0),
-            started: AtomicU64::new(0),
+            started: AtomicU64::new(u64::MAX),
             compacting: Mutex::default(),
         })
     }

@@ -55,6 +55,7 @@ impl Fixture {
         let store = Arc::new(Store::open(folder.path()).unwrap());
         let partitions: Vec<_> = (0..partition_count).map(PartitionId).collect();
         store.create_table(&table, &partitions);
+        store.finish_recovery(CommitVersion(0)).unwrap();
         Self { folder, store, table, partitions, version: CommitVersion(0) }
     }
 

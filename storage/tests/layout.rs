@@ -2,7 +2,12 @@
 
 use std::sync::Arc;
 
-use kindred_catalog::{CommitVersion, PartitionId, ReadView, SqlState, SqlType};
+use arrow::array::{ArrayRef, AsArray, Int64Array};
+use arrow::datatypes::Int64Type;
+use kindred_catalog::{ColumnId, CommitVersion, PartitionId, ReadView, SqlState, SqlType};
+use kindred_storage::{Chunk, Segment};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 
 use crate::fixture::{Fixture, pairs, sorted, table};
 
@@ -23,6 +28,38 @@ fn a_load_leaves_one_lean_segment_per_partition() {
         assert_eq!(fixture.files().len(), 1);
         let bytes = fixture.store.memory_bytes();
         assert!((plain_bytes..plain_bytes * 21 / 20).contains(&bytes), "{bytes} bytes for {plain_bytes}");
+    }
+}
+
+/// Narrow keys are packed into one word to be sorted, so ranges on both sides of what fits are tried.
+#[test]
+fn integer_keys_of_any_range_come_out_in_order() {
+    let rng = &mut StdRng::seed_from_u64(1);
+    for first_bits in 0..=64 {
+        for second_bits in
+            [0, 1, 64].into_iter().chain((55..=59_u32).map(|sum| sum.saturating_sub(first_bits)))
+        {
+            let mut column = |bits: u32| {
+                let span = u64::MAX.unbounded_shr(64 - bits);
+                let least = i64::MIN.wrapping_add_unsigned(rng.random_range(0..=u64::MAX - span));
+                let offsets = [span, 0].into_iter().chain((0..98).map(|_| rng.random_range(0..=span)));
+                offsets.map(|offset| least.wrapping_add_unsigned(offset)).collect::<Vec<_>>()
+            };
+            let (first, second) = (column(first_bits), column(second_bits));
+            let mut expected: Vec<_> = first.iter().copied().zip(second.iter().copied()).collect();
+            expected.sort_unstable();
+            let columns = [first, second].map(|values| Arc::new(Int64Array::from(values)) as ArrayRef);
+            for affinity in [&[0, 1][..], &[0]] {
+                let chunk = Chunk { columns: columns.to_vec(), rows: expected.len() };
+                let segment =
+                    Segment::from_rows(&table(&[SqlType::BigInt; 2], affinity, &[]), vec![chunk]).unwrap();
+                let values = |id| segment.column(ColumnId(id)).as_primitive::<Int64Type>().values().to_vec();
+                let mut found: Vec<_> = values(0).into_iter().zip(values(1)).collect();
+                assert!(values(0).is_sorted() && (affinity.len() == 1 || found.is_sorted()));
+                found.sort_unstable();
+                assert_eq!(found, expected);
+            }
+        }
     }
 }
 

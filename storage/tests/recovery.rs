@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use kindred_catalog::{CommitVersion, SqlState};
+use kindred_catalog::{CommitVersion, PartitionId, ReadView, SqlState};
 use kindred_storage::Manifest;
 use kindred_storage::files::{self, FolderLock};
 use tempfile::TempDir;
@@ -46,6 +46,21 @@ fn a_restart_loads_committed_files_and_removes_the_rest() {
     fixture.store.finish_recovery(fixture.version).unwrap();
     assert_eq!(fixture.rows(fixture.latest()), sorted(pairs(100..200)));
     assert_eq!(fixture.files().len(), 1);
+}
+
+#[test]
+fn a_reader_whose_own_rows_died_in_a_restart_is_refused() {
+    let mut fixture = Fixture::of_pairs(1);
+    fixture.write(transaction(1), 1, &pairs(0..10));
+    let view = ReadView { version: fixture.version, own_writes: Some((transaction(1), 2)) };
+    assert_eq!(fixture.rows(view).len(), 10);
+
+    fixture.reopen();
+    let refusal =
+        |fixture: &Fixture| fixture.store.read(fixture.table.id, PartitionId(0), &view).unwrap_err();
+    assert_eq!(refusal(&fixture).state, SqlState::SERIALIZATION_FAILURE);
+    fixture.advance(|store, _, version| store.finish_recovery(version));
+    assert_eq!(refusal(&fixture).state, SqlState::SERIALIZATION_FAILURE);
 }
 
 #[test]
