@@ -1,0 +1,205 @@
+//! Mathematical functions and bit operators.
+
+use bigdecimal::num_bigint::Sign;
+use bigdecimal::{BigDecimal, RoundingMode, ToPrimitive, Zero};
+use kindred_catalog::numeric::Numeric::{self as Number, Finite};
+use kindred_catalog::numeric::{SCALE_MAX, WHOLE_DIGITS_MAX};
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
+
+use super::arithmetic::out_of_range;
+use super::decimal;
+use super::kinds::{BigInt, Double, Integer, Numeric, SmallInt, Uuid};
+use super::overloads::{Overload, overloads};
+use super::powers::{self, check_logarithm, check_power, check_root};
+
+pub(super) static OVERLOADS: &[Overload] = overloads! {
+    "round"(x: Double) -> Double, total = x.round_ties_even();
+    "round"(x: Numeric) -> Numeric = round(x, 0, RoundingMode::HalfUp);
+    "round"(x: Numeric, scale: Integer) -> Numeric = round(x, scale, RoundingMode::HalfUp);
+    "trunc"(x: Double) -> Double, total = x.trunc();
+    "trunc"(x: Numeric) -> Numeric, total = round(x, 0, RoundingMode::Down);
+    "trunc"(x: Numeric, scale: Integer) -> Numeric, total = round(x, scale, RoundingMode::Down);
+    "ceil"(x: Double) -> Double, total = x.ceil();
+    "ceil"(x: Numeric) -> Numeric = round(x, 0, RoundingMode::Ceiling);
+    "floor"(x: Double) -> Double, total = x.floor();
+    "floor"(x: Numeric) -> Numeric = round(x, 0, RoundingMode::Floor);
+    "sign"(x: Double) -> Double, total = f64::from(i8::from(x > 0.0) - i8::from(x < 0.0));
+    "sign"(x: Numeric) -> Numeric, total =
+        if x == Number::NaN { x } else { Finite((x.cmp(&Finite(BigDecimal::zero())) as i8).into()) };
+    "div"(x: Numeric, y: Numeric) -> Numeric = whole_quotient(&x, &y)?;
+    "scale"(x: Numeric) -> Integer, total = return Ok(scale(&x));
+    "min_scale"(x: Numeric) -> Integer, total = return Ok(scale(&trim_scale(x)));
+    "trim_scale"(x: Numeric) -> Numeric, total = trim_scale(x);
+    "gcd"(x: Integer, y: Integer) -> Integer = fit(gcd(x.into(), y.into()), SqlType::Integer)?;
+    "gcd"(x: BigInt, y: BigInt) -> BigInt = fit(gcd(x, y), SqlType::BigInt)?;
+    "lcm"(x: Integer, y: Integer) -> Integer = fit(lcm(x.into(), y.into()), SqlType::Integer)?;
+    "lcm"(x: BigInt, y: BigInt) -> BigInt = fit(lcm(x, y), SqlType::BigInt)?;
+    "width_bucket"(x: Double, low: Double, high: Double, count: Integer) -> Integer = {
+        let place = || {
+            let share = if (high - low).is_finite() {
+                (x - low) / (high - low)
+            } else {
+                (x / 2.0 - low / 2.0) / (high / 2.0 - low / 2.0)
+            };
+            Ok((f64::from(count) * share) as i32)
+        };
+        bucket([x, low, high], [x, low, high], count, place)?
+    };
+    "width_bucket"(x: Numeric, low: Numeric, high: Numeric, count: Integer) -> Integer = {
+        let place = || {
+            let along = decimal::multiply(&decimal::subtract(&x, &low)?, &Finite(count.into()))?;
+            Ok(powers::estimate(&whole_quotient(&along, &decimal::subtract(&high, &low)?)?) as i32)
+        };
+        bucket([&x, &low, &high], [&x, &low, &high].map(powers::class), count, place)?
+    };
+
+    "sqrt"(x: Double) -> Double = check_root(x).map(|()| x.sqrt())?;
+    "sqrt"(x: Numeric) -> Numeric = powers::square_root(x)?;
+    "cbrt"(x: Double) -> Double, total = x.cbrt();
+    "exp"(x: Double) -> Double = in_range(x.exp(), x.is_finite(), x.is_finite())?;
+    "exp"(x: Numeric) -> Numeric = powers::exponential(x)?;
+    "ln"(x: Double) -> Double = check_logarithm(x).map(|()| x.ln())?;
+    "ln"(x: Numeric) -> Numeric = powers::natural_logarithm(x)?;
+    "log"(x: Double) -> Double = check_logarithm(x).map(|()| x.log10())?;
+    "log"(x: Numeric) -> Numeric = powers::logarithm(Finite(10.into()), x)?;
+    "log"(base: Numeric, x: Numeric) -> Numeric = powers::logarithm(base, x)?;
+    "log10"(x: Double) -> Double = check_logarithm(x).map(|()| x.log10())?;
+    "log10"(x: Numeric) -> Numeric = powers::logarithm(Finite(10.into()), x)?;
+    "power"(x: Double, y: Double) -> Double = {
+        check_power(x, y, y.floor() == y)?;
+        let are_finite = x.is_finite() && y.is_finite();
+        in_range(x.powf(y), are_finite, are_finite && x != 0.0)?
+    };
+    "power"(x: Numeric, y: Numeric) -> Numeric = powers::power(x, y)?;
+
+    "pi"() -> Double, total = std::f64::consts::PI;
+    "degrees"(x: Double) -> Double = in_range(x / 1_f64.to_radians(), x.is_finite(), false)?;
+    "radians"(x: Double) -> Double = in_range(x.to_radians(), false, x != 0.0)?;
+    "sin"(x: Double) -> Double = defined(x, x.sin())?;
+    "cos"(x: Double) -> Double = defined(x, x.cos())?;
+    "tan"(x: Double) -> Double = defined(x, x.tan())?;
+    "cot"(x: Double) -> Double = defined(x, 1.0 / x.tan())?;
+    "asin"(x: Double) -> Double = defined(x, x.asin())?;
+    "acos"(x: Double) -> Double = defined(x, x.acos())?;
+    "atan"(x: Double) -> Double, total = x.atan();
+    "atan2"(y: Double, x: Double) -> Double, total = y.atan2(x);
+    "sinh"(x: Double) -> Double, total = x.sinh();
+    "cosh"(x: Double) -> Double, total = x.cosh();
+    "tanh"(x: Double) -> Double, total = x.tanh();
+
+    "&"(x: SmallInt, y: SmallInt) -> SmallInt, total = x & y;
+    "&"(x: Integer, y: Integer) -> Integer, total = x & y;
+    "&"(x: BigInt, y: BigInt) -> BigInt, total = x & y;
+    "|"(x: SmallInt, y: SmallInt) -> SmallInt, total = x | y;
+    "|"(x: Integer, y: Integer) -> Integer, total = x | y;
+    "|"(x: BigInt, y: BigInt) -> BigInt, total = x | y;
+    "#"(x: SmallInt, y: SmallInt) -> SmallInt, total = x ^ y;
+    "#"(x: Integer, y: Integer) -> Integer, total = x ^ y;
+    "#"(x: BigInt, y: BigInt) -> BigInt, total = x ^ y;
+    "~"(x: SmallInt) -> SmallInt, total = !x;
+    "~"(x: Integer) -> Integer, total = !x;
+    "~"(x: BigInt) -> BigInt, total = !x;
+    "<<"(x: SmallInt, bits: Integer) -> SmallInt, total = i32::from(x).wrapping_shl(bits as u32) as i16;
+    "<<"(x: Integer, bits: Integer) -> Integer, total = x.wrapping_shl(bits as u32);
+    "<<"(x: BigInt, bits: Integer) -> BigInt, total = x.wrapping_shl(bits as u32);
+    ">>"(x: SmallInt, bits: Integer) -> SmallInt, total = i32::from(x).wrapping_shr(bits as u32) as i16;
+    ">>"(x: Integer, bits: Integer) -> Integer, total = x.wrapping_shr(bits as u32);
+    ">>"(x: BigInt, bits: Integer) -> BigInt, total = x.wrapping_shr(bits as u32);
+
+    "random"() -> Double, volatile = rand::random::<f64>();
+    "random"(low: Integer, high: Integer) -> Integer, volatile = random_between(low.into(), high.into())? as i32;
+    "random"(low: BigInt, high: BigInt) -> BigInt, volatile = random_between(low, high)?;
+    "gen_random_uuid"() -> Uuid, volatile = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
+};
+
+fn round(value: Number, scale: i32, mode: RoundingMode) -> Number {
+    let Finite(value) = value else { return value };
+    Finite(value.with_scale_round(i64::from(scale).clamp(-WHOLE_DIGITS_MAX - 1, SCALE_MAX), mode))
+}
+
+fn whole_quotient(dividend: &Number, divisor: &Number) -> Result<Number> {
+    match (dividend, divisor) {
+        (Finite(dividend), Finite(divisor)) if divisor.sign() != Sign::NoSign => {
+            let scale = dividend.fractional_digit_count().max(divisor.fractional_digit_count());
+            let digits = |value: &BigDecimal| value.with_scale(scale).into_bigint_and_scale().0;
+            Ok(Finite((digits(dividend) / digits(divisor)).into()))
+        }
+        _ => decimal::divide(dividend, divisor),
+    }
+}
+
+fn scale(value: &Number) -> Option<i32> {
+    let Finite(value) = value else { return None };
+    value.fractional_digit_count().max(0).to_i32()
+}
+
+fn trim_scale(value: Number) -> Number {
+    if let Finite(value) = value { Finite(value.normalized()) } else { value }
+}
+
+fn gcd(x: i64, y: i64) -> u128 {
+    let (mut x, mut y) = (x.unsigned_abs(), y.unsigned_abs());
+    while y != 0 {
+        (x, y) = (y, x % y);
+    }
+    x.into()
+}
+
+fn lcm(x: i64, y: i64) -> u128 {
+    (i128::from(x) * i128::from(y)).unsigned_abs().checked_div(gcd(x, y)).unwrap_or(0)
+}
+
+fn fit<T: TryFrom<u128>>(value: u128, sql_type: SqlType) -> Result<T> {
+    value.try_into().map_err(|_| out_of_range(sql_type))
+}
+
+/// `classes` says which of the values are NaN or infinite. `place` counts from zero, and is asked
+/// only about a value between the bounds.
+fn bucket<T: PartialOrd>(
+    [value, low, high]: [T; 3],
+    classes: [f64; 3],
+    count: i32,
+    place: impl FnOnce() -> Result<i32>,
+) -> Result<i32> {
+    let fault = if count <= 0 {
+        "count must be greater than zero"
+    } else if classes.iter().any(|class| class.is_nan()) {
+        "operand, lower bound, and upper bound cannot be NaN"
+    } else if classes[1..].iter().any(|class| class.is_infinite()) {
+        "lower and upper bounds must be finite"
+    } else if low == high {
+        "lower bound cannot equal upper bound"
+    } else {
+        let (before, after) = if low < high { (value < low, value >= high) } else { (value > low, value <= high) };
+        return match (before, after) {
+            (true, _) => Ok(0),
+            (_, true) => count.checked_add(1).ok_or_else(|| out_of_range(SqlType::Integer)),
+            _ => Ok(place()?.min(count - 1) + 1),
+        };
+    };
+    Err(SqlError::new(SqlState::INVALID_ARGUMENT_FOR_WIDTH_BUCKET, fault))
+}
+
+fn in_range(result: f64, must_be_finite: bool, must_not_be_zero: bool) -> Result<f64> {
+    let fault = match result {
+        _ if must_be_finite && result.is_infinite() => "overflow",
+        0.0 if must_not_be_zero => "underflow",
+        _ => return Ok(result),
+    };
+    Err(SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, format!("value out of range: {fault}")))
+}
+
+fn defined(input: f64, result: f64) -> Result<f64> {
+    if result.is_nan() && !input.is_nan() {
+        return Err(SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "input is out of range"));
+    }
+    Ok(result)
+}
+
+fn random_between(low: i64, high: i64) -> Result<i64> {
+    if low > high {
+        let message = "lower bound must be less than or equal to upper bound";
+        return Err(SqlError::new(SqlState::INVALID_PARAMETER_VALUE, message));
+    }
+    Ok(rand::random_range(low..=high))
+}

@@ -1,0 +1,282 @@
+//! `LIKE`, `SIMILAR TO` and regular expressions, which are rewritten for the `regex` crate.
+//!
+//! That crate matches in linear time, so it has no back references and no lookaround.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::iter::Peekable;
+use std::rc::Rc;
+use std::str::Chars;
+
+use kindred_catalog::{Result, SqlError, SqlState};
+use regex::{Captures, Regex, RegexBuilder};
+
+use super::kinds::{Boolean, Integer, Text, check_length};
+use super::overloads::{Overload, overloads};
+
+/// How many compiled expressions each thread keeps.
+const CACHED_MAX: usize = 32;
+const WORD: &str = r"\p{Alphabetic}0-9_";
+
+pub(super) static OVERLOADS: &[Overload] = overloads! {
+    "like_escape"(pattern: Text, escape: Text) -> Text = like_pattern(pattern, escape_character(escape)?)?;
+    "similar_to_escape"(pattern: Text, escape: Text) -> Text = similar_pattern(pattern, escape_character(escape)?);
+    "~"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.is_match(text);
+    "~*"(text: Text, pattern: Text) -> Boolean = compile(pattern, "i")?.is_match(text);
+    "regexp_like"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.is_match(text);
+    "regexp_like"(text: Text, pattern: Text, flags: Text) -> Boolean = compile(pattern, flags)?.is_match(text);
+    "regexp_count"(text: Text, pattern: Text) -> Integer = matches(&*compile(pattern, "")?, text).count() as i32;
+    "regexp_substr"(text: Text, pattern: Text) -> Text =
+        return Ok(compile(pattern, "")?.find(text).map(|found| found.as_str()));
+    "substring"(text: Text, pattern: Text) -> Text = {
+        let groups = compile(pattern, "")?.captures(text);
+        let found = groups.and_then(|groups| groups.get(usize::from(groups.len() > 1)));
+        return Ok(found.map(|found| found.as_str()));
+    };
+    "regexp_replace"(text: Text, pattern: Text, new: Text) -> Text = replace(text, pattern, new, "")?;
+    "regexp_replace"(text: Text, pattern: Text, new: Text, flags: Text) -> Text = replace(text, pattern, new, flags)?;
+};
+
+fn escape_character(escape: &str) -> Result<Option<char>> {
+    if escape.chars().count() > 1 {
+        return Err(SqlError::new(SqlState::INVALID_ESCAPE_SEQUENCE, "invalid escape string")
+            .hint("Escape string must be empty or one character."));
+    }
+    Ok(escape.chars().next())
+}
+
+/// The same pattern, with a backslash before each literal `%`, `_` and `\`, and nowhere else.
+fn like_pattern(pattern: &str, escape: Option<char>) -> Result<String> {
+    let (mut out, mut rest) = (String::new(), pattern.chars());
+    while let Some(mut character) = rest.next() {
+        let is_escaped = Some(character) == escape;
+        if is_escaped {
+            character = rest.next().ok_or_else(|| {
+                SqlError::new(SqlState::INVALID_ESCAPE_SEQUENCE, "LIKE pattern must not end with escape character")
+            })?;
+        }
+        if character == '\\' || is_escaped && matches!(character, '%' | '_') {
+            out.push('\\');
+        }
+        out.push(character);
+    }
+    Ok(out)
+}
+
+fn similar_pattern(pattern: &str, escape: Option<char>) -> String {
+    let (mut out, mut rest, mut open_brackets) = (String::from("^(?:"), pattern.chars(), 0);
+    while let Some(character) = rest.next() {
+        match character {
+            _ if Some(character) == escape => match rest.next() {
+                // These quotes mark a part to extract, and match nothing.
+                Some('"') if open_brackets == 0 => out.push_str(")(?:"),
+                Some(next) => out.extend(['\\', next]),
+                None => {}
+            },
+            '\\' => out.push_str(r"\\"),
+            '[' => {
+                open_brackets += 1;
+                out.push('[');
+            }
+            _ if open_brackets > 0 => {
+                open_brackets -= i32::from(character == ']' && !out.ends_with('[') && !out.ends_with("[^"));
+                out.push(character);
+            }
+            '%' => out.push_str(".*"),
+            '_' => out.push('.'),
+            '(' => out.push_str("(?:"),
+            '.' | '^' | '$' => out.extend(['\\', character]),
+            _ => out.push(character),
+        }
+    }
+    out + ")$"
+}
+
+fn invalid(reason: impl std::fmt::Display) -> SqlError {
+    SqlError::new(SqlState::INVALID_REGULAR_EXPRESSION, format!("invalid regular expression: {reason}"))
+}
+
+fn compile(pattern: &str, flags: &str) -> Result<Rc<Regex>> {
+    thread_local! {
+        static CACHE: RefCell<VecDeque<(String, String, Rc<Regex>)>> = const { RefCell::new(VecDeque::new()) };
+    }
+    CACHE.with_borrow_mut(|cache| {
+        if let Some((.., regex)) = cache.iter().find(|(known, with, _)| known == pattern && with == flags) {
+            return Ok(regex.clone());
+        }
+        let regex = Rc::new(build(pattern, flags)?);
+        cache.truncate(CACHED_MAX - 1);
+        cache.push_front((pattern.to_owned(), flags.to_owned(), regex.clone()));
+        Ok(regex)
+    })
+}
+
+fn build(pattern: &str, flags: &str) -> Result<Regex> {
+    let embedded = pattern.strip_prefix("(?").and_then(|rest| rest.split_once(')'));
+    let (more_flags, pattern) = embedded
+        .filter(|(letters, _)| !letters.is_empty() && letters.bytes().all(|byte| byte.is_ascii_alphabetic()))
+        .unwrap_or(("", pattern));
+    let (mut ignores_case, mut by_lines, mut is_literal) = (false, false, false);
+    for flag in flags.chars().chain(more_flags.chars()) {
+        match flag {
+            'i' | 'c' => ignores_case = flag == 'i',
+            'n' | 'm' | 's' => by_lines = flag != 's',
+            'q' => is_literal = true,
+            't' => {}
+            'b' | 'e' | 'p' | 'w' | 'x' => {
+                return Err(SqlError::unsupported(format_args!("regular expression option \"{flag}\"")));
+            }
+            _ => {
+                let message = format!("invalid regular expression option: \"{flag}\"");
+                return Err(SqlError::new(SqlState::INVALID_PARAMETER_VALUE, message));
+            }
+        }
+    }
+    let rewritten = if is_literal { regex::escape(pattern) } else { rewrite(pattern, by_lines)? };
+    let mut builder = RegexBuilder::new(&rewritten);
+    builder.case_insensitive(ignores_case).multi_line(by_lines).dot_matches_new_line(!by_lines);
+    builder.build().map_err(|error| match error {
+        regex::Error::Syntax(report) => invalid(report.rsplit("error: ").next().unwrap_or_default()),
+        _ => invalid("regular expression is too complex"),
+    })
+}
+
+fn push_literal(character: char, out: &mut String) {
+    out.push_str(&regex::escape(character.encode_utf8(&mut [0; 4])));
+}
+
+fn rewrite(pattern: &str, by_lines: bool) -> Result<String> {
+    if pattern.starts_with("***") {
+        return Err(SqlError::unsupported("a regular expression that starts with ***"));
+    }
+    let (mut out, mut rest) = (String::new(), pattern.chars().peekable());
+    let mut can_repeat = false;
+    while let Some(character) = rest.next() {
+        let starts_bound = character == '{' && rest.peek().is_some_and(char::is_ascii_digit);
+        let repeats = starts_bound || matches!(character, '*' | '+' | '?');
+        match character {
+            _ if repeats && !can_repeat => return Err(invalid("quantifier operand invalid")),
+            _ if repeats => {
+                out.push(character);
+                while starts_bound && !out.ends_with('}') {
+                    out.push(rest.next().ok_or_else(|| invalid("braces {} not balanced"))?);
+                }
+                out.extend(rest.next_if_eq(&'?'));
+            }
+            '\\' => rewrite_escape(&mut rest, &mut out)?,
+            '[' => rewrite_brackets(&mut rest, by_lines, &mut out)?,
+            '(' if rest.next_if_eq(&'?').is_some() => match rest.next() {
+                Some(':') => out.push_str("(?:"),
+                Some('=' | '!' | '<' | '#') => {
+                    return Err(SqlError::unsupported("lookaround or a comment in a regular expression"));
+                }
+                _ => return Err(invalid("quantifier operand invalid")),
+            },
+            '(' | ')' | '|' | '.' | '^' | '$' => out.push(character),
+            _ => push_literal(character, &mut out),
+        }
+        can_repeat = !repeats && !matches!(character, '(' | '|' | '^' | '$');
+    }
+    Ok(out)
+}
+
+fn rewrite_escape(rest: &mut Peekable<Chars>, out: &mut String) -> Result<()> {
+    let bad_escape = || invalid(r"invalid escape \ sequence");
+    match rest.next().ok_or_else(bad_escape)? {
+        'd' => out.push_str("[0-9]"),
+        'D' => out.push_str("[^0-9]"),
+        'w' => out.push_str(&format!("[{WORD}]")),
+        'W' => out.push_str(&format!("[^{WORD}]")),
+        'm' => out.push_str(r"\b{start}"),
+        'M' => out.push_str(r"\b{end}"),
+        'y' => out.push_str(r"\b"),
+        'Y' => out.push_str(r"\B"),
+        'Z' => out.push_str(r"\z"),
+        'b' => out.push('\u{8}'),
+        'B' => out.push_str(r"\\"),
+        'e' => out.push('\u{1b}'),
+        same @ ('s' | 'S' | 'A' | 'a' | 'f' | 'n' | 'r' | 't' | 'v' | 'u' | 'U') => out.extend(['\\', same]),
+        'x' => {
+            let digits: String = std::iter::from_fn(|| rest.next_if(char::is_ascii_hexdigit)).collect();
+            out.push_str(&format!(r"\x{{{digits}}}"));
+        }
+        other @ ('0'..='9' | 'c') => {
+            return Err(SqlError::unsupported(format_args!("\\{other} in a regular expression")));
+        }
+        other if other.is_ascii_alphabetic() => return Err(bad_escape()),
+        other => push_literal(other, out),
+    }
+    Ok(())
+}
+
+fn rewrite_brackets(rest: &mut Peekable<Chars>, by_lines: bool, out: &mut String) -> Result<()> {
+    out.push('[');
+    if rest.next_if_eq(&'^').is_some() {
+        out.push_str(if by_lines { r"^\n" } else { "^" });
+    }
+    let start = out.len();
+    loop {
+        match rest.next().ok_or_else(|| invalid("brackets [] not balanced"))? {
+            ']' if out.len() > start => break,
+            '\\' => rewrite_escape(rest, out)?,
+            '-' if out.len() > start && !out.ends_with('-') && rest.peek() != Some(&']') => out.push('-'),
+            '[' if rest.next_if_eq(&':').is_some() => {
+                let name: String = rest.by_ref().take_while(|&character| character != ']').collect();
+                match name.as_str() {
+                    "alpha:" => out.push_str(r"\p{Alphabetic}"),
+                    "alnum:" => out.push_str(r"\p{Alphabetic}0-9"),
+                    "word:" => out.push_str(WORD),
+                    "upper:" => out.push_str(r"\p{Uppercase}"),
+                    "lower:" => out.push_str(r"\p{Lowercase}"),
+                    "space:" => out.push_str(r"\s"),
+                    "punct:" => out.push_str(r"\p{P}\p{S}"),
+                    "cntrl:" => out.push_str(r"\p{Cc}"),
+                    "print:" => out.push_str(r"\P{Cc}"),
+                    "graph:" => out.push_str(r"[^\s\p{Cc}]"),
+                    "digit:" | "xdigit:" | "blank:" | "ascii:" => out.push_str(&format!("[:{name}]")),
+                    "<:" | ">:" => return Err(SqlError::unsupported("[[:<:]] or [[:>:]] in a regular expression")),
+                    _ => return Err(invalid("invalid character class")),
+                }
+            }
+            '[' if matches!(rest.peek(), Some('.' | '=')) => {
+                return Err(SqlError::unsupported("a collating element in a regular expression"));
+            }
+            other => push_literal(other, out),
+        }
+    }
+    out.push(']');
+    Ok(())
+}
+
+/// Successive matches. Unlike the crate's own, they include an empty one right after another match.
+fn matches<'a>(regex: &'a Regex, text: &'a str) -> impl Iterator<Item = Captures<'a>> {
+    let mut next = Some(0);
+    std::iter::from_fn(move || {
+        let groups = regex.captures_at(text, next?)?;
+        let whole = groups.get_match();
+        let step = if whole.is_empty() { text[whole.end()..].chars().next().map(char::len_utf8) } else { Some(0) };
+        next = step.map(|step| whole.end() + step);
+        Some(groups)
+    })
+}
+
+fn replace(text: &str, pattern: &str, new: &str, flags: &str) -> Result<String> {
+    let regex = compile(pattern, &flags.replace('g', ""))?;
+    let (mut out, mut copied) = (String::new(), 0);
+    for groups in matches(&regex, text).take(if flags.contains('g') { usize::MAX } else { 1 }) {
+        out.push_str(&text[copied..groups.get_match().start()]);
+        copied = groups.get_match().end();
+        let mut rest = new.chars().peekable();
+        while let Some(character) = rest.next() {
+            match rest.next_if(|next| character == '\\' && matches!(next, '1'..='9' | '&' | '\\')) {
+                None | Some('\\') => out.push(character),
+                Some(group) => {
+                    let found = groups.get(group.to_digit(10).unwrap_or(0) as usize);
+                    out.push_str(found.map_or("", |found| found.as_str()));
+                }
+            }
+            check_length(out.len())?;
+        }
+    }
+    Ok(out + &text[copied..])
+}
