@@ -5,12 +5,14 @@
 
 use arrow::datatypes::{DataType, Schema};
 use datafusion::common::JoinType;
+use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::{CastExpr, Column};
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 
 use crate::leaf::Expr;
+use crate::semantics::comparison::KEY;
 
 /// For each part of the affinity, the columns that equal it. With no parts, rows lie anywhere.
 #[derive(Clone, Debug, Default)]
@@ -100,10 +102,14 @@ fn positions<T>(items: &[T], wanted: impl Fn(&T) -> bool) -> Vec<usize> {
     (0..items.len()).filter(|&position| wanted(&items[position])).collect()
 }
 
-/// The column whose value `expr` repeats, perhaps as a wider integer.
+/// The column whose value `expr` repeats, perhaps as a wider integer or as a sort key.
 pub fn source_column(expr: &Expr, schema: &Schema) -> Option<usize> {
     if let Some(column) = expr.downcast_ref::<Column>() {
         return Some(column.index());
+    }
+    if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>().filter(|call| call.name() == KEY) {
+        let value = &call.args()[0];
+        return (value.data_type(schema).ok()? == *call.return_type()).then(|| source_column(value, schema))?;
     }
     let cast = expr.downcast_ref::<CastExpr>()?;
     let is_integer = |data_type: &DataType| data_type.is_signed_integer();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, BooleanArray, AsArray, UInt32Array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::{cast, filter};
+use arrow::compute::filter;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt32Type};
 use async_trait::async_trait;
 use datafusion::common::Result;
@@ -24,7 +24,8 @@ use super::piece::{Columns, NONE, Piece, RunList, Runs, pick_all, piece_ranges};
 use super::{Operator, Request};
 use crate::explain::grouping;
 use crate::kernels::{self, Kernel};
-use crate::key_columns::source_column;
+use crate::key_columns::{KeyColumns, source_column};
+use crate::semantics::comparison;
 
 #[derive(Debug)]
 pub struct Aggregate {
@@ -41,8 +42,10 @@ pub struct Aggregate {
 #[derive(Debug)]
 struct Group {
     formula: Formula,
-    /// The column that it repeats, perhaps as a wider integer.
-    source: Option<usize>,
+    /// Whether it just repeats a column, and so cannot fail on a key whose rows are all gone.
+    repeats_column: bool,
+    /// The part of the affinity that it equals.
+    part: Option<usize>,
     data_type: DataType,
 }
 
@@ -56,11 +59,15 @@ struct Function {
 }
 
 impl Aggregate {
-    pub fn new(input: Arc<dyn Operator>, partial: &AggregateExec) -> Result<Self> {
+    pub fn new(input: Arc<dyn Operator>, keys: &KeyColumns, partial: &AggregateExec) -> Result<Self> {
         let schema = partial.input().schema();
         let group = |(expr, _): &(_, String)| {
-            let (formula, source) = (Formula::new(expr, &schema)?, source_column(expr, &schema));
-            Ok(Group { formula, source, data_type: expr.data_type(&schema)? })
+            Ok(Group {
+                formula: Formula::new(expr, &schema)?,
+                repeats_column: source_column(expr, &schema).is_some(),
+                part: (0..keys.part_count()).find(|&part| keys.carries(part, expr, &schema)),
+                data_type: expr.data_type(&schema)?,
+            })
         };
         let groups: Vec<Group> = partial.group_expr().expr().iter().map(group).collect::<Result<_>>()?;
         let functions = partial.aggr_expr().iter().zip(partial.filter_expr());
@@ -173,10 +180,14 @@ impl Operator for Aggregate {
     async fn read(self: Arc<Self>, request: Request<'_>) -> Result<Runs> {
         let input = self.input.clone().read(request.keyed(&self.wanted)).await?;
         let per_key = |group: &Group| {
-            let column = input.per_key[group.source?].as_ref()?;
-            Some(if *column.data_type() == group.data_type { Ok(column.clone()) } else { cast(column, &group.data_type) })
+            if group.repeats_column && group.formula.reads_only(&input.per_key) {
+                return Some(group.formula.on_keys(&input.per_key, input.key_count));
+            }
+            let key = &input.keys[group.part?];
+            let is_spelt_alike = *key.data_type() == group.data_type && !matches!(group.data_type, DataType::Interval(_));
+            is_spelt_alike.then(|| Ok(comparison::keys(key)))
         };
-        match self.groups.iter().map(per_key).collect::<Option<Result<Vec<_>, _>>>() {
+        match self.groups.iter().map(per_key).collect::<Option<Result<Vec<_>>>>() {
             Some(groups) => self.by_key(input, groups?.into_iter().map(Some).collect()).await,
             None => self.by_hash(input).await,
         }

@@ -97,7 +97,7 @@ fn projected(input: &Pipeline, projection: &ProjectionExec) -> Result<Pipeline> 
 fn grouped(input: &Pipeline, partial: &AggregateExec) -> Result<Option<Pipeline>> {
     let is_ordered = partial.aggr_expr().iter().any(|aggregate| !aggregate.order_bys().is_empty());
     let Some(keys) = input.keys.grouped(partial).filter(|_| !is_ordered) else { return Ok(None) };
-    let root = Arc::new(Aggregate::new(input.root.clone(), partial)?);
+    let root = Arc::new(Aggregate::new(input.root.clone(), &input.keys, partial)?);
     let estimated_rows = input.estimated_rows.map(|rows| rows / KEPT_ONE_IN);
     Ok(Some(Pipeline { root, keys, estimated_rows, ..input.clone() }))
 }

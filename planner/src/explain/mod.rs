@@ -1,8 +1,9 @@
 //! A placed plan in words: what each step does, where it runs, and why rows move.
 
+mod expression;
+
 use datafusion::common::{JoinType, Result};
 use datafusion::physical_expr::LexOrdering;
-use datafusion::physical_expr_common::physical_expr::fmt_sql;
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::HashJoinExec;
@@ -13,6 +14,7 @@ use datafusion::physical_plan::union::{InterleaveExec, UnionExec};
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::prelude::SessionConfig;
 
+pub use self::expression::sql;
 use crate::exchange::{Gather, Reason};
 use crate::leaf::{Expr, Leaf, Plan};
 use crate::placement::join_type;
@@ -160,10 +162,6 @@ fn order(ordering: &LexOrdering) -> String {
 
 fn listed(exprs: &[Expr]) -> String {
     exprs.iter().map(sql).collect::<Vec<_>>().join(", ")
-}
-
-pub fn sql(expr: &Expr) -> String {
-    fmt_sql(expr.as_ref()).to_string()
 }
 
 pub fn counted(count: usize, noun: &str) -> String {
