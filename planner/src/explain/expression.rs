@@ -38,7 +38,7 @@ fn text(expr: &Expr, is_operand: bool) -> String {
     }
     if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>() {
         let operator = Arithmetic::ALL.into_iter().find(|op| op.name() == call.name());
-        return match (operator.map_or(call.name(), Arithmetic::symbol), call.args()) {
+        return match (operator.map_or(call.name(), |op| op.symbol()), call.args()) {
             (KEY, [value]) => text(value, is_operand),
             ("cast", [value, ..]) if let Some(to) = SqlType::from_arrow(call.return_type()) => {
                 format!("{}::{to}", text(value, true))
