@@ -102,6 +102,11 @@ impl SqlType {
         }
     }
 
+    /// The same type with no modifier.
+    pub fn base(self) -> Self {
+        self.with_modifier(-1)
+    }
+
     fn with_modifier(self, modifier: i32) -> Self {
         match (self, u32::try_from(modifier - HEADER_BYTES).ok()) {
             (Self::Numeric(_), bits) => Self::Numeric(bits.map(|bits| ((bits >> 16) as u16, bits as u16))),

@@ -9,7 +9,9 @@ use kindred_catalog::codec::calendar::{
 use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::arithmetic::division_by_zero;
-use super::kinds::{Boolean, Date, Double, Integer, Interval, NamedZone, SessionZone, Timestamp, TimestampTz};
+use super::kinds::{
+    Boolean, Date, Double, Integer, Interval, NamedZone, SessionZone, Timestamp, TimestampTz,
+};
 use super::overloads::{Overload, overloads};
 
 // Lengths in microseconds.
@@ -48,10 +50,10 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "date_bin"(stride: Interval, time: Timestamp, origin: Timestamp) -> Timestamp = bin(stride, time, origin)?;
     "date_bin"(stride: Interval, time: TimestampTz, origin: TimestampTz) -> TimestampTz =
         bin(stride, time, origin)?;
-    "isfinite"(date: Date) -> Boolean, total = is_finite_date(date);
-    "isfinite"(time: Timestamp) -> Boolean, total = is_finite(time);
-    "isfinite"(time: TimestampTz) -> Boolean, total = is_finite(time);
-    "isfinite"(_span: Interval) -> Boolean, total = true;
+    total "isfinite"(date: Date) -> Boolean = is_finite_date(date);
+    total "isfinite"(time: Timestamp) -> Boolean = is_finite(time);
+    total "isfinite"(time: TimestampTz) -> Boolean = is_finite(time);
+    total "isfinite"(_span: Interval) -> Boolean = true;
     "justify_days"(span: Interval) -> Interval = justify_days(span)?;
     "justify_hours"(span: Interval) -> Interval = justify_hours(span)?;
     "justify_interval"(span: Interval) -> Interval = {
@@ -107,7 +109,11 @@ pub(super) fn midnight(date: i32) -> Result<i64> {
     }
 }
 
-pub(super) fn interval(months: impl TryInto<i32>, days: impl TryInto<i32>, time: impl Into<i128>) -> Result<Span> {
+pub(super) fn interval(
+    months: impl TryInto<i32>,
+    days: impl TryInto<i32>,
+    time: impl Into<i128>,
+) -> Result<Span> {
     match (months.try_into(), days.try_into(), i64::try_from(time.into() * 1000)) {
         (Ok(months), Ok(days), Ok(nanoseconds)) => Ok(Span::new(months, days, nanoseconds)),
         _ => Err(interval_overflow()),
@@ -116,7 +122,8 @@ pub(super) fn interval(months: impl TryInto<i32>, days: impl TryInto<i32>, time:
 
 /// The microseconds by which intervals compare, at 30 days a month.
 pub(crate) fn interval_span(span: Span) -> i128 {
-    (i128::from(span.months) * 30 + i128::from(span.days)) * i128::from(DAY) + i128::from(span.nanoseconds / 1000)
+    (i128::from(span.months) * 30 + i128::from(span.days)) * i128::from(DAY)
+        + i128::from(span.nanoseconds / 1000)
 }
 
 fn negate(span: Span) -> Result<Span> {
@@ -153,7 +160,8 @@ pub(crate) fn add_in_zone(mut time: i64, span: Span, zone: &Zone) -> Result<i64>
     }
     if span.days != 0 {
         let local = zone.to_local(time)?;
-        time = zone.to_instant(timestamp(local.div_euclid(DAY) + i64::from(span.days), local.rem_euclid(DAY))?)?;
+        time =
+            zone.to_instant(timestamp(local.div_euclid(DAY) + i64::from(span.days), local.rem_euclid(DAY))?)?;
     }
     timestamp(time.div_euclid(DAY), time.rem_euclid(DAY) + span.nanoseconds / 1000)
 }
@@ -256,7 +264,11 @@ pub(super) fn make_date(year: i32, month: i32, day: i32) -> Result<i32> {
         return Err(overflow(format!("date field value out of range: {}", spelled())));
     }
     let days = days_from_civil(counted, month, day);
-    if DATES.contains(&days) { Ok(days as i32) } else { Err(overflow(format!("date out of range: {}", spelled()))) }
+    if DATES.contains(&days) {
+        Ok(days as i32)
+    } else {
+        Err(overflow(format!("date out of range: {}", spelled())))
+    }
 }
 
 fn at_time(date: i32, hour: i32, minute: i32, second: f64) -> Result<i64> {

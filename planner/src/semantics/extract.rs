@@ -16,17 +16,17 @@ use super::overloads::{Overload, overloads};
 pub(super) const JULIAN_EPOCH: i64 = 2_440_588;
 
 pub(super) static OVERLOADS: &[Overload] = overloads! {
-    "extract"(field: Parsed<Field>, date: Date) -> Numeric = return of_date(&field, date);
-    "extract"(field: Parsed<Field>, time: Timestamp) -> Numeric = return of_time(&field, time, None);
-    "extract"(field: Parsed<Field>, time: TimestampTz, zone: SessionZone) -> Numeric =
-        return of_time(&field, time, Some(&zone));
+    "extract"(field: Parsed<Field>, date: Date) -> Numeric => of_date(&field, date)?;
+    "extract"(field: Parsed<Field>, time: Timestamp) -> Numeric => of_time(&field, time, None)?;
+    "extract"(field: Parsed<Field>, time: TimestampTz, zone: SessionZone) -> Numeric =>
+        of_time(&field, time, Some(&zone))?;
     "extract"(field: Parsed<Field>, span: Interval) -> Numeric = of_interval(&field, span)?;
-    "date_part"(field: Parsed<Field>, date: Date) -> Double =
-        return Ok(of_time(&field, midnight(date)?, None)?.map(Part::float));
-    "date_part"(field: Parsed<Field>, time: Timestamp) -> Double =
-        return Ok(of_time(&field, time, None)?.map(Part::float));
-    "date_part"(field: Parsed<Field>, time: TimestampTz, zone: SessionZone) -> Double =
-        return Ok(of_time(&field, time, Some(&zone))?.map(Part::float));
+    "date_part"(field: Parsed<Field>, date: Date) -> Double =>
+        of_time(&field, midnight(date)?, None)?.map(Part::float);
+    "date_part"(field: Parsed<Field>, time: Timestamp) -> Double =>
+        of_time(&field, time, None)?.map(Part::float);
+    "date_part"(field: Parsed<Field>, time: TimestampTz, zone: SessionZone) -> Double =>
+        of_time(&field, time, Some(&zone))?.map(Part::float);
     "date_part"(field: Parsed<Field>, span: Interval) -> Double = of_interval(&field, span)?.float();
     "date_trunc"(field: Parsed<Field>, time: Timestamp) -> Timestamp = truncate(&field, time, None)?;
     "date_trunc"(field: Parsed<Field>, time: TimestampTz, zone: SessionZone) -> TimestampTz =
@@ -122,7 +122,9 @@ enum Part {
     Exact(i128, u16),
     /// A day and the microseconds into it.
     Julian(i64, i64),
-    Infinite { is_positive: bool },
+    Infinite {
+        is_positive: bool,
+    },
 }
 
 impl Part {
@@ -141,7 +143,9 @@ impl Encode for Part {
         let exact = |value: i64| numeric::Numeric::Finite(value.into());
         match self {
             Self::Exact(digits, scale) => numeric::encode_decimal(digits, scale, out),
-            Self::Julian(day, time) => decimal::add(&exact(day), &decimal::divide(&exact(time), &exact(DAY))?)?.encode(out),
+            Self::Julian(day, time) => {
+                decimal::add(&exact(day), &decimal::divide(&exact(time), &exact(DAY))?)?.encode(out)
+            }
             Self::Infinite { is_positive: true } => numeric::Numeric::Infinity.encode(out),
             Self::Infinite { is_positive: false } => numeric::Numeric::NegativeInfinity.encode(out),
         }

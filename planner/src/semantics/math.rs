@@ -13,23 +13,23 @@ use super::overloads::{Overload, overloads};
 use super::powers::{self, check_logarithm, check_power, check_root};
 
 pub(super) static OVERLOADS: &[Overload] = overloads! {
-    "round"(x: Double) -> Double, total = x.round_ties_even();
+    total "round"(x: Double) -> Double = x.round_ties_even();
     "round"(x: Numeric) -> Numeric = round(x, 0, RoundingMode::HalfUp);
     "round"(x: Numeric, scale: Integer) -> Numeric = round(x, scale, RoundingMode::HalfUp);
-    "trunc"(x: Double) -> Double, total = x.trunc();
-    "trunc"(x: Numeric) -> Numeric, total = round(x, 0, RoundingMode::Down);
-    "trunc"(x: Numeric, scale: Integer) -> Numeric, total = round(x, scale, RoundingMode::Down);
-    "ceil"(x: Double) -> Double, total = x.ceil();
+    total "trunc"(x: Double) -> Double = x.trunc();
+    total "trunc"(x: Numeric) -> Numeric = round(x, 0, RoundingMode::Down);
+    total "trunc"(x: Numeric, scale: Integer) -> Numeric = round(x, scale, RoundingMode::Down);
+    total "ceil"(x: Double) -> Double = x.ceil();
     "ceil"(x: Numeric) -> Numeric = round(x, 0, RoundingMode::Ceiling);
-    "floor"(x: Double) -> Double, total = x.floor();
+    total "floor"(x: Double) -> Double = x.floor();
     "floor"(x: Numeric) -> Numeric = round(x, 0, RoundingMode::Floor);
-    "sign"(x: Double) -> Double, total = f64::from(i8::from(x > 0.0) - i8::from(x < 0.0));
-    "sign"(x: Numeric) -> Numeric, total =
+    total "sign"(x: Double) -> Double = f64::from(i8::from(x > 0.0) - i8::from(x < 0.0));
+    total "sign"(x: Numeric) -> Numeric =
         if x == Number::NaN { x } else { Finite((x.cmp(&Finite(BigDecimal::zero())) as i8).into()) };
     "div"(x: Numeric, y: Numeric) -> Numeric = whole_quotient(&x, &y)?;
-    "scale"(x: Numeric) -> Integer, total = return Ok(scale(&x));
-    "min_scale"(x: Numeric) -> Integer, total = return Ok(scale(&trim_scale(x)));
-    "trim_scale"(x: Numeric) -> Numeric, total = trim_scale(x);
+    total "scale"(x: Numeric) -> Integer => scale(&x);
+    total "min_scale"(x: Numeric) -> Integer => scale(&trim_scale(x));
+    total "trim_scale"(x: Numeric) -> Numeric = trim_scale(x);
     "gcd"(x: Integer, y: Integer) -> Integer = fit(gcd(x.into(), y.into()), SqlType::Integer)?;
     "gcd"(x: BigInt, y: BigInt) -> BigInt = fit(gcd(x, y), SqlType::BigInt)?;
     "lcm"(x: Integer, y: Integer) -> Integer = fit(lcm(x.into(), y.into()), SqlType::Integer)?;
@@ -55,7 +55,7 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
 
     "sqrt"(x: Double) -> Double = check_root(x).map(|()| x.sqrt())?;
     "sqrt"(x: Numeric) -> Numeric = powers::square_root(x)?;
-    "cbrt"(x: Double) -> Double, total = x.cbrt();
+    total "cbrt"(x: Double) -> Double = x.cbrt();
     "exp"(x: Double) -> Double = in_range(x.exp(), x.is_finite(), x.is_finite())?;
     "exp"(x: Numeric) -> Numeric = powers::exponential(x)?;
     "ln"(x: Double) -> Double = check_logarithm(x).map(|()| x.ln())?;
@@ -72,7 +72,7 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     };
     "power"(x: Numeric, y: Numeric) -> Numeric = powers::power(x, y)?;
 
-    "pi"() -> Double, total = std::f64::consts::PI;
+    total "pi"() -> Double = std::f64::consts::PI;
     "degrees"(x: Double) -> Double = in_range(x / 1_f64.to_radians(), x.is_finite(), false)?;
     "radians"(x: Double) -> Double = in_range(x.to_radians(), false, x != 0.0)?;
     "sin"(x: Double) -> Double = defined(x, x.sin())?;
@@ -81,35 +81,35 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "cot"(x: Double) -> Double = defined(x, 1.0 / x.tan())?;
     "asin"(x: Double) -> Double = defined(x, x.asin())?;
     "acos"(x: Double) -> Double = defined(x, x.acos())?;
-    "atan"(x: Double) -> Double, total = x.atan();
-    "atan2"(y: Double, x: Double) -> Double, total = y.atan2(x);
-    "sinh"(x: Double) -> Double, total = x.sinh();
-    "cosh"(x: Double) -> Double, total = x.cosh();
-    "tanh"(x: Double) -> Double, total = x.tanh();
+    total "atan"(x: Double) -> Double = x.atan();
+    total "atan2"(y: Double, x: Double) -> Double = y.atan2(x);
+    total "sinh"(x: Double) -> Double = x.sinh();
+    total "cosh"(x: Double) -> Double = x.cosh();
+    total "tanh"(x: Double) -> Double = x.tanh();
 
-    "&"(x: SmallInt, y: SmallInt) -> SmallInt, total = x & y;
-    "&"(x: Integer, y: Integer) -> Integer, total = x & y;
-    "&"(x: BigInt, y: BigInt) -> BigInt, total = x & y;
-    "|"(x: SmallInt, y: SmallInt) -> SmallInt, total = x | y;
-    "|"(x: Integer, y: Integer) -> Integer, total = x | y;
-    "|"(x: BigInt, y: BigInt) -> BigInt, total = x | y;
-    "#"(x: SmallInt, y: SmallInt) -> SmallInt, total = x ^ y;
-    "#"(x: Integer, y: Integer) -> Integer, total = x ^ y;
-    "#"(x: BigInt, y: BigInt) -> BigInt, total = x ^ y;
-    "~"(x: SmallInt) -> SmallInt, total = !x;
-    "~"(x: Integer) -> Integer, total = !x;
-    "~"(x: BigInt) -> BigInt, total = !x;
-    "<<"(x: SmallInt, bits: Integer) -> SmallInt, total = i32::from(x).wrapping_shl(bits as u32) as i16;
-    "<<"(x: Integer, bits: Integer) -> Integer, total = x.wrapping_shl(bits as u32);
-    "<<"(x: BigInt, bits: Integer) -> BigInt, total = x.wrapping_shl(bits as u32);
-    ">>"(x: SmallInt, bits: Integer) -> SmallInt, total = i32::from(x).wrapping_shr(bits as u32) as i16;
-    ">>"(x: Integer, bits: Integer) -> Integer, total = x.wrapping_shr(bits as u32);
-    ">>"(x: BigInt, bits: Integer) -> BigInt, total = x.wrapping_shr(bits as u32);
+    total "&"(x: SmallInt, y: SmallInt) -> SmallInt = x & y;
+    total "&"(x: Integer, y: Integer) -> Integer = x & y;
+    total "&"(x: BigInt, y: BigInt) -> BigInt = x & y;
+    total "|"(x: SmallInt, y: SmallInt) -> SmallInt = x | y;
+    total "|"(x: Integer, y: Integer) -> Integer = x | y;
+    total "|"(x: BigInt, y: BigInt) -> BigInt = x | y;
+    total "#"(x: SmallInt, y: SmallInt) -> SmallInt = x ^ y;
+    total "#"(x: Integer, y: Integer) -> Integer = x ^ y;
+    total "#"(x: BigInt, y: BigInt) -> BigInt = x ^ y;
+    total "~"(x: SmallInt) -> SmallInt = !x;
+    total "~"(x: Integer) -> Integer = !x;
+    total "~"(x: BigInt) -> BigInt = !x;
+    total "<<"(x: SmallInt, bits: Integer) -> SmallInt = i32::from(x).wrapping_shl(bits as u32) as i16;
+    total "<<"(x: Integer, bits: Integer) -> Integer = x.wrapping_shl(bits as u32);
+    total "<<"(x: BigInt, bits: Integer) -> BigInt = x.wrapping_shl(bits as u32);
+    total ">>"(x: SmallInt, bits: Integer) -> SmallInt = i32::from(x).wrapping_shr(bits as u32) as i16;
+    total ">>"(x: Integer, bits: Integer) -> Integer = x.wrapping_shr(bits as u32);
+    total ">>"(x: BigInt, bits: Integer) -> BigInt = x.wrapping_shr(bits as u32);
 
-    "random"() -> Double, volatile = rand::random::<f64>();
-    "random"(low: Integer, high: Integer) -> Integer, volatile = random_between(low.into(), high.into())? as i32;
-    "random"(low: BigInt, high: BigInt) -> BigInt, volatile = random_between(low, high)?;
-    "gen_random_uuid"() -> Uuid, volatile = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
+    volatile "random"() -> Double = rand::random::<f64>();
+    volatile "random"(low: Integer, high: Integer) -> Integer = random_between(low.into(), high.into())? as i32;
+    volatile "random"(low: BigInt, high: BigInt) -> BigInt = random_between(low, high)?;
+    volatile "gen_random_uuid"() -> Uuid = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
 };
 
 fn round(value: Number, scale: i32, mode: RoundingMode) -> Number {
@@ -170,7 +170,8 @@ fn bucket<T: PartialOrd>(
     } else if low == high {
         "lower bound cannot equal upper bound"
     } else {
-        let (before, after) = if low < high { (value < low, value >= high) } else { (value > low, value <= high) };
+        let (before, after) =
+            if low < high { (value < low, value >= high) } else { (value > low, value <= high) };
         return match (before, after) {
             (true, _) => Ok(0),
             (_, true) => count.checked_add(1).ok_or_else(|| out_of_range(SqlType::Integer)),

@@ -20,6 +20,7 @@ mod kinds;
 mod math;
 pub(crate) mod overloads;
 mod patterns;
+mod powers;
 mod reducers;
 mod sliding;
 mod text;

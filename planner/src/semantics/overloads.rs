@@ -22,10 +22,10 @@ pub(crate) struct Overload {
 }
 
 /// Declares overloads as `"name"(argument: Kind, ...) -> Kind = formula;`, with the kinds of
-/// `kinds`. A formula may use `?`, and `return Ok(None)` for NULL. After the result's kind,
-/// `, total` says that it cannot fail and `, volatile` that each call may differ.
+/// `kinds`. A formula may use `?`. Where a result can be NULL, write `-> Kind => option;`. Before
+/// the name, `total` says that it cannot fail and `volatile` that each call may differ.
 macro_rules! overloads {
-    ($($name:literal($($argument:ident: $kind:ty),*) -> $result:ty $(, $mark:ident)? = $formula:expr;)*) => {
+    ($($($mark:ident)? $name:literal($($argument:ident: $kind:ty),*) -> $result:ident $sign:tt $formula:expr;)*) => {
         &[$($crate::semantics::overloads::Overload {
             name: $name,
             result: <$result as $crate::semantics::kinds::Kind>::TYPE,
@@ -41,11 +41,13 @@ macro_rules! overloads {
                         return Ok(None);
                     })*
                     $(let $argument = $argument.get(_row)?;)*
-                    Ok(Some($formula))
+                    Ok(overloads!(@optional $sign $formula))
                 })
             },
         }),*]
     };
+    (@optional = $formula:expr) => { Some($formula) };
+    (@optional => $formula:expr) => { $formula };
     (@is_volatile volatile) => { true };
     (@is_volatile $(total)?) => { false };
     (@can_fail total) => { false };
@@ -54,7 +56,8 @@ macro_rules! overloads {
 pub(super) use overloads;
 
 static BY_NAME: LazyLock<HashMap<&str, Vec<&Overload>>> = LazyLock::new(|| {
-    let tables = [datetime::OVERLOADS, extract::OVERLOADS, math::OVERLOADS, patterns::OVERLOADS, text::OVERLOADS];
+    let tables =
+        [datetime::OVERLOADS, extract::OVERLOADS, math::OVERLOADS, patterns::OVERLOADS, text::OVERLOADS];
     let mut by_name = HashMap::<_, Vec<_>>::new();
     for overload in tables.into_iter().flatten() {
         by_name.entry(overload.name).or_default().push(overload);

@@ -26,12 +26,12 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "regexp_like"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.is_match(text);
     "regexp_like"(text: Text, pattern: Text, flags: Text) -> Boolean = compile(pattern, flags)?.is_match(text);
     "regexp_count"(text: Text, pattern: Text) -> Integer = matches(&*compile(pattern, "")?, text).count() as i32;
-    "regexp_substr"(text: Text, pattern: Text) -> Text =
-        return Ok(compile(pattern, "")?.find(text).map(|found| found.as_str()));
-    "substring"(text: Text, pattern: Text) -> Text = {
+    "regexp_substr"(text: Text, pattern: Text) -> Text =>
+        compile(pattern, "")?.find(text).map(|found| found.as_str());
+    "substring"(text: Text, pattern: Text) -> Text => {
         let groups = compile(pattern, "")?.captures(text);
         let found = groups.and_then(|groups| groups.get(usize::from(groups.len() > 1)));
-        return Ok(found.map(|found| found.as_str()));
+        found.map(|found| found.as_str())
     };
     "regexp_replace"(text: Text, pattern: Text, new: Text) -> Text = replace(text, pattern, new, "")?;
     "regexp_replace"(text: Text, pattern: Text, new: Text, flags: Text) -> Text = replace(text, pattern, new, flags)?;
@@ -52,7 +52,10 @@ fn like_pattern(pattern: &str, escape: Option<char>) -> Result<String> {
         let is_escaped = Some(character) == escape;
         if is_escaped {
             character = rest.next().ok_or_else(|| {
-                SqlError::new(SqlState::INVALID_ESCAPE_SEQUENCE, "LIKE pattern must not end with escape character")
+                SqlError::new(
+                    SqlState::INVALID_ESCAPE_SEQUENCE,
+                    "LIKE pattern must not end with escape character",
+                )
             })?;
         }
         if character == '\\' || is_escaped && matches!(character, '%' | '_') {
@@ -234,7 +237,9 @@ fn rewrite_brackets(rest: &mut Peekable<Chars>, by_lines: bool, out: &mut String
                     "print:" => out.push_str(r"\P{Cc}"),
                     "graph:" => out.push_str(r"[^\s\p{Cc}]"),
                     "digit:" | "xdigit:" | "blank:" | "ascii:" => out.push_str(&format!("[:{name}]")),
-                    "<:" | ">:" => return Err(SqlError::unsupported("[[:<:]] or [[:>:]] in a regular expression")),
+                    "<:" | ">:" => {
+                        return Err(SqlError::unsupported("[[:<:]] or [[:>:]] in a regular expression"));
+                    }
                     _ => return Err(invalid("invalid character class")),
                 }
             }
@@ -254,7 +259,8 @@ fn matches<'a>(regex: &'a Regex, text: &'a str) -> impl Iterator<Item = Captures
     std::iter::from_fn(move || {
         let groups = regex.captures_at(text, next?)?;
         let whole = groups.get_match();
-        let step = if whole.is_empty() { text[whole.end()..].chars().next().map(char::len_utf8) } else { Some(0) };
+        let step =
+            if whole.is_empty() { text[whole.end()..].chars().next().map(char::len_utf8) } else { Some(0) };
         next = step.map(|step| whole.end() + step);
         Some(groups)
     })

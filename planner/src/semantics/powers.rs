@@ -30,7 +30,8 @@ pub(super) fn check_root(value: f64) -> Result<()> {
 
 pub(super) fn check_logarithm(value: f64) -> Result<()> {
     if value <= 0.0 {
-        let message = format!("cannot take logarithm of {}", if value == 0.0 { "zero" } else { "a negative number" });
+        let message =
+            format!("cannot take logarithm of {}", if value == 0.0 { "zero" } else { "a negative number" });
         return Err(SqlError::new(SqlState::INVALID_ARGUMENT_FOR_LOGARITHM, message));
     }
     Ok(())
@@ -184,7 +185,9 @@ pub(super) fn logarithm(base: Numeric, value: Numeric) -> Result<Numeric> {
     }
     check_logarithm(class(&base))?;
     check_logarithm(class(&value))?;
-    let (Finite(base), Finite(value)) = (&base, &value) else { return Ok(special(class(&value) / class(&base))) };
+    let (Finite(base), Finite(value)) = (&base, &value) else {
+        return Ok(special(class(&value) / class(&base)));
+    };
     if base.is_one() {
         return Err(division_by_zero());
     }
@@ -211,7 +214,8 @@ pub(super) fn power(base: Numeric, exponent: Numeric) -> Result<Numeric> {
         return Ok(Finite(BigDecimal::zero().with_scale(16)));
     }
     let positive = base.abs();
-    let size = float(&(ln(&positive, -ln_magnitude(&positive)) * exponent)).clamp(-EXPONENT_MAX, EXPONENT_MAX);
+    let size =
+        float(&(ln(&positive, -ln_magnitude(&positive)) * exponent)).clamp(-EXPONENT_MAX, EXPONENT_MAX);
     let size = (size * LOG10_E) as i64;
     let scale = result_scale(size, &[base, exponent]);
     let result = exp(&(ln(&positive, scale + size + magnitude(exponent)) * exponent), scale)?;

@@ -11,34 +11,34 @@ use super::kinds::{BigInt, Boolean, Integer, Text, check_length};
 use super::overloads::{Overload, overloads};
 
 pub(super) static OVERLOADS: &[Overload] = overloads! {
-    "||"(left: Text, right: Text) -> Text, total = [left, right].concat();
-    "length"(text: Text) -> Integer, total = text.chars().count() as i32;
-    "octet_length"(text: Text) -> Integer, total = text.len() as i32;
+    total "||"(left: Text, right: Text) -> Text = [left, right].concat();
+    total "length"(text: Text) -> Integer = text.chars().count() as i32;
+    total "octet_length"(text: Text) -> Integer = text.len() as i32;
     "bit_length"(text: Text) -> Integer =
         i32::try_from(text.len() * 8).map_err(|_| out_of_range(SqlType::Integer))?;
-    "lower"(text: Text) -> Text, total =
+    total "lower"(text: Text) -> Text =
         if text.is_ascii() { text.to_ascii_lowercase() } else { text.chars().map(lower).collect() };
-    "upper"(text: Text) -> Text, total =
+    total "upper"(text: Text) -> Text =
         if text.is_ascii() { text.to_ascii_uppercase() } else { text.chars().map(upper).collect() };
-    "initcap"(text: Text) -> Text, total = capitalize(text);
-    "left"(text: Text, count: Integer) -> Text, total = &text[..boundary(text, count.into())];
-    "right"(text: Text, count: Integer) -> Text, total =
+    total "initcap"(text: Text) -> Text = capitalize(text);
+    total "left"(text: Text, count: Integer) -> Text = &text[..boundary(text, count.into())];
+    total "right"(text: Text, count: Integer) -> Text =
         if count == 0 { "" } else { &text[boundary(text, -i64::from(count))..] };
-    "substr"(text: Text, start: Integer) -> Text, total = tail(text, start.into());
+    total "substr"(text: Text, start: Integer) -> Text = tail(text, start.into());
     "substr"(text: Text, start: Integer, count: Integer) -> Text = slice(text, start, count)?;
-    "substring"(text: Text, start: Integer) -> Text, total = tail(text, start.into());
+    total "substring"(text: Text, start: Integer) -> Text = tail(text, start.into());
     "substring"(text: Text, start: Integer, count: Integer) -> Text = slice(text, start, count)?;
     "overlay"(text: Text, new: Text, start: Integer) -> Text = overlay(text, new, start, new.chars().count() as i32)?;
     "overlay"(text: Text, new: Text, start: Integer, count: Integer) -> Text = overlay(text, new, start, count)?;
-    "strpos"(text: Text, part: Text) -> Integer, total =
+    total "strpos"(text: Text, part: Text) -> Integer =
         text.find(part).map_or(0, |start| text[..start].chars().count() as i32 + 1);
-    "starts_with"(text: Text, start: Text) -> Boolean, total = text.starts_with(start);
-    "btrim"(text: Text) -> Text, total = text.trim_matches(' ');
-    "btrim"(text: Text, set: Text) -> Text, total = text.trim_matches(|character| set.contains(character));
-    "ltrim"(text: Text) -> Text, total = text.trim_start_matches(' ');
-    "ltrim"(text: Text, set: Text) -> Text, total = text.trim_start_matches(|character| set.contains(character));
-    "rtrim"(text: Text) -> Text, total = text.trim_end_matches(' ');
-    "rtrim"(text: Text, set: Text) -> Text, total = text.trim_end_matches(|character| set.contains(character));
+    total "starts_with"(text: Text, start: Text) -> Boolean = text.starts_with(start);
+    total "btrim"(text: Text) -> Text = text.trim_matches(' ');
+    total "btrim"(text: Text, set: Text) -> Text = text.trim_matches(|character| set.contains(character));
+    total "ltrim"(text: Text) -> Text = text.trim_start_matches(' ');
+    total "ltrim"(text: Text, set: Text) -> Text = text.trim_start_matches(|character| set.contains(character));
+    total "rtrim"(text: Text) -> Text = text.trim_end_matches(' ');
+    total "rtrim"(text: Text, set: Text) -> Text = text.trim_end_matches(|character| set.contains(character));
     "lpad"(text: Text, length: Integer) -> Text = pad(text, length, " ", true)?;
     "lpad"(text: Text, length: Integer, fill: Text) -> Text = pad(text, length, fill, true)?;
     "rpad"(text: Text, length: Integer) -> Text = pad(text, length, " ", false)?;
@@ -48,21 +48,21 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
         text.repeat(count.max(0) as usize)
     };
     "replace"(text: Text, old: Text, new: Text) -> Text = replace(text, old, new)?;
-    "reverse"(text: Text) -> Text, total = text.chars().rev().collect::<String>();
+    total "reverse"(text: Text) -> Text = text.chars().rev().collect::<String>();
     "split_part"(text: Text, separator: Text, position: Integer) -> Text = split_part(text, separator, position)?;
-    "translate"(text: Text, old: Text, new: Text) -> Text, total = {
+    total "translate"(text: Text, old: Text, new: Text) -> Text = {
         let swap = |character| match old.chars().position(|listed| listed == character) {
             Some(position) => new.chars().nth(position),
             None => Some(character),
         };
         text.chars().filter_map(swap).collect::<String>()
     };
-    "ascii"(text: Text) -> Integer, total = text.chars().next().map_or(0, |first| first as i32);
+    total "ascii"(text: Text) -> Integer = text.chars().next().map_or(0, |first| first as i32);
     "chr"(code: Integer) -> Text = character(code)?.to_string();
-    "md5"(text: Text) -> Text, total = hex::encode(Md5::digest(text));
-    "to_hex"(value: Integer) -> Text, total = format!("{value:x}");
-    "to_hex"(value: BigInt) -> Text, total = format!("{value:x}");
-    "quote_literal"(text: Text) -> Text, total = {
+    total "md5"(text: Text) -> Text = hex::encode(Md5::digest(text));
+    total "to_hex"(value: Integer) -> Text = format!("{value:x}");
+    total "to_hex"(value: BigInt) -> Text = format!("{value:x}");
+    total "quote_literal"(text: Text) -> Text = {
         let quoted = text.replace('\'', "''").replace('\\', "\\\\");
         format!("{}'{quoted}'", if text.contains('\\') { "E" } else { "" })
     };
@@ -142,7 +142,9 @@ fn split_part<'a>(text: &'a str, separator: &str, position: i32) -> Result<&'a s
         _ if separator.is_empty() => (skipped == 0).then_some(text),
         1.. => text.split(separator).nth(skipped),
         // Separators that overlap are still found from the left.
-        _ => (text.split(separator).count() - 1).checked_sub(skipped).and_then(|index| text.split(separator).nth(index)),
+        _ => (text.split(separator).count() - 1)
+            .checked_sub(skipped)
+            .and_then(|index| text.split(separator).nth(index)),
     };
     Ok(part.unwrap_or(""))
 }
@@ -151,7 +153,9 @@ fn character(code: i32) -> Result<char> {
     let (state, message) = match (code, char::from_u32(code as u32)) {
         (..0, _) => (SqlState::INVALID_PARAMETER_VALUE, "character number must be positive".to_owned()),
         (0, _) => (SqlState::PROGRAM_LIMIT_EXCEEDED, "null character not permitted".to_owned()),
-        (_, None) => (SqlState::PROGRAM_LIMIT_EXCEEDED, format!("requested character not valid for encoding: {code}")),
+        (_, None) => {
+            (SqlState::PROGRAM_LIMIT_EXCEEDED, format!("requested character not valid for encoding: {code}"))
+        }
         (_, Some(character)) => return Ok(character),
     };
     Err(SqlError::new(state, message))

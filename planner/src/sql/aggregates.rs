@@ -19,8 +19,19 @@ use crate::semantics::function::call;
 const SUMMED_DIGITS_MAX: u16 = 31;
 
 pub(super) fn is_aggregate(name: &str) -> bool {
-    matches!(name, "count" | "sum" | "avg" | "min" | "max" | "any_value" | "bool_and" | "bool_or" | "every" | "string_agg")
-        || spread_of(name).is_some()
+    matches!(
+        name,
+        "count"
+            | "sum"
+            | "avg"
+            | "min"
+            | "max"
+            | "any_value"
+            | "bool_and"
+            | "bool_or"
+            | "every"
+            | "string_agg"
+    ) || spread_of(name).is_some()
 }
 
 /// For a measure of spread: whether it is of a sample, and whether it is the square root.
@@ -36,7 +47,14 @@ fn spread_of(name: &str) -> Option<(bool, bool)> {
 
 pub(super) fn plain_aggregate(name: &str, argument: Expr, filter: Option<Expr>) -> Expr {
     let function = aggregates::named(name);
-    Expr::AggregateFunction(AggregateFunction::new_udf(function, vec![argument], false, filter.map(Box::new), Vec::new(), None))
+    Expr::AggregateFunction(AggregateFunction::new_udf(
+        function,
+        vec![argument],
+        false,
+        filter.map(Box::new),
+        Vec::new(),
+        None,
+    ))
 }
 
 pub(super) fn count_rows(filter: Option<Expr>) -> Expr {
@@ -77,7 +95,9 @@ impl<'a> Binder<'a> {
         if let Some(message) = refusal {
             return Err(SqlError::new(SqlState::GROUPING_ERROR, message));
         }
-        if call.distinct && order.iter().any(|key| arguments.iter().all(|argument| argument.expr != key.value.expr)) {
+        if call.distinct
+            && order.iter().any(|key| arguments.iter().all(|argument| argument.expr != key.value.expr))
+        {
             let message = "in an aggregate with DISTINCT, ORDER BY expressions must appear in argument list";
             return Err(SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, message));
         }
@@ -100,7 +120,8 @@ impl<'a> Binder<'a> {
 
     /// Narrows the input to the first row with each value in its group.
     fn skip_repeats(&mut self, value: &Typed, input: &mut Input) -> Result<()> {
-        let identity: Vec<_> = [sort_key(value.expr.clone(), value.sql_type)].into_iter().chain(input.filter.clone()).collect();
+        let identity: Vec<_> =
+            [sort_key(value.expr.clone(), value.sql_type)].into_iter().chain(input.filter.clone()).collect();
         if identity.iter().any(Expr::is_volatile) {
             return Err(SqlError::unsupported("DISTINCT on a volatile argument of this aggregate"));
         }
@@ -111,11 +132,19 @@ impl<'a> Binder<'a> {
         Ok(())
     }
 
-    pub fn aggregate(&mut self, name: &str, star: bool, mut arguments: Vec<Typed>, input: &Input) -> Result<Typed> {
+    pub fn aggregate(
+        &mut self,
+        name: &str,
+        star: bool,
+        mut arguments: Vec<Typed>,
+        input: &Input,
+    ) -> Result<Typed> {
         let given = arguments.first().and_then(Typed::known_type).map(category);
         match (name, arguments.len(), given) {
             ("count", 0, _) if star => Ok(self.reduce("count", lit(1_i64), SqlType::BigInt, input)),
-            ("count", 0, _) => Err(wrong_object("count(*) must be used to call a parameterless aggregate function".into())),
+            ("count", 0, _) => {
+                Err(wrong_object("count(*) must be used to call a parameterless aggregate function".into()))
+            }
             ("count", 1, _) => {
                 let value = arguments.remove(0);
                 let counted = if input.distinct { sort_key(value.expr, value.sql_type) } else { value.expr };
@@ -123,8 +152,12 @@ impl<'a> Binder<'a> {
             }
             ("sum" | "avg", 1, None) => Err(ambiguous_function(name, &arguments)),
             ("sum", 1, Some(Category::Number | Category::Interval)) => self.sum(arguments.remove(0), input),
-            ("avg", 1, Some(Category::Number | Category::Interval)) => self.average(arguments.remove(0), input),
-            ("min" | "max", 1, Some(Category::Boolean | Category::Uuid)) => Err(no_function(name, &arguments)),
+            ("avg", 1, Some(Category::Number | Category::Interval)) => {
+                self.average(arguments.remove(0), input)
+            }
+            ("min" | "max", 1, Some(Category::Boolean | Category::Uuid)) => {
+                Err(no_function(name, &arguments))
+            }
             ("min" | "max" | "any_value", 1, _) => {
                 let value = self.settled(arguments.remove(0))?;
                 let is_text = category(value.sql_type) == Category::Text && name != "any_value";
@@ -140,7 +173,9 @@ impl<'a> Binder<'a> {
                 };
                 Ok(self.reduce(name, value, SqlType::Boolean, input))
             }
-            ("string_agg", 2, _) if arguments.iter().all(|value| category(value.sql_type) == Category::Text) => {
+            ("string_agg", 2, _)
+                if arguments.iter().all(|value| category(value.sql_type) == Category::Text) =>
+            {
                 self.string_agg(arguments.remove(0), arguments.remove(0), input)
             }
             (_, 1, None | Some(Category::Number)) if let Some((sample, root)) = spread_of(name) => {
@@ -181,7 +216,8 @@ impl<'a> Binder<'a> {
     fn spread(&mut self, value: Typed, sample: bool, root: bool, input: &Input) -> Result<Typed> {
         if matches!(value.known_type(), None | Some(SqlType::Real | SqlType::Double)) {
             let value = self.convert(value, SqlType::Double)?;
-            let variance = self.reduce(if sample { "var_samp" } else { "var_pop" }, value, SqlType::Double, input);
+            let variance =
+                self.reduce(if sample { "var_samp" } else { "var_pop" }, value, SqlType::Double, input);
             return if root { self.function("sqrt", vec![variance]) } else { Ok(variance) };
         }
         if value.expr.is_volatile() {
@@ -191,7 +227,13 @@ impl<'a> Binder<'a> {
         let (first, second) = (self.copy(&value)?, self.copy(&value)?);
         let square = self.arithmetic(first, Arithmetic::Multiply, second)?;
         let count = self.reduce("count", value.expr.clone(), SqlType::BigInt, input);
-        let operands = vec![count.expr, self.sum(value, input)?.expr, self.sum(square, input)?.expr, lit(sample), lit(root)];
+        let operands = vec![
+            count.expr,
+            self.sum(value, input)?.expr,
+            self.sum(square, input)?.expr,
+            lit(sample),
+            lit(root),
+        ];
         Ok(Typed::new(call("exact_spread", operands), SqlType::Numeric(None)))
     }
 
@@ -222,7 +264,14 @@ impl<'a> Binder<'a> {
             }
             None => {
                 let order = input.order_by.clone();
-                Expr::AggregateFunction(AggregateFunction::new_udf(function, args, input.distinct, filter, order, None))
+                Expr::AggregateFunction(AggregateFunction::new_udf(
+                    function,
+                    args,
+                    input.distinct,
+                    filter,
+                    order,
+                    None,
+                ))
             }
         };
         self.column_for_call(call, &name)
@@ -232,7 +281,8 @@ impl<'a> Binder<'a> {
     pub fn column_for_call(&mut self, call: Expr, hint: &str) -> Column {
         let column = self.fresh(hint);
         let level = self.level();
-        let calls = if matches!(call, Expr::WindowFunction(_)) { &mut level.windows } else { &mut level.aggregates };
+        let calls =
+            if matches!(call, Expr::WindowFunction(_)) { &mut level.windows } else { &mut level.aggregates };
         match calls.iter().find(|(earlier, _)| *earlier == call) {
             Some((_, earlier)) => earlier.clone(),
             None => {

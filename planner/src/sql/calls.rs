@@ -29,7 +29,9 @@ const UNBUILT: &str = "acosd acosh age any_value array* asind asinh atan2d atand
     to_* trim_array ts_* txid_* unistr unnest uuid* xml*";
 
 fn is_unbuilt(name: &str) -> bool {
-    UNBUILT.split(' ').any(|known| known.strip_suffix('*').map_or(known == name, |start| name.starts_with(start)))
+    UNBUILT
+        .split(' ')
+        .any(|known| known.strip_suffix('*').map_or(known == name, |start| name.starts_with(start)))
 }
 
 fn spell(name: &str, arguments: &[Typed]) -> String {
@@ -40,8 +42,9 @@ pub(super) fn no_function(name: &str, arguments: &[Typed]) -> SqlError {
     if is_unbuilt(name) {
         return SqlError::unsupported(spell(name, arguments));
     }
-    SqlError::new(SqlState::UNDEFINED_FUNCTION, format!("{} does not exist", spell(name, arguments)))
-        .hint("No function matches the given name and argument types. You might need to add explicit type casts.")
+    SqlError::new(SqlState::UNDEFINED_FUNCTION, format!("{} does not exist", spell(name, arguments))).hint(
+        "No function matches the given name and argument types. You might need to add explicit type casts.",
+    )
 }
 
 pub(super) fn ambiguous_function(name: &str, arguments: &[Typed]) -> SqlError {
@@ -69,7 +72,9 @@ impl<'a> Call<'a> {
         for argument in arguments {
             match argument {
                 ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(expr)) => call.arguments.push(expr),
-                ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Wildcard) if arguments.len() == 1 => call.star = true,
+                ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Wildcard) if arguments.len() == 1 => {
+                    call.star = true
+                }
                 ast::FunctionArg::Unnamed(_) => return Err(SqlError::unsupported("a whole row as a value")),
                 _ => return Err(SqlError::unsupported("a named argument")),
             }
@@ -78,7 +83,8 @@ impl<'a> Call<'a> {
     }
 
     pub fn of(function: &'a ast::Function) -> Result<Self> {
-        let is_plain = matches!(function.parameters, ast::FunctionArguments::None) && !function.uses_odbc_syntax;
+        let is_plain =
+            matches!(function.parameters, ast::FunctionArguments::None) && !function.uses_odbc_syntax;
         if !is_plain || function.null_treatment.is_some() {
             return Err(syntax_error_near(&function.name));
         }
@@ -135,8 +141,12 @@ impl<'a> Binder<'a> {
             ("now" | "current_timestamp" | "transaction_timestamp", []) => Ok(now()),
             ("current_date", []) => self.cast(now(), SqlType::Date, Context::Explicit),
             ("localtimestamp", []) => self.cast(now(), SqlType::Timestamp, Context::Explicit),
-            ("current_timestamp" | "localtimestamp", _) => Err(SqlError::unsupported(format_args!("{name} with a precision"))),
-            ("current_user" | "session_user" | "current_role" | "user", []) => Ok(Typed::text(self.scope.user)),
+            ("current_timestamp" | "localtimestamp", _) => {
+                Err(SqlError::unsupported(format_args!("{name} with a precision")))
+            }
+            ("current_user" | "session_user" | "current_role" | "user", []) => {
+                Ok(Typed::text(self.scope.user))
+            }
             ("current_database" | "current_catalog", []) => Ok(Typed::text(DATABASE)),
             ("current_schema", []) => Ok(Typed::text("public")),
             ("version", []) => {
@@ -145,9 +155,14 @@ impl<'a> Binder<'a> {
                 Ok(Typed::text(format!("PostgreSQL {number} (Kindred {})", env!("CARGO_PKG_VERSION"))))
             }
             ("current_setting", [_] | [_, _]) => self.current_setting(arguments),
-            ("pg_typeof", [value]) if value.is_unknown() || value.constant().is_some() => Ok(Typed::text(value.type_name())),
+            ("pg_typeof", [value]) if value.is_unknown() || value.constant().is_some() => {
+                Ok(Typed::text(value.type_name()))
+            }
             // The value stays in the expression, so that grouping rules still apply to it.
-            ("pg_typeof", [value]) => Ok(Typed::new(call("type_name", vec![value.expr.clone(), lit(value.type_name())]), SqlType::Text)),
+            ("pg_typeof", [value]) => Ok(Typed::new(
+                call("type_name", vec![value.expr.clone(), lit(value.type_name())]),
+                SqlType::Text,
+            )),
             ("coalesce", [_, ..]) => self.coalesce(arguments),
             ("greatest" | "least", [_, ..]) => {
                 let (exprs, unified) = self.unify(&name.to_uppercase(), arguments)?;
@@ -165,8 +180,10 @@ impl<'a> Binder<'a> {
             ("num_nulls" | "num_nonnulls", [_, ..]) => {
                 let mut total = Typed::new(lit(0), SqlType::Integer);
                 for value in arguments {
-                    let counted = if name == "num_nulls" { value.expr.is_null() } else { value.expr.is_not_null() };
-                    let one = self.cast(super::operators::boolean(counted), SqlType::Integer, Context::Explicit)?;
+                    let counted =
+                        if name == "num_nulls" { value.expr.is_null() } else { value.expr.is_not_null() };
+                    let one =
+                        self.cast(super::operators::boolean(counted), SqlType::Integer, Context::Explicit)?;
                     total = self.arithmetic(total, Arithmetic::Add, one)?;
                 }
                 Ok(total)
@@ -176,13 +193,15 @@ impl<'a> Binder<'a> {
                 Ok(Typed::new(fold(call("absolute", vec![value.expr])), value.sql_type))
             }
             ("mod", [left, right])
-                if operand_type(left, right).is_some_and(|both| is_integer(both) || both == SqlType::Numeric(None)) =>
+                if operand_type(left, right)
+                    .is_some_and(|both| is_integer(both) || both == SqlType::Numeric(None)) =>
             {
                 self.arithmetic(arguments.remove(0), Arithmetic::Modulo, arguments.remove(0))
             }
             ("age", [value]) if category(value.sql_type) == Category::DateTime => {
                 let today = self.cast(now(), SqlType::Date, Context::Explicit)?;
-                let midnight = if value.sql_type == SqlType::Timestamp { value.sql_type } else { SqlType::TimestampTz };
+                let midnight =
+                    if value.sql_type == SqlType::Timestamp { value.sql_type } else { SqlType::TimestampTz };
                 arguments.insert(0, self.cast(today, midnight, Context::Implicit)?);
                 self.function("age", arguments)
             }
@@ -193,7 +212,9 @@ impl<'a> Binder<'a> {
                 }
                 Ok(Typed::new(fold(call("partition_of", exprs)), SqlType::Integer))
             }
-            (_, [_]) if let Some(to) = type_names::by_short_name(name) => self.cast(arguments.remove(0), to, Context::Explicit),
+            (_, [_]) if let Some(to) = type_names::by_short_name(name) => {
+                self.cast(arguments.remove(0), to, Context::Explicit)
+            }
             _ => {
                 let name = overloads::usual_name(name);
                 match best_overloads(name, &arguments).as_slice() {
@@ -210,7 +231,8 @@ impl<'a> Binder<'a> {
         let name = overloads::usual_name(symbol);
         let mut known = operands.iter().filter_map(Typed::known_type);
         if let (Some(only), None, 2) = (known.next(), known.next(), operands.len())
-            && let Some(overload) = overloads::named(name).find(|overload| overload.parameters() == [only, only])
+            && let Some(overload) =
+                overloads::named(name).find(|overload| overload.parameters() == [only, only])
         {
             return self.apply(overload, operands);
         }
@@ -292,17 +314,19 @@ impl<'a> Binder<'a> {
             Some(flag) => self.require(flag, SqlType::Boolean, "current_setting")?,
             None => lit(false),
         };
-        let value = match (self.constant(&name, "a setting's name")?, self.constant(&missing_is_null, "missing_ok")?) {
-            (ScalarValue::Utf8(Some(name)), ScalarValue::Boolean(Some(missing_is_null))) => {
-                let value = (self.scope.setting)(&name.to_lowercase());
-                if value.is_none() && !missing_is_null {
-                    let message = format!("unrecognized configuration parameter \"{name}\"");
-                    return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
+        let value =
+            match (self.constant(&name, "a setting's name")?, self.constant(&missing_is_null, "missing_ok")?)
+            {
+                (ScalarValue::Utf8(Some(name)), ScalarValue::Boolean(Some(missing_is_null))) => {
+                    let value = (self.scope.setting)(&name.to_lowercase());
+                    if value.is_none() && !missing_is_null {
+                        let message = format!("unrecognized configuration parameter \"{name}\"");
+                        return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
+                    }
+                    value
                 }
-                value
-            }
-            _ => None,
-        };
+                _ => None,
+            };
         Ok(Typed::literal(ScalarValue::Utf8(value), SqlType::Text))
     }
 
@@ -316,14 +340,21 @@ impl<'a> Binder<'a> {
 }
 
 fn is_preferred(sql_type: SqlType) -> bool {
-    matches!(sql_type, SqlType::Double | SqlType::Text | SqlType::TimestampTz | SqlType::Interval | SqlType::Boolean)
+    matches!(
+        sql_type,
+        SqlType::Double | SqlType::Text | SqlType::TimestampTz | SqlType::Interval | SqlType::Boolean
+    )
 }
 
 /// The steps of "Type Conversion: Functions" in PostgreSQL's manual. One survivor is the answer.
 fn best_overloads(name: &str, arguments: &[Typed]) -> Vec<&'static Overload> {
     let given: Vec<_> = arguments.iter().map(Typed::known_type).collect();
     let count = |overload: &Overload, test: &dyn Fn(SqlType, SqlType) -> bool| {
-        given.iter().zip(overload.parameters()).filter(|(from, to)| from.is_some_and(|from| test(from, **to))).count()
+        given
+            .iter()
+            .zip(overload.parameters())
+            .filter(|(from, to)| from.is_some_and(|from| test(from, **to)))
+            .count()
     };
     let mut candidates: Vec<_> = overloads::named(name)
         .filter(|overload| overload.parameters().len() == given.len())
@@ -343,8 +374,12 @@ fn best_overloads(name: &str, arguments: &[Typed]) -> Vec<&'static Overload> {
         }
     }
     // Last, suppose that the unknown arguments are of the type that all the known ones share.
-    if let Some(&shared) = given.iter().flatten().next().filter(|&first| given.iter().flatten().all(|other| other == first)) {
-        let accepts = |overload: &Overload| overload.parameters().iter().all(|&to| can_cast(shared, to, Context::Implicit));
+    if let Some(&shared) =
+        given.iter().flatten().next().filter(|&first| given.iter().flatten().all(|other| other == first))
+    {
+        let accepts = |overload: &Overload| {
+            overload.parameters().iter().all(|&to| can_cast(shared, to, Context::Implicit))
+        };
         keep_best(&mut candidates, &|overload| usize::from(accepts(overload)));
     }
     candidates

@@ -76,7 +76,10 @@ pub(super) fn wider(first: SqlType, second: SqlType) -> Option<SqlType> {
 }
 
 /// The type without modifiers that `CASE`, `UNION` and the like settle on.
-pub(super) fn common_base<'a>(construct: &str, values: impl IntoIterator<Item = &'a Typed>) -> Result<SqlType> {
+pub(super) fn common_base<'a>(
+    construct: &str,
+    values: impl IntoIterator<Item = &'a Typed>,
+) -> Result<SqlType> {
     let mut known = values.into_iter().filter_map(Typed::known_type);
     let first = known.next().unwrap_or(SqlType::Text);
     known.try_fold(first, |common, next| {
@@ -89,7 +92,8 @@ pub(super) fn common_base<'a>(construct: &str, values: impl IntoIterator<Item = 
 
 /// A fixed-scale type that holds all the values. If it need not keep their scales, it takes the largest.
 fn common_decimal(values: &[Typed], keep_scales: bool) -> Option<SqlType> {
-    let digits = values.iter().filter(|value| !value.is_null()).map(|value| decimal_digits(&value.sql_type.arrow()));
+    let digits =
+        values.iter().filter(|value| !value.is_null()).map(|value| decimal_digits(&value.sql_type.arrow()));
     let digits: Vec<(u8, u8)> = digits.collect::<Option<_>>()?;
     let scale = digits.iter().map(|&(_, scale)| scale).max()?;
     let precision = digits.iter().map(|&(precision, own)| precision - own + scale).max()?;
@@ -151,12 +155,16 @@ impl Binder<'_> {
         let (source, target) = (value.sql_type.arrow(), to.arrow());
         let widens = can_cast(value.sql_type, to, Context::Implicit) && is_machine_number(&source);
         Ok(match to {
-            SqlType::Numeric(Some((precision, scale))) if target == DataType::LargeBinary && value.sql_type != to => {
+            SqlType::Numeric(Some((precision, scale)))
+                if target == DataType::LargeBinary && value.sql_type != to =>
+            {
                 let whole = self.convert(value, SqlType::Numeric(None))?;
                 fold(call("fit_digits", vec![whole, lit(i32::from(precision)), lit(i32::from(scale))]))
             }
             _ if source == target => value.expr,
-            _ if widens && is_machine_number(&target) => fold(Expr::Cast(Cast::new(Box::new(value.expr), target))),
+            _ if widens && is_machine_number(&target) => {
+                fold(Expr::Cast(Cast::new(Box::new(value.expr), target)))
+            }
             _ if [value.sql_type, to].contains(&SqlType::TimestampTz) => {
                 fold(call("cast", vec![value.expr, plans::null(to), self.zone()]))
             }
@@ -177,7 +185,8 @@ impl Binder<'_> {
 
     pub fn parameter(&mut self, position: usize) -> Result<Typed> {
         let (types, values) = (&mut self.parameters.types, &self.parameters.values);
-        if position >= usize::from(u16::MAX) || values.as_ref().is_some_and(|values| position >= values.len()) {
+        if position >= usize::from(u16::MAX) || values.as_ref().is_some_and(|values| position >= values.len())
+        {
             let message = format!("there is no parameter ${}", position.wrapping_add(1));
             return Err(SqlError::new(SqlState::UNDEFINED_PARAMETER, message));
         }
@@ -186,10 +195,17 @@ impl Binder<'_> {
             return Ok(Typed { origin: Origin::UnknownParameter(position), ..Typed::unknown(None) });
         };
         Ok(match values.as_ref().map(|values| &values[position]) {
-            Some(value) if value.data_type() == sql_type.arrow() => narrow(Typed::literal(value.clone(), sql_type)),
-            Some(ScalarValue::Utf8(Some(text))) => Typed::literal(self.read_literal(&text.clone(), sql_type)?, sql_type),
+            Some(value) if value.data_type() == sql_type.arrow() => {
+                narrow(Typed::literal(value.clone(), sql_type))
+            }
+            Some(ScalarValue::Utf8(Some(text))) => {
+                Typed::literal(self.read_literal(&text.clone(), sql_type)?, sql_type)
+            }
             Some(value) if !value.is_null() => {
-                return Err(SqlError::internal(format_args!("parameter ${} is not a {sql_type}", position + 1)));
+                return Err(SqlError::internal(format_args!(
+                    "parameter ${} is not a {sql_type}",
+                    position + 1
+                )));
             }
             _ => Typed::new(plans::null(sql_type), sql_type),
         })
@@ -199,7 +215,8 @@ impl Binder<'_> {
         let settled = *self.parameters.types[position].get_or_insert(to);
         if category(settled) != category(to) {
             let message = format!("inconsistent types deduced for parameter ${}", position + 1);
-            return Err(SqlError::new(SqlState::AMBIGUOUS_PARAMETER, message).detail(format!("{settled} versus {to}")));
+            return Err(SqlError::new(SqlState::AMBIGUOUS_PARAMETER, message)
+                .detail(format!("{settled} versus {to}")));
         }
         self.parameter(position)
     }
@@ -227,7 +244,8 @@ impl Binder<'_> {
     /// The operand of `construct`, which must be of type `to`.
     pub fn require(&mut self, value: Typed, to: SqlType, construct: &str) -> Result<Expr> {
         if !value.is_unknown() && !can_cast(value.sql_type, to, Context::Assignment) {
-            let message = format!("argument of {construct} must be type {to}, not type {}", value.type_name());
+            let message =
+                format!("argument of {construct} must be type {to}, not type {}", value.type_name());
             return Err(SqlError::new(SqlState::DATATYPE_MISMATCH, message));
         }
         self.convert(value, to)
@@ -237,9 +255,10 @@ impl Binder<'_> {
     /// The result has that type, and an expression to be filled in.
     pub fn unify(&mut self, construct: &str, values: Vec<Typed>) -> Result<(Vec<Expr>, Typed)> {
         let base = common_base(construct, &values)?;
-        let shared = values.first().map(Typed::visible_type).filter(|&first| {
-            first != base && values.iter().all(|value| value.visible_type() == first)
-        });
+        let shared = values
+            .first()
+            .map(Typed::visible_type)
+            .filter(|&first| first != base && values.iter().all(|value| value.visible_type() == first));
         let values = self.cast_all(values, base)?;
         let sql_type = shared.unwrap_or_else(|| match base {
             SqlType::Numeric(_) => common_decimal(&values, true).unwrap_or(base),

@@ -14,7 +14,8 @@
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{
-    Aggregate, BinaryExpr, Expr, FetchType, Filter, Join, JoinType, Limit, LogicalPlan, Operator, SkipType, binary_expr, lit,
+    Aggregate, BinaryExpr, Expr, FetchType, Filter, Join, JoinType, Limit, LogicalPlan, Operator, SkipType,
+    binary_expr, lit,
 };
 use kindred_catalog::{Result, SqlError};
 
@@ -25,7 +26,8 @@ use crate::semantics::function::call;
 
 /// The columns of `outer` that `plan` reads.
 pub(super) fn outer_columns(plan: &LogicalPlan, outer: &DFSchema) -> Vec<Column> {
-    let mut columns: Vec<_> = plan.inputs().into_iter().flat_map(|input| outer_columns(input, outer)).collect();
+    let mut columns: Vec<_> =
+        plan.inputs().into_iter().flat_map(|input| outer_columns(input, outer)).collect();
     let _ = plan.apply_expressions(|expr| {
         plans::contains(expr, |node| {
             if let Expr::OuterReferenceColumn(_, column) = node
@@ -43,7 +45,13 @@ pub(super) fn outer_columns(plan: &LogicalPlan, outer: &DFSchema) -> Vec<Column>
 }
 
 impl Binder<'_> {
-    pub fn dependent_join(&mut self, left: LogicalPlan, right: LogicalPlan, kind: JoinType, mut conditions: Vec<Expr>) -> Result<LogicalPlan> {
+    pub fn dependent_join(
+        &mut self,
+        left: LogicalPlan,
+        right: LogicalPlan,
+        kind: JoinType,
+        mut conditions: Vec<Expr>,
+    ) -> Result<LogicalPlan> {
         let read = outer_columns(&right, left.schema());
         if read.is_empty() {
             return plans::join(left, right, kind, conditions);
@@ -60,9 +68,15 @@ impl Binder<'_> {
 
     /// Adds to each row of `left` the one row that `aggregates` gives for it.
     pub fn join_aggregates(&mut self, left: LogicalPlan, aggregates: LogicalPlan) -> Result<LogicalPlan> {
-        let LogicalPlan::Aggregate(aggregate) = &aggregates else { return Err(SqlError::internal("expected aggregates")) };
+        let LogicalPlan::Aggregate(aggregate) = &aggregates else {
+            return Err(SqlError::internal("expected aggregates"));
+        };
         let read = outer_columns(&aggregates, left.schema());
-        Rewrite { binder: self, outer: &left, read: read.clone(), uses_domain: false }.totals(left.clone(), &read, aggregate)
+        Rewrite { binder: self, outer: &left, read: read.clone(), uses_domain: false }.totals(
+            left.clone(),
+            &read,
+            aggregate,
+        )
     }
 }
 
@@ -96,9 +110,15 @@ impl Rewrite<'_, '_> {
     }
 
     /// Makes expressions read the carrying columns in place of the outer ones.
-    fn localize<'e>(&self, exprs: impl IntoIterator<Item = &'e Expr>, carried: &[Column]) -> Result<Vec<Expr>> {
+    fn localize<'e>(
+        &self,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+        carried: &[Column],
+    ) -> Result<Vec<Expr>> {
         let carrier = |node: &Expr| match node {
-            Expr::OuterReferenceColumn(_, column) => Some(carried[self.read.binary_search(column).ok()?].clone().into()),
+            Expr::OuterReferenceColumn(_, column) => {
+                Some(carried[self.read.binary_search(column).ok()?].clone().into())
+            }
             _ => None,
         };
         exprs.into_iter().map(|expr| plans::replace(expr.clone(), carrier)).collect()
@@ -106,11 +126,14 @@ impl Rewrite<'_, '_> {
 
     fn domain(&mut self) -> Result<Carried> {
         if !plans::is_repeatable(self.outer) {
-            return Err(SqlError::unsupported("this correlated subquery over rows that are volatile or have LIMIT without ORDER BY"));
+            return Err(SqlError::unsupported(
+                "this correlated subquery over rows that are volatile or have LIMIT without ORDER BY",
+            ));
         }
         self.uses_domain = true;
         let carried = self.fresh_columns();
-        let keys = as_exprs(&self.read).zip(&carried).map(|(outer, carrier)| plans::named(outer, carrier)).collect();
+        let keys =
+            as_exprs(&self.read).zip(&carried).map(|(outer, carrier)| plans::named(outer, carrier)).collect();
         Ok((plans::aggregate(self.binder.copy_plan(self.outer)?, keys, Vec::new())?, carried))
     }
 
@@ -157,8 +180,12 @@ impl Rewrite<'_, '_> {
                 let (shared, mut inputs) = (self.fresh_columns(), Vec::new());
                 for input in &union.inputs {
                     let (rewritten, carried) = self.carry(input)?;
-                    let renamed = as_exprs(&carried).zip(&shared).map(|(carrier, name)| plans::named(carrier, name));
-                    inputs.push(plans::project(rewritten, plans::columns_of(input).into_iter().chain(renamed).collect())?);
+                    let renamed =
+                        as_exprs(&carried).zip(&shared).map(|(carrier, name)| plans::named(carrier, name));
+                    inputs.push(plans::project(
+                        rewritten,
+                        plans::columns_of(input).into_iter().chain(renamed).collect(),
+                    )?);
                 }
                 Ok((plans::union(inputs)?, shared))
             }
@@ -184,29 +211,50 @@ impl Rewrite<'_, '_> {
     fn with_columns(&mut self, plan: &LogicalPlan, values: Vec<Expr>) -> Result<Carried> {
         let carried = self.fresh_columns();
         let added = values.into_iter().zip(&carried).map(|(value, carrier)| plans::named(value, carrier));
-        Ok((plans::project(plan.clone(), plans::columns_of(plan).into_iter().chain(added).collect())?, carried))
+        Ok((
+            plans::project(plan.clone(), plans::columns_of(plan).into_iter().chain(added).collect())?,
+            carried,
+        ))
     }
 
     fn grouped(&mut self, aggregate: &Aggregate) -> Result<Carried> {
         let (input, carried) = self.carry(&aggregate.input)?;
-        let keys = self.localize(&aggregate.group_expr, &carried)?.into_iter().chain(as_exprs(&carried)).collect();
+        let keys =
+            self.localize(&aggregate.group_expr, &carried)?.into_iter().chain(as_exprs(&carried)).collect();
         Ok((plans::aggregate(input, keys, self.localize(&aggregate.aggr_expr, &carried)?)?, carried))
     }
 
     /// Joins aggregates without `GROUP BY` to `left`. They give a row even for no input, with counts of 0.
-    fn totals(&mut self, left: LogicalPlan, left_columns: &[Column], aggregate: &Aggregate) -> Result<LogicalPlan> {
+    fn totals(
+        &mut self,
+        left: LogicalPlan,
+        left_columns: &[Column],
+        aggregate: &Aggregate,
+    ) -> Result<LogicalPlan> {
         let (groups, carried) = self.grouped(aggregate)?;
         let mut exprs = plans::columns_of(&left);
         for (function, column) in aggregate.aggr_expr.iter().zip(aggregate.schema.columns()) {
-            let is_count = plans::contains(function, |node| matches!(node, Expr::AggregateFunction(call) if call.func.name() == "count"));
+            let is_count = plans::contains(
+                function,
+                |node| matches!(node, Expr::AggregateFunction(call) if call.func.name() == "count"),
+            );
             let value = Expr::Column(column.clone());
-            exprs.push(if is_count { plans::named(call("coalesce", vec![value, lit(0_i64)]), &column) } else { value });
+            exprs.push(if is_count {
+                plans::named(call("coalesce", vec![value, lit(0_i64)]), &column)
+            } else {
+                value
+            });
         }
-        plans::project(plans::join(left, groups, JoinType::Left, self.matching(left_columns, &carried))?, exprs)
+        plans::project(
+            plans::join(left, groups, JoinType::Left, self.matching(left_columns, &carried))?,
+            exprs,
+        )
     }
 
     fn limited(&mut self, limit: &Limit) -> Result<Carried> {
-        let (SkipType::Literal(skip), FetchType::Literal(fetch)) = (plans::built(limit.get_skip_type())?, plans::built(limit.get_fetch_type())?) else {
+        let (SkipType::Literal(skip), FetchType::Literal(fetch)) =
+            (plans::built(limit.get_skip_type())?, plans::built(limit.get_fetch_type())?)
+        else {
             return Err(SqlError::internal("LIMIT is not constant"));
         };
         let (input, carried) = self.carry(&limit.input)?;
@@ -223,7 +271,8 @@ impl Rewrite<'_, '_> {
 
     /// The side whose rows the join keeps carries the outer values. The other does if it reads them.
     fn joined(&mut self, join: &Join) -> Result<Carried> {
-        let keeps_right = join.join_type == JoinType::Right || (join.join_type == JoinType::Inner && !self.is_correlated(&join.left));
+        let keeps_right = join.join_type == JoinType::Right
+            || (join.join_type == JoinType::Inner && !self.is_correlated(&join.left));
         let (kept, other) = if keeps_right { (&join.right, &join.left) } else { (&join.left, &join.right) };
         let (kept, carried) = self.carry(kept)?;
         let keys: Vec<_> = join.on.iter().map(|(left, right)| left.clone().eq(right.clone())).collect();

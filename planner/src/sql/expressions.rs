@@ -22,9 +22,9 @@ pub(super) fn trim_function(side: Option<&ast::TrimWhereField>) -> &'static str 
 /// The text of a string constant, however it is quoted.
 pub(super) fn string_of(value: &Value) -> Option<&str> {
     match value {
-        Value::SingleQuotedString(text) | Value::EscapedStringLiteral(text) | Value::UnicodeStringLiteral(text) => {
-            Some(text)
-        }
+        Value::SingleQuotedString(text)
+        | Value::EscapedStringLiteral(text)
+        | Value::UnicodeStringLiteral(text) => Some(text),
         Value::DollarQuotedString(quoted) => Some(&quoted.value),
         _ => None,
     }
@@ -61,15 +61,21 @@ impl<'a> Binder<'a> {
             Syntax::Identifier(_) if is_keyword(expr, "default") => {
                 Err(syntax_error("DEFAULT is not allowed in this context"))
             }
-            Syntax::Identifier(name) if is_keyword(expr, "current_schema") || is_keyword(expr, "current_role") => {
+            Syntax::Identifier(name)
+                if is_keyword(expr, "current_schema") || is_keyword(expr, "current_role") =>
+            {
                 self.function(&identifier(name), Vec::new())
             }
             Syntax::Identifier(name) => self.column(std::slice::from_ref(name)),
             Syntax::CompoundIdentifier(parts) => self.column(parts),
             Syntax::Value(value) => self.literal(&value.value),
             Syntax::Nested(inner) => self.expression(inner),
-            Syntax::BinaryOp { op: BinaryOperator::And, .. } => self.chain(expr, &BinaryOperator::And, Operator::And),
-            Syntax::BinaryOp { op: BinaryOperator::Or, .. } => self.chain(expr, &BinaryOperator::Or, Operator::Or),
+            Syntax::BinaryOp { op: BinaryOperator::And, .. } => {
+                self.chain(expr, &BinaryOperator::And, Operator::And)
+            }
+            Syntax::BinaryOp { op: BinaryOperator::Or, .. } => {
+                self.chain(expr, &BinaryOperator::Or, Operator::Or)
+            }
             Syntax::BinaryOp { left, op, right } => match (&**left, comparison_operator(op), &**right) {
                 (Syntax::Tuple(left), Some(op), Syntax::Tuple(right)) => self.compare_rows(left, op, right),
                 _ => {
@@ -78,15 +84,22 @@ impl<'a> Binder<'a> {
                 }
             },
             Syntax::UnaryOp { op, expr } => match (op, without_brackets(expr)) {
-                (UnaryOperator::Minus, Syntax::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. })) => {
-                    self.number(&format!("-{digits}"))
-                }
+                (
+                    UnaryOperator::Minus,
+                    Syntax::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }),
+                ) => self.number(&format!("-{digits}")),
                 _ => {
                     let value = self.expression(expr)?;
                     self.unary(*op, value)
                 }
             },
-            Syntax::Cast { kind: ast::CastKind::Cast | ast::CastKind::DoubleColon, expr, data_type, array: false, format: None } => {
+            Syntax::Cast {
+                kind: ast::CastKind::Cast | ast::CastKind::DoubleColon,
+                expr,
+                data_type,
+                array: false,
+                format: None,
+            } => {
                 let (to, value) = (sql_type(data_type)?, self.expression(expr)?);
                 self.cast(value, to, Context::Explicit)
             }
@@ -121,15 +134,22 @@ impl<'a> Binder<'a> {
             Syntax::IsTrue(operand) => Ok(boolean(self.condition(operand, "IS TRUE")?.is_true())),
             Syntax::IsNotTrue(operand) => Ok(boolean(self.condition(operand, "IS NOT TRUE")?.is_not_true())),
             Syntax::IsFalse(operand) => Ok(boolean(self.condition(operand, "IS FALSE")?.is_false())),
-            Syntax::IsNotFalse(operand) => Ok(boolean(self.condition(operand, "IS NOT FALSE")?.is_not_false())),
+            Syntax::IsNotFalse(operand) => {
+                Ok(boolean(self.condition(operand, "IS NOT FALSE")?.is_not_false()))
+            }
             Syntax::IsUnknown(operand) => Ok(boolean(self.condition(operand, "IS UNKNOWN")?.is_null())),
-            Syntax::IsNotUnknown(operand) => Ok(boolean(self.condition(operand, "IS NOT UNKNOWN")?.is_not_null())),
+            Syntax::IsNotUnknown(operand) => {
+                Ok(boolean(self.condition(operand, "IS NOT UNKNOWN")?.is_not_null()))
+            }
             Syntax::IsDistinctFrom(left, right) => self.comparison(left, Operator::IsDistinctFrom, right),
-            Syntax::IsNotDistinctFrom(left, right) => self.comparison(left, Operator::IsNotDistinctFrom, right),
+            Syntax::IsNotDistinctFrom(left, right) => {
+                self.comparison(left, Operator::IsNotDistinctFrom, right)
+            }
             Syntax::Between { expr, negated, low, high } => {
                 let value = self.expression(expr)?;
                 let (copy, low, high) = (self.copy(&value)?, self.expression(low)?, self.expression(high)?);
-                let bounds = [self.compare(copy, Operator::GtEq, low)?, self.compare(value, Operator::LtEq, high)?];
+                let bounds =
+                    [self.compare(copy, Operator::GtEq, low)?, self.compare(value, Operator::LtEq, high)?];
                 Ok(not_if(*negated, connect(Operator::And, bounds.map(|bound| bound.expr).to_vec())))
             }
             Syntax::InList { expr, list, negated } => Ok(not_if(*negated, self.membership(expr, list)?)),
@@ -141,7 +161,9 @@ impl<'a> Binder<'a> {
             }
             Syntax::SimilarTo { negated, expr, pattern, escape_char } => {
                 let (text, pattern) = (self.expression(expr)?, self.expression(pattern)?);
-                let escape = escape_char.as_ref().map_or(Ok(Typed::text("\\")), |escape| self.literal(&escape.value))?;
+                let escape = escape_char
+                    .as_ref()
+                    .map_or(Ok(Typed::text("\\")), |escape| self.literal(&escape.value))?;
                 let pattern = self.function("similar_to_escape", vec![pattern, escape])?;
                 Ok(not_if(*negated, self.operator("~", vec![text, pattern])?))
             }
@@ -167,7 +189,9 @@ impl<'a> Binder<'a> {
                 };
                 ("extract", vec![Typed::text(field), self.expression(expr)?])
             }
-            Syntax::AtTimeZone { timestamp, time_zone } => ("timezone", self.expressions([&**time_zone, timestamp])?),
+            Syntax::AtTimeZone { timestamp, time_zone } => {
+                ("timezone", self.expressions([&**time_zone, timestamp])?)
+            }
             Syntax::Ceil { expr, field } if field == whole => ("ceil", vec![self.expression(expr)?]),
             Syntax::Floor { expr, field } if field == whole => ("floor", vec![self.expression(expr)?]),
             Syntax::Position { expr, r#in } => ("strpos", self.expressions([&**r#in, expr])?),
@@ -182,16 +206,20 @@ impl<'a> Binder<'a> {
                 (if *shorthand { "substr" } else { "substring" }, arguments)
             }
             Syntax::Trim { trim_where, trim_what, expr, trim_characters } => {
-                let operands = [&**expr].into_iter().chain(trim_what.as_deref()).chain(trim_characters.iter().flatten());
+                let operands =
+                    [&**expr].into_iter().chain(trim_what.as_deref()).chain(trim_characters.iter().flatten());
                 (trim_function(trim_where.as_ref()), self.expressions(operands)?)
             }
             Syntax::Overlay { expr, overlay_what, overlay_from, overlay_for } => {
-                let operands = [&**expr, overlay_what, overlay_from].into_iter().chain(overlay_for.as_deref());
+                let operands =
+                    [&**expr, overlay_what, overlay_from].into_iter().chain(overlay_for.as_deref());
                 ("overlay", self.expressions(operands)?)
             }
             Syntax::Tuple(_) => return Err(SqlError::unsupported("a row as a value")),
             Syntax::Array(_) => return Err(SqlError::unsupported("an array")),
-            Syntax::CompoundFieldAccess { .. } => return Err(SqlError::unsupported("a subscript or field selection")),
+            Syntax::CompoundFieldAccess { .. } => {
+                return Err(SqlError::unsupported("a subscript or field selection"));
+            }
             Syntax::GroupingSets(_) | Syntax::Cube(_) | Syntax::Rollup(_) => {
                 return Err(SqlError::unsupported("grouping by sets, ROLLUP or CUBE"));
             }
@@ -218,11 +246,15 @@ impl<'a> Binder<'a> {
 
     /// A number is an `INTEGER` or a `BIGINT` if it is written as one and fits, and else a `NUMERIC`.
     fn number(&mut self, digits: &str) -> Result<Typed> {
-        let whole = if digits.contains('_') { digits.replace('_', "").parse() } else { digits.parse::<i64>() };
+        let whole =
+            if digits.contains('_') { digits.replace('_', "").parse() } else { digits.parse::<i64>() };
         Ok(match whole.map(|whole| (whole, i32::try_from(whole))) {
             Ok((_, Ok(small))) => Typed::new(lit(small), SqlType::Integer),
             Ok((whole, _)) => Typed::new(lit(whole), SqlType::BigInt),
-            Err(_) => narrow(Typed::literal(self.read_literal(digits, SqlType::Numeric(None))?, SqlType::Numeric(None))),
+            Err(_) => narrow(Typed::literal(
+                self.read_literal(digits, SqlType::Numeric(None))?,
+                SqlType::Numeric(None),
+            )),
         })
     }
 
@@ -268,7 +300,9 @@ impl<'a> Binder<'a> {
             return Err(syntax_error("unequal number of entries in row expressions"));
         }
         if matches!(op, Operator::Eq | Operator::NotEq) {
-            let tests = pairs.map(|(left, right)| Ok(self.comparison(left, op, right)?.expr)).collect::<Result<_>>()?;
+            let tests = pairs
+                .map(|(left, right)| Ok(self.comparison(left, op, right)?.expr))
+                .collect::<Result<_>>()?;
             return Ok(connect(if op == Operator::Eq { Operator::And } else { Operator::Or }, tests));
         }
         let Some((first, second)) = pairs.next() else { return Err(syntax_error_near(")")) };
@@ -282,7 +316,10 @@ impl<'a> Binder<'a> {
         let tied = self.compare(first, Operator::Eq, second)?;
         let rest = self.nested(|binder| binder.compare_rows(&left[1..], op, &right[1..]))?;
         let unsure = tied.expr.clone().is_null().and(plans::null(SqlType::Boolean));
-        Ok(connect(Operator::Or, vec![decided.expr, connect(Operator::And, vec![tied.expr, rest.expr]).expr, unsure]))
+        Ok(connect(
+            Operator::Or,
+            vec![decided.expr, connect(Operator::And, vec![tied.expr, rest.expr]).expr, unsure],
+        ))
     }
 
     fn membership(&mut self, value: &'a ast::Expr, list: &'a [ast::Expr]) -> Result<Typed> {
@@ -301,14 +338,23 @@ impl<'a> Binder<'a> {
     }
 
     /// `x op ALL (...)` is `NOT (x inverse-of-op ANY (...))`.
-    fn quantified(&mut self, left: &'a ast::Expr, op: &BinaryOperator, right: &'a ast::Expr, all: bool) -> Result<Typed> {
+    fn quantified(
+        &mut self,
+        left: &'a ast::Expr,
+        op: &BinaryOperator,
+        right: &'a ast::Expr,
+        all: bool,
+    ) -> Result<Typed> {
         let test = comparison_operator(op).and_then(|op| if all { op.negate() } else { Some(op) });
         let any = match (test, without_brackets(right)) {
             (Some(test), ast::Expr::Subquery(query)) => self.any_subquery(left, test, query)?,
             (Some(Operator::Eq), ast::Expr::Array(array)) if array.named && !array.elem.is_empty() => {
                 let (value, items) = (self.expression(left)?, self.expressions(&array.elem)?);
                 let (items, element) = self.unify("ARRAY", items)?;
-                self.in_list(value, items.into_iter().map(|item| Typed::new(item, element.sql_type)).collect())?
+                self.in_list(
+                    value,
+                    items.into_iter().map(|item| Typed::new(item, element.sql_type)).collect(),
+                )?
             }
             _ => return Err(SqlError::unsupported("ANY or ALL over an array")),
         };
@@ -337,7 +383,11 @@ impl<'a> Binder<'a> {
     }
 
     /// The operand and values of `CASE x WHEN ...`, which computes `x` once.
-    fn case_values(&mut self, operand: &'a ast::Expr, branches: &'a [ast::CaseWhen]) -> Result<(Option<Expr>, Vec<Expr>)> {
+    fn case_values(
+        &mut self,
+        operand: &'a ast::Expr,
+        branches: &'a [ast::CaseWhen],
+    ) -> Result<(Option<Expr>, Vec<Expr>)> {
         let operand = self.expression(operand)?;
         let mut values = vec![self.settled(operand)?];
         values.extend(self.expressions(branches.iter().map(|branch| &branch.condition))?);
@@ -359,7 +409,11 @@ impl<'a> Binder<'a> {
 }
 
 /// A `CASE`, without the branches that constants rule out.
-pub(super) fn choose(operand: Option<Expr>, branches: impl IntoIterator<Item = (Expr, Expr)>, mut otherwise: Expr) -> Expr {
+pub(super) fn choose(
+    operand: Option<Expr>,
+    branches: impl IntoIterator<Item = (Expr, Expr)>,
+    mut otherwise: Expr,
+) -> Expr {
     let mut open = Vec::new();
     for (test, result) in branches {
         match test.as_literal().filter(|_| operand.is_none()) {

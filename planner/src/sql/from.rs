@@ -17,14 +17,20 @@ type Source = (LogicalPlan, Names);
 pub(super) fn rename(columns: &mut [Named], alias: &ast::TableAlias) -> Result<()> {
     if alias.columns.len() > columns.len() {
         let (name, available, specified) = (identifier(&alias.name), columns.len(), alias.columns.len());
-        let message = format!("table \"{name}\" has {available} columns available but {specified} columns specified");
+        let message =
+            format!("table \"{name}\" has {available} columns available but {specified} columns specified");
         return Err(SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, message));
     }
     columns.iter_mut().zip(&alias.columns).for_each(|(column, new)| column.name = identifier(&new.name));
     Ok(())
 }
 
-fn source(Rows { plan, mut columns }: Rows, name: String, alias: Option<&ast::TableAlias>, primary_key: Option<Vec<Column>>) -> Result<Source> {
+fn source(
+    Rows { plan, mut columns }: Rows,
+    name: String,
+    alias: Option<&ast::TableAlias>,
+    primary_key: Option<Vec<Column>>,
+) -> Result<Source> {
     alias.map(|alias| rename(&mut columns, alias)).transpose()?;
     let alias = alias.map_or(name, |alias| identifier(&alias.name));
     let relations = vec![Relation { alias, columns: columns.clone(), primary_key }];
@@ -34,7 +40,10 @@ fn source(Rows { plan, mut columns }: Rows, name: String, alias: Option<&ast::Ta
 
 /// The names of two sources side by side, with `columns` as those that need no qualifier.
 fn combine(left: Names, right: Names, columns: Vec<Named>) -> Result<Names> {
-    let clash = right.relations.iter().find(|relation| !relation.alias.is_empty() && left.relation(&relation.alias).is_some());
+    let clash = right
+        .relations
+        .iter()
+        .find(|relation| !relation.alias.is_empty() && left.relation(&relation.alias).is_some());
     if let Some(relation) = clash {
         let message = format!("table name \"{}\" specified more than once", relation.alias);
         return Err(SqlError::new(SqlState::DUPLICATE_ALIAS, message));
@@ -44,7 +53,12 @@ fn combine(left: Names, right: Names, columns: Vec<Named>) -> Result<Names> {
 }
 
 fn is_lateral(factor: &TableFactor) -> bool {
-    matches!(factor, TableFactor::Derived { lateral: true, .. } | TableFactor::Function { .. } | TableFactor::Table { args: Some(_), .. })
+    matches!(
+        factor,
+        TableFactor::Derived { lateral: true, .. }
+            | TableFactor::Function { .. }
+            | TableFactor::Table { args: Some(_), .. }
+    )
 }
 
 impl<'a> Binder<'a> {
@@ -52,14 +66,20 @@ impl<'a> Binder<'a> {
         let Some((first, rest)) = from.split_first() else { return Ok((plans::one_row(), Names::default())) };
         let mut left = self.joined_tables(first)?;
         for item in rest {
-            let sees_left = is_lateral(&item.relation) || item.joins.iter().any(|join| is_lateral(&join.relation));
+            let sees_left =
+                is_lateral(&item.relation) || item.joins.iter().any(|join| is_lateral(&join.relation));
             let right = self.beside(&left.1, sees_left, |binder| binder.joined_tables(item))?;
             left = self.join(left, right, JoinType::Inner, &JoinConstraint::None)?;
         }
         Ok(left)
     }
 
-    fn beside(&mut self, left: &Names, sees_left: bool, bind: impl FnOnce(&mut Self) -> Result<Source>) -> Result<Source> {
+    fn beside(
+        &mut self,
+        left: &Names,
+        sees_left: bool,
+        bind: impl FnOnce(&mut Self) -> Result<Source>,
+    ) -> Result<Source> {
         if sees_left { Ok(self.in_level(left.clone(), Clause::Other("FROM"), bind)?.0) } else { bind(self) }
     }
 
@@ -67,16 +87,21 @@ impl<'a> Binder<'a> {
         let mut left = self.factor(&tables.relation)?;
         for join in &tables.joins {
             let (kind, constraint) = match &join.join_operator {
-                JoinOperator::Join(on) | JoinOperator::Inner(on) | JoinOperator::CrossJoin(on) => (JoinType::Inner, on),
+                JoinOperator::Join(on) | JoinOperator::Inner(on) | JoinOperator::CrossJoin(on) => {
+                    (JoinType::Inner, on)
+                }
                 JoinOperator::Left(on) | JoinOperator::LeftOuter(on) => (JoinType::Left, on),
                 JoinOperator::Right(on) | JoinOperator::RightOuter(on) => (JoinType::Right, on),
                 JoinOperator::FullOuter(on) => (JoinType::Full, on),
                 _ => return Err(syntax_error_near("JOIN")),
             };
-            if matches!(join.join_operator, JoinOperator::CrossJoin(_)) != matches!(constraint, JoinConstraint::None) {
+            if matches!(join.join_operator, JoinOperator::CrossJoin(_))
+                != matches!(constraint, JoinConstraint::None)
+            {
                 return Err(syntax_error("every JOIN but CROSS JOIN needs ON or USING"));
             }
-            let right = self.beside(&left.1, is_lateral(&join.relation), |binder| binder.factor(&join.relation))?;
+            let right =
+                self.beside(&left.1, is_lateral(&join.relation), |binder| binder.factor(&join.relation))?;
             left = self.join(left, right, kind, constraint)?;
         }
         Ok(left)
@@ -85,22 +110,37 @@ impl<'a> Binder<'a> {
     fn factor(&mut self, factor: &'a TableFactor) -> Result<Source> {
         self.count_relation()?;
         match factor {
-            TableFactor::Table { name, alias, args: Some(ast::TableFunctionArgs { args, .. }), with_ordinality: false, .. }
+            TableFactor::Table {
+                name,
+                alias,
+                args: Some(ast::TableFunctionArgs { args, .. }),
+                with_ordinality: false,
+                ..
+            }
             | TableFactor::Function { name, alias, args, with_ordinality: false, .. } => {
                 let (name, call) = (qualified_name(name)?.1, Call::of_arguments(args)?);
                 if name != "generate_series" {
                     return Err(SqlError::unsupported(format_args!("function {name} in FROM")));
                 }
                 let bind = |binder: &mut Self| binder.series(&call.arguments);
-                let ((plan, value), _) = self.in_level(Names::default(), Clause::Other("functions in FROM"), bind)?;
-                let column = Named { name: alias.as_ref().map_or(name.clone(), |alias| identifier(&alias.name)), value };
+                let ((plan, value), _) =
+                    self.in_level(Names::default(), Clause::Other("functions in FROM"), bind)?;
+                let column = Named {
+                    name: alias.as_ref().map_or(name.clone(), |alias| identifier(&alias.name)),
+                    value,
+                };
                 source(Rows { plan, columns: vec![column] }, name, alias.as_ref(), None)
             }
-            TableFactor::Table { name, alias, args: None, with_hints, version: None, with_ordinality: false, sample: None, .. }
-                if with_hints.is_empty() =>
-            {
-                self.table(name, alias.as_ref())
-            }
+            TableFactor::Table {
+                name,
+                alias,
+                args: None,
+                with_hints,
+                version: None,
+                with_ordinality: false,
+                sample: None,
+                ..
+            } if with_hints.is_empty() => self.table(name, alias.as_ref()),
             TableFactor::Derived { subquery, alias, sample: None, .. } => {
                 let rows = self.query(subquery)?;
                 source(self.settle_rows(rows)?, String::new(), alias.as_ref(), None)
@@ -108,7 +148,9 @@ impl<'a> Binder<'a> {
             TableFactor::NestedJoin { table_with_joins, alias } => {
                 let (plan, names) = self.nested(|binder| binder.joined_tables(table_with_joins))?;
                 match alias {
-                    Some(alias) => source(Rows { plan, columns: names.columns }, String::new(), Some(alias), None),
+                    Some(alias) => {
+                        source(Rows { plan, columns: names.columns }, String::new(), Some(alias), None)
+                    }
                     None => Ok((plan, names)),
                 }
             }
@@ -124,26 +166,41 @@ impl<'a> Binder<'a> {
             return source(rows, name, alias, None);
         }
         let provider = self.scope.relations.table(schema.as_deref(), &name)?;
-        let key_positions = provider.constraints().into_iter().flat_map(|all| all.iter()).find_map(|constraint| match constraint {
-            Constraint::PrimaryKey(positions) => Some(positions.clone()),
-            Constraint::Unique(_) => None,
-        });
+        let key_positions =
+            provider.constraints().into_iter().flat_map(|all| all.iter()).find_map(|constraint| {
+                match constraint {
+                    Constraint::PrimaryKey(positions) => Some(positions.clone()),
+                    Constraint::Unique(_) => None,
+                }
+            });
         let qualifier = self.fresh_qualifier(&alias.map_or(name.clone(), |alias| identifier(&alias.name)));
         let plan = plans::scan(qualifier, provider)?;
         let mut columns = Vec::new();
         for (qualifier, field) in plan.schema().iter() {
-            let sql_type = SqlType::of_field(field).ok_or_else(|| SqlError::internal(format_args!("{field} has no SQL type")))?;
+            let sql_type = SqlType::of_field(field)
+                .ok_or_else(|| SqlError::internal(format_args!("{field} has no SQL type")))?;
             let expr = Expr::Column(Column::new(qualifier.cloned(), field.name()));
-            columns.push(Named { name: field.name().clone(), value: Typed { expr, sql_type, origin: Origin::Declared } });
+            columns.push(Named {
+                name: field.name().clone(),
+                value: Typed { expr, sql_type, origin: Origin::Declared },
+            });
         }
         let column_at = |position: usize| Column::from(plan.schema().qualified_field(position));
         let primary_key = key_positions.map(|positions| positions.into_iter().map(column_at).collect());
         source(Rows { plan, columns }, name, alias, primary_key)
     }
 
-    fn join(&mut self, (left_plan, left): Source, (right_plan, right): Source, kind: JoinType, constraint: &'a JoinConstraint) -> Result<Source> {
+    fn join(
+        &mut self,
+        (left_plan, left): Source,
+        (right_plan, right): Source,
+        kind: JoinType,
+        constraint: &'a JoinConstraint,
+    ) -> Result<Source> {
         let shared: Vec<String> = match constraint {
-            JoinConstraint::Using(names) => names.iter().map(|name| Ok(qualified_name(name)?.1)).collect::<Result<_>>()?,
+            JoinConstraint::Using(names) => {
+                names.iter().map(|name| Ok(qualified_name(name)?.1)).collect::<Result<_>>()?
+            }
             JoinConstraint::Natural => {
                 let on_both_sides = |name: &String| right.columns.iter().any(|column| column.name == *name);
                 left.columns.iter().map(|column| column.name.clone()).filter(on_both_sides).collect()
@@ -153,8 +210,11 @@ impl<'a> Binder<'a> {
         let (mut columns, mut conditions) = (Vec::<Named>::new(), Vec::new());
         for name in &shared {
             let side = |names: &Names, side| {
-                let message = || format!("column \"{name}\" specified in USING clause does not exist in {side} table");
-                find(&names.columns, name)?.cloned().ok_or_else(|| SqlError::new(SqlState::UNDEFINED_COLUMN, message()))
+                let message =
+                    || format!("column \"{name}\" specified in USING clause does not exist in {side} table");
+                find(&names.columns, name)?
+                    .cloned()
+                    .ok_or_else(|| SqlError::new(SqlState::UNDEFINED_COLUMN, message()))
             };
             let (first, second) = (side(&left, "left")?, side(&right, "right")?);
             if columns.iter().any(|column| column.name == *name) {
@@ -164,7 +224,13 @@ impl<'a> Binder<'a> {
             columns.push(Named { name: name.clone(), value: self.merged(&first, &second, kind)? });
             conditions.push(self.compare(first, Operator::Eq, second)?.expr);
         }
-        columns.extend(left.columns.iter().chain(&right.columns).filter(|column| !shared.contains(&column.name)).cloned());
+        columns.extend(
+            left.columns
+                .iter()
+                .chain(&right.columns)
+                .filter(|column| !shared.contains(&column.name))
+                .cloned(),
+        );
         let names = combine(left, right, columns)?;
         let (plan, mut names) = self.in_level(names, Clause::Other("JOIN conditions"), |binder| {
             if let JoinConstraint::On(condition) = constraint {

@@ -33,11 +33,15 @@ impl Binder<'_> {
         for Key { value, column } in keys {
             // DataFusion already groups -0 with 0.
             let is_float = matches!(value.sql_type, SqlType::Real | SqlType::Double);
-            let key = if is_float { value.expr.clone() } else { sort_key(value.expr.clone(), value.sql_type) };
+            let key =
+                if is_float { value.expr.clone() } else { sort_key(value.expr.clone(), value.sql_type) };
             if key == value.expr {
                 exprs.push(plans::named(key, &column));
             } else if key.is_volatile() {
-                return Err(SqlError::unsupported(format_args!("grouping by a volatile {}", value.type_name())));
+                return Err(SqlError::unsupported(format_args!(
+                    "grouping by a volatile {}",
+                    value.type_name()
+                )));
             } else {
                 exprs.push(plans::named(key, &self.fresh("key")));
                 calls.push(plans::named(plain_aggregate("any_value", value.expr, None), &column));
@@ -77,7 +81,10 @@ impl Binder<'_> {
             for column in super::decorrelate::outer_columns(&subquery.plan, plan.schema()) {
                 self.read_groups(&mut Expr::Column(column), &mut keys)?;
             }
-            subquery.conditions.iter_mut().try_for_each(|condition| self.read_groups(condition, &mut keys))?;
+            subquery
+                .conditions
+                .iter_mut()
+                .try_for_each(|condition| self.read_groups(condition, &mut keys))?;
         }
         (self.level().windows, self.level().subqueries) = (windows, subqueries);
         self.group(plan, keys, named_calls(calls))
@@ -91,7 +98,8 @@ impl Binder<'_> {
             Some(Expr::Column(key.column.clone()))
         })?;
         let names = &self.level().names;
-        let mut columns: Vec<_> = expr.column_refs().into_iter().filter(|column| names.schema.has_column(column)).collect();
+        let mut columns: Vec<_> =
+            expr.column_refs().into_iter().filter(|column| names.schema.has_column(column)).collect();
         columns.sort();
         for column in columns {
             let is_key = |column: &Column| keys.iter().any(|key| key.column == *column);
@@ -106,7 +114,9 @@ impl Binder<'_> {
                 .find(|named| named.value.expr.try_as_col() == Some(column));
             let Some(determined) = determined else {
                 let name = names.spelling(column);
-                let message = format!("column \"{name}\" must appear in the GROUP BY clause or be used in an aggregate function");
+                let message = format!(
+                    "column \"{name}\" must appear in the GROUP BY clause or be used in an aggregate function"
+                );
                 return Err(SqlError::new(SqlState::GROUPING_ERROR, message));
             };
             keys.push(Key { value: determined.value.clone(), column: column.clone() });

@@ -47,7 +47,8 @@ impl Names {
     /// The name of a plan column as the query spells it, for messages.
     pub fn spelling(&self, column: &Column) -> String {
         let spell = |relation: &Relation| {
-            let found = relation.columns.iter().find(|named| named.value.expr.try_as_col() == Some(column))?;
+            let found =
+                relation.columns.iter().find(|named| named.value.expr.try_as_col() == Some(column))?;
             Some(format!("{}.{}", relation.alias, found.name))
         };
         self.relations.iter().find_map(spell).unwrap_or_else(|| column.name.clone())
@@ -76,20 +77,27 @@ impl Binder<'_> {
     pub fn column(&mut self, parts: &[ast::Ident]) -> Result<Typed> {
         let (alias, name) = match parts {
             [name] => (None, identifier(name)),
-            [alias, name] | [_, alias, name] | [_, _, alias, name] => (Some(identifier(alias)), identifier(name)),
+            [alias, name] | [_, alias, name] | [_, _, alias, name] => {
+                (Some(identifier(alias)), identifier(name))
+            }
             _ => return Err(super::parse::syntax_error("improper qualified name (too many dotted names)")),
         };
         if let ([.., schema, _, _], Some(table)) = (parts, &alias) {
-            self.scope.relations.table(Some(&identifier(schema)), table).map_err(|_| missing_relation(table))?;
+            self.scope
+                .relations
+                .table(Some(&identifier(schema)), table)
+                .map_err(|_| missing_relation(table))?;
         }
-        let undefined = |name: String| SqlError::new(SqlState::UNDEFINED_COLUMN, format!("column {name} does not exist"));
+        let undefined =
+            |name: String| SqlError::new(SqlState::UNDEFINED_COLUMN, format!("column {name} does not exist"));
         for (distance, level) in self.levels.iter().rev().enumerate() {
             let found = match &alias {
                 None => find(&level.names.columns, &name)?,
                 Some(alias) => match level.names.relation(alias) {
-                    Some(relation) => {
-                        Some(find(&relation.columns, &name)?.ok_or_else(|| undefined(format!("{alias}.{name}")))?)
-                    }
+                    Some(relation) => Some(
+                        find(&relation.columns, &name)?
+                            .ok_or_else(|| undefined(format!("{alias}.{name}")))?,
+                    ),
                     None => None,
                 },
             };
@@ -112,7 +120,7 @@ impl Binder<'_> {
 fn as_outer(value: Typed, schema: &DFSchema) -> Result<Typed> {
     let expr = plans::replace(value.expr, |node| {
         let column = node.try_as_col()?;
-        let field = schema.field_from_column(column).ok()?.as_ref().clone().with_nullable(true);
+        let field = schema.qualified_field_from_column(column).ok()?.1.as_ref().clone().with_nullable(true);
         Some(Expr::OuterReferenceColumn(Arc::new(field), column.clone()))
     })?;
     Ok(Typed { expr, ..value })
@@ -129,7 +137,9 @@ fn own_name(expr: &ast::Expr) -> Option<String> {
         ast::Expr::Identifier(name) => return Some(identifier(name)),
         ast::Expr::CompoundIdentifier(parts) => return parts.last().map(identifier),
         ast::Expr::Function(call) => return call.name.0.last()?.as_ident().map(identifier),
-        ast::Expr::Nested(inner) | ast::Expr::Cast { expr: inner, .. } | ast::Expr::Collate { expr: inner, .. } => {
+        ast::Expr::Nested(inner)
+        | ast::Expr::Cast { expr: inner, .. }
+        | ast::Expr::Collate { expr: inner, .. } => {
             return own_name(inner);
         }
         ast::Expr::Case { else_result, .. } => return own_name(else_result.as_ref()?),

@@ -43,13 +43,19 @@ pub(super) fn connect(op: Operator, mut conditions: Vec<Expr>) -> Typed {
 }
 
 pub(super) fn no_operator(symbol: impl std::fmt::Display, operands: &[Typed]) -> SqlError {
-    SqlError::new(SqlState::UNDEFINED_FUNCTION, format!("operator does not exist: {}", spell(symbol, operands)))
-        .hint("No operator matches the given name and argument types. You might need to add explicit type casts.")
+    SqlError::new(
+        SqlState::UNDEFINED_FUNCTION,
+        format!("operator does not exist: {}", spell(symbol, operands)),
+    )
+    .hint("No operator matches the given name and argument types. You might need to add explicit type casts.")
 }
 
 pub(super) fn ambiguous_operator(symbol: impl std::fmt::Display, operands: &[Typed]) -> SqlError {
-    SqlError::new(SqlState::AMBIGUOUS_FUNCTION, format!("operator is not unique: {}", spell(symbol, operands)))
-        .hint("Could not choose a best candidate operator. You might need to add explicit type casts.")
+    SqlError::new(
+        SqlState::AMBIGUOUS_FUNCTION,
+        format!("operator is not unique: {}", spell(symbol, operands)),
+    )
+    .hint("Could not choose a best candidate operator. You might need to add explicit type casts.")
 }
 
 fn spell(symbol: impl std::fmt::Display, operands: &[Typed]) -> String {
@@ -93,16 +99,20 @@ impl Binder<'_> {
             }
             PGRegexNotMatch => Ok(not_if(true, self.operator("~", vec![left, right])?)),
             PGRegexNotIMatch => Ok(not_if(true, self.operator("~*", vec![left, right])?)),
-            BitwiseAnd | BitwiseOr | PGBitwiseXor => match operand_type(&left, &right).filter(|&both| is_integer(both)) {
-                Some(both) => {
-                    let operands = vec![self.cast(left, both, Context::Implicit)?, self.cast(right, both, Context::Implicit)?];
-                    self.operator(&op.to_string(), operands)
+            BitwiseAnd | BitwiseOr | PGBitwiseXor => {
+                match operand_type(&left, &right).filter(|&both| is_integer(both)) {
+                    Some(both) => {
+                        let operands = vec![
+                            self.cast(left, both, Context::Implicit)?,
+                            self.cast(right, both, Context::Implicit)?,
+                        ];
+                        self.operator(&op.to_string(), operands)
+                    }
+                    None => Err(no_operator(op, &[left, right])),
                 }
-                None => Err(no_operator(op, &[left, right])),
-            },
-            PGRegexMatch | PGRegexIMatch | PGExp | PGBitwiseShiftLeft | PGBitwiseShiftRight | PGStartsWith => {
-                self.operator(&op.to_string(), vec![left, right])
             }
+            PGRegexMatch | PGRegexIMatch | PGExp | PGBitwiseShiftLeft | PGBitwiseShiftRight
+            | PGStartsWith => self.operator(&op.to_string(), vec![left, right]),
             _ => Err(SqlError::unsupported(format_args!("operator {op}"))),
         }
     }
@@ -111,8 +121,12 @@ impl Binder<'_> {
         match op {
             UnaryOperator::Not => Ok(boolean(!self.require(value, SqlType::Boolean, "NOT")?)),
             UnaryOperator::Plus | UnaryOperator::Minus => match value.known_type().map(category) {
-                Some(Category::Number) if op == UnaryOperator::Plus => Ok(Typed::new(value.expr, value.sql_type)),
-                Some(Category::Number) => Ok(Typed::new(fold(call("negate", vec![value.expr])), value.sql_type)),
+                Some(Category::Number) if op == UnaryOperator::Plus => {
+                    Ok(Typed::new(value.expr, value.sql_type))
+                }
+                Some(Category::Number) => {
+                    Ok(Typed::new(fold(call("negate", vec![value.expr])), value.sql_type))
+                }
                 Some(Category::Interval) if op == UnaryOperator::Minus => self.operator("-", vec![value]),
                 Some(_) => Err(no_operator(op, &[value])),
                 None => Err(ambiguous_operator(op, &[value])),
@@ -146,7 +160,8 @@ impl Binder<'_> {
     }
 
     pub fn in_list(&mut self, value: Typed, items: Vec<Typed>) -> Result<Typed> {
-        let (constants, mut others): (Vec<_>, Vec<_>) = items.into_iter().partition(|item| item.constant().is_some());
+        let (constants, mut others): (Vec<_>, Vec<_>) =
+            items.into_iter().partition(|item| item.constant().is_some());
         let mut tests = Vec::new();
         match common_base("IN", std::iter::once(&value).chain(&constants)) {
             Ok(base) if constants.len() > 1 => {
@@ -173,7 +188,8 @@ impl Binder<'_> {
         if left.is_unknown() && right.is_unknown() {
             return Err(ambiguous_operator(op.symbol(), &[left, right]));
         }
-        let Some(base) = operand_type(&left, &right).filter(|&base| category(base) == Category::Number) else {
+        let Some(base) = operand_type(&left, &right).filter(|&base| category(base) == Category::Number)
+        else {
             return self.operator(op.symbol(), vec![left, right]);
         };
         if op == Arithmetic::Modulo && matches!(base, SqlType::Real | SqlType::Double) {
@@ -198,12 +214,19 @@ impl Binder<'_> {
         Ok(Typed::new(fold(call("||", vec![left, right])), SqlType::Text))
     }
 
-    pub fn like(&mut self, text: Typed, pattern: Typed, escape: Option<Typed>, ignore_case: bool) -> Result<Typed> {
+    pub fn like(
+        &mut self,
+        text: Typed,
+        pattern: Typed,
+        escape: Option<Typed>,
+        ignore_case: bool,
+    ) -> Result<Typed> {
         if [&text, &pattern].iter().any(|value| category(value.sql_type) != Category::Text) {
             return Err(no_operator(if ignore_case { "~~*" } else { "~~" }, &[text, pattern]));
         }
         let escape = escape.unwrap_or_else(|| Typed::text("\\"));
-        let mut operands = [self.convert(text, SqlType::Text)?, self.function("like_escape", vec![pattern, escape])?.expr];
+        let mut operands =
+            [self.convert(text, SqlType::Text)?, self.function("like_escape", vec![pattern, escape])?.expr];
         if ignore_case {
             operands = operands.map(|operand| fold(call("lower", vec![operand])));
         }

@@ -23,10 +23,12 @@ pub fn parse(text: &str) -> Result<Vec<Statement>> {
 /// Like `parse`, for a caller that reads some statements itself.
 pub fn parse_each<T>(text: &str, statement: impl Fn(&mut Parser<'_>) -> Result<T>) -> Result<Vec<T>> {
     let dialect = KindredDialect::for_text(text);
-    let tokens = Tokenizer::new(&dialect, text).tokenize_with_location().map_err(|error| parse_error(error.into()))?;
+    let tokens =
+        Tokenizer::new(&dialect, text).tokenize_with_location().map_err(|error| parse_error(error.into()))?;
     check_spelling(&tokens)?;
     check_chains(&tokens)?;
-    let mut parser = Parser::new(&dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
+    let mut parser =
+        Parser::new(&dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
     let mut statements = Vec::new();
     loop {
         while parser.consume_token(&Token::SemiColon) {}
@@ -77,7 +79,8 @@ pub fn parse_error(error: ParserError) -> SqlError {
     match error {
         ParserError::RecursionLimitExceeded => too_complex(),
         ParserError::TokenizerError(detail) | ParserError::ParserError(detail) => {
-            let found = detail.split_once("found: ").map(|(_, rest)| rest.split(" at Line: ").next().unwrap_or(rest));
+            let found =
+                detail.split_once("found: ").map(|(_, rest)| rest.split(" at Line: ").next().unwrap_or(rest));
             match found {
                 Some("EOF") => syntax_error("syntax error at end of input"),
                 Some(token) => syntax_error_near(token),

@@ -59,7 +59,8 @@ pub(super) fn evaluate(expr: &Expr) -> Result<ScalarValue> {
         return Ok(value.clone());
     }
     let schema = DFSchema::empty();
-    let physical = create_physical_expr(expr, &schema, &ExecutionProps::new(), &PhysicalPlanningContext::default());
+    let physical =
+        create_physical_expr(expr, &schema, &ExecutionProps::new(), &PhysicalPlanningContext::default());
     let options = RecordBatchOptions::new().with_row_count(Some(1));
     let row = RecordBatch::try_new_with_options(Arc::clone(schema.inner()), Vec::new(), &options)?;
     match built(built(physical)?.evaluate(&row))? {
@@ -94,7 +95,8 @@ pub(super) fn one_row() -> LogicalPlan {
 }
 
 pub(super) fn scan(qualifier: String, provider: Arc<dyn TableProvider>) -> Result<LogicalPlan> {
-    let builder = LogicalPlanBuilder::scan(TableReference::bare(qualifier), provider_as_source(provider), None);
+    let builder =
+        LogicalPlanBuilder::scan(TableReference::bare(qualifier), provider_as_source(provider), None);
     built(builder.and_then(LogicalPlanBuilder::build))
 }
 
@@ -128,7 +130,11 @@ pub(super) fn window(input: LogicalPlan, calls: Vec<Expr>) -> Result<LogicalPlan
 
 pub(super) fn sort(input: LogicalPlan, mut keys: Vec<SortExpr>) -> LogicalPlan {
     keys.retain(|key| key.expr.as_literal().is_none());
-    if keys.is_empty() { input } else { LogicalPlan::Sort(Sort { expr: keys, input: Arc::new(input), fetch: None }) }
+    if keys.is_empty() {
+        input
+    } else {
+        LogicalPlan::Sort(Sort { expr: keys, input: Arc::new(input), fetch: None })
+    }
 }
 
 pub(super) fn limit(input: LogicalPlan, skip: Option<i64>, fetch: Option<i64>) -> LogicalPlan {
@@ -147,11 +153,18 @@ pub(super) fn union(mut inputs: Vec<LogicalPlan>) -> Result<LogicalPlan> {
 }
 
 /// Joins on `conditions`, with the equalities between the two sides as keys.
-pub(super) fn join(left: LogicalPlan, right: LogicalPlan, kind: JoinType, conditions: Vec<Expr>) -> Result<LogicalPlan> {
+pub(super) fn join(
+    left: LogicalPlan,
+    right: LogicalPlan,
+    kind: JoinType,
+    conditions: Vec<Expr>,
+) -> Result<LogicalPlan> {
     let (mut keys, mut rest) = (Vec::new(), Vec::new());
     for condition in conditions.into_iter().flat_map(split_conjunction_owned) {
         let pair = match &condition {
-            Expr::BinaryExpr(BinaryExpr { left: first, op: Operator::Eq, right: second }) if !condition.is_volatile() => {
+            Expr::BinaryExpr(BinaryExpr { left: first, op: Operator::Eq, right: second })
+                if !condition.is_volatile() =>
+            {
                 built(find_valid_equijoin_key_pair(first, second, left.schema(), right.schema()))?
             }
             _ => None,
@@ -163,11 +176,15 @@ pub(super) fn join(left: LogicalPlan, right: LogicalPlan, kind: JoinType, condit
         }
     }
     let (left, right, nulls) = (Arc::new(left), Arc::new(right), NullEquality::NullEqualsNothing);
-    built(Join::try_new(left, right, keys, all_of(rest), kind, JoinConstraint::On, nulls, false)).map(LogicalPlan::Join)
+    built(Join::try_new(left, right, keys, all_of(rest), kind, JoinConstraint::On, nulls, false))
+        .map(LogicalPlan::Join)
 }
 
 /// Whether running the plan twice in one statement is sure to give the same rows.
 pub(super) fn is_repeatable(plan: &LogicalPlan) -> bool {
-    let picks_any_rows = matches!(plan, LogicalPlan::Limit(limit) if !matches!(*limit.input, LogicalPlan::Sort(_)));
-    !picks_any_rows && !plan.expressions().iter().any(Expr::is_volatile) && plan.inputs().into_iter().all(is_repeatable)
+    let picks_any_rows =
+        matches!(plan, LogicalPlan::Limit(limit) if !matches!(*limit.input, LogicalPlan::Sort(_)));
+    !picks_any_rows
+        && !plan.expressions().iter().any(Expr::is_volatile)
+        && plan.inputs().into_iter().all(is_repeatable)
 }

@@ -24,7 +24,11 @@ impl<'a> Binder<'a> {
         if !query.locks.is_empty() {
             return Err(SqlError::unsupported("locking rows with FOR UPDATE or FOR SHARE"));
         }
-        if query.for_clause.is_some() || query.settings.is_some() || query.format_clause.is_some() || !query.pipe_operators.is_empty() {
+        if query.for_clause.is_some()
+            || query.settings.is_some()
+            || query.format_clause.is_some()
+            || !query.pipe_operators.is_empty()
+        {
             return Err(syntax_error("syntax error at the end of the query"));
         }
         self.nested(|binder| {
@@ -54,7 +58,8 @@ impl<'a> Binder<'a> {
         }
         let Rows { plan, columns } = self.settle_rows(rows)?;
         let names = Names { relations: Vec::new(), columns: columns.clone(), schema: plan.schema().clone() };
-        let (keys, _) = self.in_level(names, Clause::Other("ORDER BY"), |binder| binder.order_keys(order_by, &columns))?;
+        let (keys, _) =
+            self.in_level(names, Clause::Other("ORDER BY"), |binder| binder.order_keys(order_by, &columns))?;
         if keys.iter().any(|key| columns.iter().all(|column| column.value.expr != key.value.expr)) {
             return Err(SqlError::unsupported("ordering this query by anything but its output columns"));
         }
@@ -75,7 +80,9 @@ impl<'a> Binder<'a> {
     fn limits(&mut self, query: &'a ast::Query) -> Result<(Option<i64>, Option<i64>)> {
         let (limit, offset) = match &query.limit_clause {
             None => (None, None),
-            Some(ast::LimitClause::LimitOffset { limit, offset, limit_by }) if limit_by.is_empty() => (limit.as_ref(), offset.as_ref()),
+            Some(ast::LimitClause::LimitOffset { limit, offset, limit_by }) if limit_by.is_empty() => {
+                (limit.as_ref(), offset.as_ref())
+            }
             Some(_) => return Err(syntax_error("LIMIT #,# syntax is not supported")),
         };
         let skip = match offset {
@@ -121,19 +128,24 @@ impl<'a> Binder<'a> {
 
     /// The rows of the innermost `WITH` query of this name, if there is one.
     pub fn common_table(&mut self, name: &str) -> Result<Option<Rows>> {
-        let Some(position) = self.common_tables.iter().rposition(|table| table.name == name) else { return Ok(None) };
+        let Some(position) = self.common_tables.iter().rposition(|table| table.name == name) else {
+            return Ok(None);
+        };
         let table = &mut self.common_tables[position];
         if let Some(rows) = table.unused.take() {
             return Ok(Some(rows));
         }
         let (definition, depth) = (table.definition, table.depth);
-        let (mut later_tables, mut inner_levels) = (self.common_tables.split_off(position), self.levels.split_off(depth));
+        let (mut later_tables, mut inner_levels) =
+            (self.common_tables.split_off(position), self.levels.split_off(depth));
         let rows = self.common_table_rows(definition)?;
         self.common_tables.append(&mut later_tables);
         self.levels.append(&mut inner_levels);
         self.count_plan_copy(&rows.plan)?;
         if !plans::is_repeatable(&rows.plan) {
-            let feature = format!("reading WITH query \"{name}\" twice, when it is volatile or has LIMIT without ORDER BY,");
+            let feature = format!(
+                "reading WITH query \"{name}\" twice, when it is volatile or has LIMIT without ORDER BY,"
+            );
             return Err(SqlError::unsupported(feature).hint("Save its rows with CREATE TABLE AS."));
         }
         Ok(Some(rows))

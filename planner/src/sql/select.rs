@@ -40,16 +40,24 @@ impl<'a> Binder<'a> {
         Ok(self.in_level(names, Clause::Output, |binder| binder.select_from(plan, select, order_by))?.0)
     }
 
-    fn select_from(&mut self, mut plan: LogicalPlan, select: &'a ast::Select, order_by: &'a [ast::OrderByExpr]) -> Result<Rows> {
+    fn select_from(
+        &mut self,
+        mut plan: LogicalPlan,
+        select: &'a ast::Select,
+        order_by: &'a [ast::OrderByExpr],
+    ) -> Result<Rows> {
         self.define_windows(&select.named_window)?;
         let mut series = None;
         let mut columns = self.outputs(&select.projection, &mut series)?;
         if let Some(condition) = &select.selection {
-            let condition = self.in_clause(Clause::Other("WHERE"), |binder| binder.condition(condition, "WHERE"))?;
+            let condition =
+                self.in_clause(Clause::Other("WHERE"), |binder| binder.condition(condition, "WHERE"))?;
             plan = self.filter(plan, condition)?;
         }
         let having = select.having.as_ref();
-        let mut having = self.in_clause(Clause::Having, |binder| having.map(|having| binder.condition(having, "HAVING")).transpose())?;
+        let mut having = self.in_clause(Clause::Having, |binder| {
+            having.map(|having| binder.condition(having, "HAVING")).transpose()
+        })?;
         let mut order = self.order_keys(order_by, &columns)?;
         let group_by = self.group_by(&select.group_by, &columns)?;
         let mut distinct_on = match &select.distinct {
@@ -57,8 +65,12 @@ impl<'a> Binder<'a> {
             _ => Vec::new(),
         };
         let is_distinct = select.distinct == Some(ast::Distinct::Distinct);
-        if is_distinct && order.iter().any(|key| columns.iter().all(|column| column.value.expr != key.value.expr)) {
-            return Err(invalid_reference("for SELECT DISTINCT, ORDER BY expressions must appear in select list"));
+        if is_distinct
+            && order.iter().any(|key| columns.iter().all(|column| column.value.expr != key.value.expr))
+        {
+            return Err(invalid_reference(
+                "for SELECT DISTINCT, ORDER BY expressions must appear in select list",
+            ));
         }
 
         let mut values: Vec<_> = columns.iter_mut().map(|column| &mut column.value).collect();
@@ -87,7 +99,8 @@ impl<'a> Binder<'a> {
             plan = self.group(plan, keys, Vec::new())?;
         } else if !distinct_on.is_empty() {
             let (number, order) = (self.fresh("row_number"), self.sort_exprs(&order));
-            let partition_by = distinct_on.into_iter().map(|value| sort_key(value.expr, value.sql_type)).collect();
+            let partition_by =
+                distinct_on.into_iter().map(|value| sort_key(value.expr, value.sql_type)).collect();
             plan = number_rows(plan, partition_by, order, &number)?;
             plan = plans::filter(plan, vec![Expr::Column(number).eq(lit(1_u64))])?;
         }
@@ -96,7 +109,12 @@ impl<'a> Binder<'a> {
 
     /// Makes each value a column of the plan, but for constants whose type is still unknown.
     /// Values after the first `outputs` share the column of an equal one.
-    pub fn compute(&mut self, plan: LogicalPlan, values: &mut [&mut Typed], outputs: usize) -> Result<LogicalPlan> {
+    pub fn compute(
+        &mut self,
+        plan: LogicalPlan,
+        values: &mut [&mut Typed],
+        outputs: usize,
+    ) -> Result<LogicalPlan> {
         if values.iter().all(|value| value.is_unknown() || value.expr.try_as_col().is_some()) {
             return Ok(plan);
         }
@@ -107,8 +125,10 @@ impl<'a> Binder<'a> {
                 exprs.extend(kept.insert(column.clone()).then(|| value.expr.clone()));
                 continue;
             }
-            let shared = if position < outputs { None } else { computed.iter().find(|(expr, _)| *expr == value.expr) };
-            let column = shared.map_or_else(|| self.fresh("value"), |(_, column)| datafusion::common::Column::clone(column));
+            let shared =
+                if position < outputs { None } else { computed.iter().find(|(expr, _)| *expr == value.expr) };
+            let column = shared
+                .map_or_else(|| self.fresh("value"), |(_, column)| datafusion::common::Column::clone(column));
             let is_new = shared.is_none();
             let expr = std::mem::replace(&mut value.expr, Expr::Column(column.clone()));
             if is_new {
@@ -129,7 +149,11 @@ impl<'a> Binder<'a> {
         Ok(Rows { plan: self.compute(plan, &mut values, outputs)?, columns })
     }
 
-    fn outputs(&mut self, items: &'a [ast::SelectItem], series: &mut Option<LogicalPlan>) -> Result<Vec<Named>> {
+    fn outputs(
+        &mut self,
+        items: &'a [ast::SelectItem],
+        series: &mut Option<LogicalPlan>,
+    ) -> Result<Vec<Named>> {
         let mut columns = Vec::new();
         for item in items {
             let (expr, name) = match item {
@@ -138,7 +162,9 @@ impl<'a> Binder<'a> {
                     return Err(syntax_error_near(alias));
                 }
                 // The parser takes this postfix operator for an alias.
-                ast::SelectItem::ExprWithAlias { alias, .. } if alias.quote_style.is_none() && identifier(alias) == "isnull" => {
+                ast::SelectItem::ExprWithAlias { alias, .. }
+                    if alias.quote_style.is_none() && identifier(alias) == "isnull" =>
+                {
                     return Err(SqlError::unsupported("ISNULL").hint("Write IS NULL, or quote the alias."));
                 }
                 ast::SelectItem::ExprWithAlias { expr, alias } => (expr, Some(identifier(alias))),
@@ -149,13 +175,22 @@ impl<'a> Binder<'a> {
                     columns.extend(self.level().names.columns.iter().cloned());
                     continue;
                 }
-                ast::SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::ObjectName(name), _) => {
+                ast::SelectItem::QualifiedWildcard(
+                    ast::SelectItemQualifiedWildcardKind::ObjectName(name),
+                    _,
+                ) => {
                     let (_, alias) = qualified_name(name)?;
-                    let relation = self.level().names.relation(&alias).ok_or_else(|| missing_relation(&alias))?;
+                    let relation =
+                        self.level().names.relation(&alias).ok_or_else(|| missing_relation(&alias))?;
                     columns.extend(relation.columns.iter().cloned());
                     continue;
                 }
-                _ => return Err(SqlError::unsupported(format_args!("the select item {:.60}", item.to_string()))),
+                _ => {
+                    return Err(SqlError::unsupported(format_args!(
+                        "the select item {:.60}",
+                        item.to_string()
+                    )));
+                }
             };
             let value = match super::series::series_call(expr).filter(|_| series.is_none()) {
                 Some(call) => {
@@ -171,19 +206,29 @@ impl<'a> Binder<'a> {
     }
 
     /// The output column that a bare name or a position refers to.
-    pub fn output_reference(&mut self, expr: &ast::Expr, columns: &[Named], clause: &str) -> Result<Option<Typed>> {
+    pub fn output_reference(
+        &mut self,
+        expr: &ast::Expr,
+        columns: &[Named],
+        clause: &str,
+    ) -> Result<Option<Typed>> {
         let position = match without_brackets(expr) {
             ast::Expr::Identifier(name) => {
                 let name = identifier(name);
-                let mut found = columns.iter().filter(|column| column.name == name).map(|column| &column.value);
+                let mut found =
+                    columns.iter().filter(|column| column.name == name).map(|column| &column.value);
                 let first = found.next();
                 if found.any(|other| Some(other) != first) {
                     return Err(ambiguous(format!("{clause} \"{name}\"")));
                 }
                 return Ok(first.cloned());
             }
-            ast::Expr::Value(value) if !matches!(value.value, ast::Value::Placeholder(_)) => self.literal(&value.value)?,
-            ast::Expr::UnaryOp { op: ast::UnaryOperator::Minus, expr } if matches!(**expr, ast::Expr::Value(_)) => {
+            ast::Expr::Value(value) if !matches!(value.value, ast::Value::Placeholder(_)) => {
+                self.literal(&value.value)?
+            }
+            ast::Expr::UnaryOp { op: ast::UnaryOperator::Minus, expr }
+                if matches!(**expr, ast::Expr::Value(_)) =>
+            {
                 return Err(invalid_reference(format!("{clause} position -{expr} is not in select list")));
             }
             _ => return Ok(None),
@@ -192,11 +237,18 @@ impl<'a> Binder<'a> {
             return Err(syntax_error(format!("non-integer constant in {clause}")));
         };
         let column = columns.get((position as usize).wrapping_sub(1));
-        let column = column.ok_or_else(|| invalid_reference(format!("{clause} position {position} is not in select list")))?;
+        let column = column.ok_or_else(|| {
+            invalid_reference(format!("{clause} position {position} is not in select list"))
+        })?;
         Ok(Some(column.value.clone()))
     }
 
-    fn output_or_expression(&mut self, expr: &'a ast::Expr, columns: &[Named], clause: &str) -> Result<Typed> {
+    fn output_or_expression(
+        &mut self,
+        expr: &'a ast::Expr,
+        columns: &[Named],
+        clause: &str,
+    ) -> Result<Typed> {
         let value = match self.output_reference(expr, columns, clause)? {
             Some(value) => self.copy(&value)?,
             None => self.expression(expr)?,
@@ -208,7 +260,9 @@ impl<'a> Binder<'a> {
     }
 
     pub fn order_keys(&mut self, keys: &'a [ast::OrderByExpr], columns: &[Named]) -> Result<Vec<OrderKey>> {
-        let bind = |key: &'a ast::OrderByExpr| Ok(OrderKey::new(self.output_or_expression(&key.expr, columns, "ORDER BY")?, &key.options));
+        let bind = |key: &'a ast::OrderByExpr| {
+            Ok(OrderKey::new(self.output_or_expression(&key.expr, columns, "ORDER BY")?, &key.options))
+        };
         keys.iter().map(bind).collect()
     }
 
@@ -239,34 +293,62 @@ impl<'a> Binder<'a> {
         for expr in items {
             // Here an input column wins over an output of the same name.
             let is_input = match without_brackets(expr) {
-                ast::Expr::Identifier(name) => find(&self.level().names.columns, &identifier(name))?.is_some(),
+                ast::Expr::Identifier(name) => {
+                    find(&self.level().names.columns, &identifier(name))?.is_some()
+                }
                 _ => false,
             };
             let outputs = if is_input { &[] } else { columns };
-            let key = self.in_clause(Clause::Other("GROUP BY"), |binder| binder.output_or_expression(expr, outputs, "GROUP BY"))?;
+            let key = self.in_clause(Clause::Other("GROUP BY"), |binder| {
+                binder.output_or_expression(expr, outputs, "GROUP BY")
+            })?;
             let (level, read) = (self.level(), key.expr.column_refs());
             if level.aggregates.iter().any(|(_, column)| read.contains(column)) {
-                return Err(SqlError::new(SqlState::GROUPING_ERROR, "aggregate functions are not allowed in GROUP BY"));
+                return Err(SqlError::new(
+                    SqlState::GROUPING_ERROR,
+                    "aggregate functions are not allowed in GROUP BY",
+                ));
             }
             if level.windows.iter().any(|(_, column)| read.contains(column)) {
-                return Err(SqlError::new(SqlState::WINDOWING_ERROR, "window functions are not allowed in GROUP BY"));
+                return Err(SqlError::new(
+                    SqlState::WINDOWING_ERROR,
+                    "window functions are not allowed in GROUP BY",
+                ));
             }
             keys.push(key);
         }
         Ok((!exprs.is_empty()).then_some(keys))
     }
 
-    fn distinct_on(&mut self, exprs: &'a [ast::Expr], columns: &[Named], order: &[OrderKey]) -> Result<Vec<Typed>> {
-        let values = exprs.iter().map(|expr| self.output_or_expression(expr, columns, "DISTINCT ON")).collect::<Result<Vec<_>>>()?;
-        let leading = order.iter().take_while(|key| values.iter().any(|value| value.expr == key.value.expr)).count();
-        if leading < order.len() && values.iter().any(|value| order[..leading].iter().all(|key| key.value.expr != value.expr)) {
-            return Err(invalid_reference("SELECT DISTINCT ON expressions must match initial ORDER BY expressions"));
+    fn distinct_on(
+        &mut self,
+        exprs: &'a [ast::Expr],
+        columns: &[Named],
+        order: &[OrderKey],
+    ) -> Result<Vec<Typed>> {
+        let values = exprs
+            .iter()
+            .map(|expr| self.output_or_expression(expr, columns, "DISTINCT ON"))
+            .collect::<Result<Vec<_>>>()?;
+        let leading =
+            order.iter().take_while(|key| values.iter().any(|value| value.expr == key.value.expr)).count();
+        if leading < order.len()
+            && values.iter().any(|value| order[..leading].iter().all(|key| key.value.expr != value.expr))
+        {
+            return Err(invalid_reference(
+                "SELECT DISTINCT ON expressions must match initial ORDER BY expressions",
+            ));
         }
         Ok(values)
     }
 
     /// A count for `LIMIT` or `OFFSET`.
-    pub fn row_count(&mut self, expr: &'a ast::Expr, clause: &'static str, negative: SqlState) -> Result<Option<i64>> {
+    pub fn row_count(
+        &mut self,
+        expr: &'a ast::Expr,
+        clause: &'static str,
+        negative: SqlState,
+    ) -> Result<Option<i64>> {
         let bind = |binder: &mut Self| {
             let count = binder.expression(expr)?;
             binder.constant_count(count, SqlType::BigInt, clause)

@@ -43,7 +43,9 @@ impl<'a> Binder<'a> {
                 self.group(plans::union(inputs)?, keys, Vec::new())?
             }
             SetOperator::Minus => return Err(syntax_error_near("MINUS")),
-            _ => self.compare_sides(inputs, values().collect(), keeps_copies, *op == SetOperator::Intersect)?,
+            _ => {
+                self.compare_sides(inputs, values().collect(), keeps_copies, *op == SetOperator::Intersect)?
+            }
         };
         Ok(Rows { plan, columns })
     }
@@ -58,7 +60,8 @@ impl<'a> Binder<'a> {
         for position in 0..width {
             let name = sides[0].columns[position].name.clone();
             let column = self.fresh(&name);
-            let (exprs, unified) = self.unify(construct, sides.iter().map(|side| side.columns[position].value.clone()).collect())?;
+            let (exprs, unified) = self
+                .unify(construct, sides.iter().map(|side| side.columns[position].value.clone()).collect())?;
             outputs.iter_mut().zip(exprs).for_each(|(output, expr)| output.push(plans::named(expr, &column)));
             columns.push(Named { name, value: Typed { expr: Expr::Column(column), ..unified } });
         }
@@ -66,8 +69,15 @@ impl<'a> Binder<'a> {
         Ok((inputs.collect::<Result<_>>()?, columns))
     }
 
-    fn compare_sides(&mut self, inputs: Vec<LogicalPlan>, mut values: Vec<Typed>, keeps_copies: bool, in_both: bool) -> Result<LogicalPlan> {
-        let [copy, side, first_side, last_side]: [Column; 4] = ["copy", "side", "first_side", "last_side"].map(|hint| self.fresh(hint));
+    fn compare_sides(
+        &mut self,
+        inputs: Vec<LogicalPlan>,
+        mut values: Vec<Typed>,
+        keeps_copies: bool,
+        in_both: bool,
+    ) -> Result<LogicalPlan> {
+        let [copy, side, first_side, last_side]: [Column; 4] =
+            ["copy", "side", "first_side", "last_side"].map(|hint| self.fresh(hint));
         let mut tagged = Vec::new();
         for (number, mut plan) in (0_i32..).zip(inputs) {
             if keeps_copies {
@@ -81,7 +91,14 @@ impl<'a> Binder<'a> {
         values.extend(keeps_copies.then(|| Typed::new(copy.into(), SqlType::BigInt)));
         let extreme = |name, column| plans::named(plain_aggregate(name, side.clone().into(), None), column);
         let keys = self.keys(values);
-        let grouped = self.group(plans::union(tagged)?, keys, vec![extreme("min", &first_side), extreme("max", &last_side)])?;
-        plans::filter(grouped, vec![Expr::from(first_side).eq(lit(0)), Expr::from(last_side).eq(lit(i32::from(in_both)))])
+        let grouped = self.group(
+            plans::union(tagged)?,
+            keys,
+            vec![extreme("min", &first_side), extreme("max", &last_side)],
+        )?;
+        plans::filter(
+            grouped,
+            vec![Expr::from(first_side).eq(lit(0)), Expr::from(last_side).eq(lit(i32::from(in_both)))],
+        )
     }
 }

@@ -42,7 +42,8 @@ fn inline_projection(plan: LogicalPlan, values: &mut [Typed]) -> Result<LogicalP
         return Ok(plan);
     }
     for value in values {
-        let position = value.expr.try_as_col().and_then(|column| projection.schema.maybe_index_of_column(column));
+        let position =
+            value.expr.try_as_col().and_then(|column| projection.schema.maybe_index_of_column(column));
         if let Some(position) = position {
             value.expr = projection.expr[position].clone().unalias();
         }
@@ -72,7 +73,10 @@ impl<'a> Binder<'a> {
             return Ok(Typed { expr: self.as_local(value.expr)?, ..value });
         }
         let (any, count) = (self.fresh("subquery"), self.fresh("count"));
-        let calls = vec![plans::named(plain_aggregate("any_value", value.expr, None), &any), plans::named(count_rows(None), &count)];
+        let calls = vec![
+            plans::named(plain_aggregate("any_value", value.expr, None), &any),
+            plans::named(count_rows(None), &count),
+        ];
         let plan = plans::aggregate(plan, Vec::new(), calls)?;
         self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
         Ok(Typed { expr: call("only_row", vec![any.into(), count.into()]), ..value })
@@ -86,7 +90,9 @@ impl<'a> Binder<'a> {
             plan = match &plan {
                 LogicalPlan::Projection(projection) => LogicalPlan::clone(&projection.input),
                 LogicalPlan::Sort(sort) => LogicalPlan::clone(&sort.input),
-                LogicalPlan::Limit(limit) if limit.skip.is_none() && limit.fetch.as_deref() != Some(&lit(0_i64)) => {
+                LogicalPlan::Limit(limit)
+                    if limit.skip.is_none() && limit.fetch.as_deref() != Some(&lit(0_i64)) =>
+                {
                     LogicalPlan::clone(&limit.input)
                 }
                 _ => return Ok(Typed::new(self.exists(plan, Vec::new())?, SqlType::Boolean)),
@@ -94,7 +100,12 @@ impl<'a> Binder<'a> {
         }
     }
 
-    pub fn any_subquery(&mut self, left: &'a ast::Expr, op: Operator, query: &'a ast::Query) -> Result<Typed> {
+    pub fn any_subquery(
+        &mut self,
+        left: &'a ast::Expr,
+        op: Operator,
+        query: &'a ast::Query,
+    ) -> Result<Typed> {
         let left = match left {
             ast::Expr::Tuple(row) if op == Operator::Eq => self.expressions(row)?,
             _ => vec![self.expression(left)?],
@@ -131,7 +142,8 @@ impl<'a> Binder<'a> {
         let (mut inner, mut outer, mut joining) = (Vec::new(), Vec::new(), Vec::new());
         for condition in conditions {
             let condition = self.as_local(condition)?;
-            let sides: Vec<_> = condition.column_refs().into_iter().map(|column| plan.schema().has_column(column)).collect();
+            let sides: Vec<_> =
+                condition.column_refs().into_iter().map(|column| plan.schema().has_column(column)).collect();
             match (sides.contains(&true), sides.contains(&false)) {
                 (_, false) => inner.push(condition),
                 (false, true) => outer.push(condition.is_true()),
@@ -148,13 +160,23 @@ impl<'a> Binder<'a> {
         }
         // DataFusion calls every mark "mark", and qualifies it as the columns of the join's right side are.
         let qualifier = Some(TableReference::bare(self.fresh("subquery").name));
-        let mut read: Vec<Column> = joining.iter().flat_map(Expr::column_refs).filter(|column| plan.schema().has_column(column)).cloned().collect();
+        let mut read: Vec<Column> = joining
+            .iter()
+            .flat_map(Expr::column_refs)
+            .filter(|column| plan.schema().has_column(column))
+            .cloned()
+            .collect();
         read.sort();
         read.dedup();
-        let renamed: Vec<_> = read.iter().map(|column| Column::new(qualifier.clone(), self.fresh(&column.name).name)).collect();
+        let renamed: Vec<_> =
+            read.iter().map(|column| Column::new(qualifier.clone(), self.fresh(&column.name).name)).collect();
         let rename = |node: &Expr| Some(renamed[read.binary_search(node.try_as_col()?).ok()?].clone().into());
-        let conditions = joining.into_iter().map(|condition| plans::replace(condition, rename)).collect::<Result<_>>()?;
-        let plan = plans::project(plan, read.iter().zip(&renamed).map(|(old, new)| plans::named(old.clone().into(), new)).collect())?;
+        let conditions =
+            joining.into_iter().map(|condition| plans::replace(condition, rename)).collect::<Result<_>>()?;
+        let plan = plans::project(
+            plan,
+            read.iter().zip(&renamed).map(|(old, new)| plans::named(old.clone().into(), new)).collect(),
+        )?;
         let mark = Column::new(qualifier, "mark");
         self.level().subqueries.push(Subquery { plan, conditions, mark: Some(mark.clone()) });
         outer.push(mark.into());
@@ -171,12 +193,21 @@ impl<'a> Binder<'a> {
     }
 
     /// Joins in the waiting subqueries whose columns `exprs` read.
-    pub fn attach_subqueries<'e>(&mut self, mut plan: LogicalPlan, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<LogicalPlan> {
+    pub fn attach_subqueries<'e>(
+        &mut self,
+        mut plan: LogicalPlan,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+    ) -> Result<LogicalPlan> {
         if self.level().subqueries.is_empty() {
             return Ok(plan);
         }
         let read: Vec<_> = exprs.into_iter().flat_map(Expr::column_refs).collect();
-        while let Some(next) = self.level().subqueries.iter().position(|subquery| read.iter().any(|column| subquery.supplies(column))) {
+        while let Some(next) = self
+            .level()
+            .subqueries
+            .iter()
+            .position(|subquery| read.iter().any(|column| subquery.supplies(column)))
+        {
             let subquery = self.level().subqueries.remove(next);
             plan = self.attach(plan, subquery, JoinType::LeftMark)?;
         }
@@ -198,7 +229,9 @@ impl<'a> Binder<'a> {
     pub fn filter(&mut self, plan: LogicalPlan, condition: Expr) -> Result<LogicalPlan> {
         let mut conditions = Vec::new();
         when_true(condition, &mut conditions);
-        let is_ready = |condition: &Expr| condition.column_refs().into_iter().all(|column| plan.schema().has_column(column));
+        let is_ready = |condition: &Expr| {
+            condition.column_refs().into_iter().all(|column| plan.schema().has_column(column))
+        };
         let (ready, mut waiting): (Vec<_>, Vec<_>) = conditions.into_iter().partition(is_ready);
         let mut plan = plans::filter(plan, ready)?;
         let mut rest = Vec::new();
@@ -208,10 +241,13 @@ impl<'a> Binder<'a> {
                 Expr::Not(inner) => (inner.try_as_col(), JoinType::LeftAnti),
                 _ => (condition.try_as_col(), JoinType::LeftSemi),
             };
-            let is_shared = |mark: &Column| waiting.iter().chain(&rest).any(|other: &Expr| other.column_refs().contains(mark));
+            let is_shared = |mark: &Column| {
+                waiting.iter().chain(&rest).any(|other: &Expr| other.column_refs().contains(mark))
+            };
             let tested = tested.filter(|mark| !is_shared(mark));
             let subqueries = &mut self.level().subqueries;
-            match subqueries.iter().position(|subquery| tested.is_some() && subquery.mark.as_ref() == tested) {
+            match subqueries.iter().position(|subquery| tested.is_some() && subquery.mark.as_ref() == tested)
+            {
                 Some(position) => {
                     let subquery = subqueries.remove(position);
                     plan = self.attach(plan, subquery, kind)?;
@@ -226,15 +262,15 @@ impl<'a> Binder<'a> {
 
 /// Splits a filter's condition at `AND`, dropping alternatives that can be NULL but never true.
 fn when_true(condition: Expr, conditions: &mut Vec<Expr>) {
-    let is_never_true = |expr: &Expr| {
-        matches!(expr, Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, .. }) if **left == plans::null(SqlType::Boolean))
-    };
+    let is_never_true = |expr: &Expr| matches!(expr, Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, .. }) if **left == plans::null(SqlType::Boolean));
     match condition {
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => {
             when_true(*left, conditions);
             when_true(*right, conditions);
         }
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) if is_never_true(&right) => when_true(*left, conditions),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) if is_never_true(&right) => {
+            when_true(*left, conditions)
+        }
         _ => conditions.push(condition),
     }
 }

@@ -19,7 +19,9 @@ pub fn sql_type(data_type: &DataType) -> Result<SqlType> {
         DataType::SmallInt(None) | DataType::Int2(None) => SqlType::SmallInt,
         DataType::Int(None) | DataType::Integer(None) | DataType::Int4(None) => SqlType::Integer,
         DataType::BigInt(None) | DataType::Int8(None) => SqlType::BigInt,
-        DataType::Real | DataType::Float4 | DataType::Float(ExactNumberInfo::Precision(1..=24)) => SqlType::Real,
+        DataType::Real | DataType::Float4 | DataType::Float(ExactNumberInfo::Precision(1..=24)) => {
+            SqlType::Real
+        }
         DataType::DoublePrecision
         | DataType::Float8
         | DataType::Float(ExactNumberInfo::None | ExactNumberInfo::Precision(25..=53)) => SqlType::Double,
@@ -33,16 +35,21 @@ pub fn sql_type(data_type: &DataType) -> Result<SqlType> {
         DataType::Varchar(length) | DataType::CharacterVarying(length) | DataType::CharVarying(length) => {
             match *length {
                 None => SqlType::Varchar(None),
-                Some(CharacterLength::IntegerLength { length: length @ 1..=VARCHAR_LENGTH_MAX, unit: None }) => {
-                    SqlType::Varchar(Some(length as u32))
-                }
+                Some(CharacterLength::IntegerLength {
+                    length: length @ 1..=VARCHAR_LENGTH_MAX,
+                    unit: None,
+                }) => SqlType::Varchar(Some(length as u32)),
                 Some(_) => {
-                    return Err(invalid(format!("length for type varchar must be from 1 to {VARCHAR_LENGTH_MAX}")));
+                    return Err(invalid(format!(
+                        "length for type varchar must be from 1 to {VARCHAR_LENGTH_MAX}"
+                    )));
                 }
             }
         }
         DataType::Date => SqlType::Date,
-        DataType::Timestamp(None | Some(6), TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => SqlType::Timestamp,
+        DataType::Timestamp(None | Some(6), TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
+            SqlType::Timestamp
+        }
         DataType::Timestamp(None | Some(6), _) => SqlType::TimestampTz,
         DataType::Interval { fields: None, precision: None | Some(6) } => SqlType::Interval,
         DataType::Uuid => SqlType::Uuid,
@@ -75,7 +82,9 @@ fn is_unbuilt(name: &str) -> bool {
 
 fn numeric(precision: u64, scale: i64) -> Result<SqlType> {
     if !(1..=NUMERIC_PRECISION_MAX).contains(&precision) {
-        return Err(invalid(format!("NUMERIC precision {precision} must be between 1 and {NUMERIC_PRECISION_MAX}")));
+        return Err(invalid(format!(
+            "NUMERIC precision {precision} must be between 1 and {NUMERIC_PRECISION_MAX}"
+        )));
     }
     if scale.unsigned_abs() > NUMERIC_PRECISION_MAX {
         return Err(invalid(format!("NUMERIC scale {scale} must be between -1000 and 1000")));

@@ -20,7 +20,11 @@ use super::{BoundQuery, plans};
 
 /// The list, if the query is nothing else.
 pub(super) fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
-    let is_plain = query.with.is_none() && query.order_by.is_none() && query.limit_clause.is_none() && query.fetch.is_none() && query.locks.is_empty();
+    let is_plain = query.with.is_none()
+        && query.order_by.is_none()
+        && query.limit_clause.is_none()
+        && query.fetch.is_none()
+        && query.locks.is_empty();
     match &*query.body {
         ast::SetExpr::Values(values) if is_plain => Some(values),
         _ => None,
@@ -56,7 +60,9 @@ impl Cells {
 
     fn get(&self, row: usize) -> Result<Expr> {
         match self {
-            Self::Computed(array) => Ok(Expr::Literal(plans::built(ScalarValue::try_from_array(array, row))?, None)),
+            Self::Computed(array) => {
+                Ok(Expr::Literal(plans::built(ScalarValue::try_from_array(array, row))?, None))
+            }
             Self::Open(exprs) => Ok(exprs[row].clone()),
         }
     }
@@ -67,14 +73,28 @@ impl<'a> Binder<'a> {
         Ok(self.list(values, None)?.0)
     }
 
-    pub fn values_statement(&mut self, values: &'a ast::Values, target: Option<&[Column]>) -> Result<BoundQuery> {
+    pub fn values_statement(
+        &mut self,
+        values: &'a ast::Values,
+        target: Option<&[Column]>,
+    ) -> Result<BoundQuery> {
         let (rows, batch) = self.list(values, target)?;
         let bound = self.finish(rows, target)?;
-        let is_final = |batch: &RecordBatch| batch.columns().iter().zip(&bound.columns).all(|(array, (_, sql_type))| *array.data_type() == sql_type.arrow());
+        let is_final = |batch: &RecordBatch| {
+            batch
+                .columns()
+                .iter()
+                .zip(&bound.columns)
+                .all(|(array, (_, sql_type))| *array.data_type() == sql_type.arrow())
+        };
         Ok(BoundQuery { rows: batch.filter(is_final), ..bound })
     }
 
-    fn list(&mut self, values: &'a ast::Values, target: Option<&[Column]>) -> Result<(Rows, Option<RecordBatch>)> {
+    fn list(
+        &mut self,
+        values: &'a ast::Values,
+        target: Option<&[Column]>,
+    ) -> Result<(Rows, Option<RecordBatch>)> {
         let width = width_of(values)?;
         check_width(width, target)?;
         let bind = |binder: &mut Self| {
@@ -98,8 +118,14 @@ impl<'a> Binder<'a> {
         Ok(self.in_level(Names::default(), Clause::Other("VALUES"), bind)?.0)
     }
 
-    fn list_plan(&mut self, cells: &[Cells], mut columns: Vec<Named>, row_count: usize) -> Result<(Rows, Option<RecordBatch>)> {
-        let names: Vec<_> = columns.iter().filter_map(|column| column.value.expr.try_as_col().cloned()).collect();
+    fn list_plan(
+        &mut self,
+        cells: &[Cells],
+        mut columns: Vec<Named>,
+        row_count: usize,
+    ) -> Result<(Rows, Option<RecordBatch>)> {
+        let names: Vec<_> =
+            columns.iter().filter_map(|column| column.value.expr.try_as_col().cloned()).collect();
         let computed = cells.iter().map(|cells| match cells {
             Cells::Computed(array) => Some(Arc::clone(array)),
             Cells::Open(_) => None,
@@ -107,22 +133,31 @@ impl<'a> Binder<'a> {
         let Some(arrays) = computed.collect::<Option<Vec<_>>>() else {
             let row_plan = |row| -> Result<LogicalPlan> {
                 self.count_relation()?;
-                let exprs = cells.iter().zip(&names).map(|(cells, name)| Ok(plans::named(cells.get(row)?, name)));
+                let exprs =
+                    cells.iter().zip(&names).map(|(cells, name)| Ok(plans::named(cells.get(row)?, name)));
                 let exprs = exprs.collect::<Result<Vec<_>>>()?;
                 plans::project(self.attach_subqueries(plans::one_row(), &exprs)?, exprs)
             };
             let plan = plans::union((0..row_count).map(row_plan).collect::<Result<_>>()?)?;
             return Ok((Rows { plan, columns }, None));
         };
-        let fields = columns.iter().zip(&names).map(|(column, name)| column.value.sql_type.field(&name.name, true));
+        let fields =
+            columns.iter().zip(&names).map(|(column, name)| column.value.sql_type.field(&name.name, true));
         let batch = RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), arrays)?;
         let table = plans::built(MemTable::try_new(batch.schema(), vec![vec![batch.clone()]]))?;
         let plan = plans::scan(self.fresh_qualifier("values"), Arc::new(table))?;
-        columns.iter_mut().zip(plans::columns_of(&plan)).for_each(|(column, scanned)| column.value.expr = scanned);
+        columns
+            .iter_mut()
+            .zip(plans::columns_of(&plan))
+            .for_each(|(column, scanned)| column.value.expr = scanned);
         Ok((Rows { plan, columns }, Some(batch)))
     }
 
-    fn assigned_cells(&mut self, syntax: impl ExactSizeIterator<Item = &'a ast::Expr> + Clone, column: &Column) -> Result<(Cells, Typed)> {
+    fn assigned_cells(
+        &mut self,
+        syntax: impl ExactSizeIterator<Item = &'a ast::Expr> + Clone,
+        column: &Column,
+    ) -> Result<(Cells, Typed)> {
         let assigned = Typed::new(plans::null(column.sql_type), column.sql_type);
         let mut builder = ColumnBuilder::new(column.sql_type, self.scope.zone.clone(), syntax.len());
         let mut is_plain = true;
@@ -134,7 +169,8 @@ impl<'a> Binder<'a> {
         }
         let assign = |cell| {
             // No column has a default but NULL.
-            let value = if is_keyword(cell, "default") { Typed::unknown(None) } else { self.expression(cell)? };
+            let value =
+                if is_keyword(cell, "default") { Typed::unknown(None) } else { self.expression(cell)? };
             self.assign(value, column)
         };
         Ok((Cells::new(syntax.map(assign).collect::<Result<_>>()?)?, assigned))
@@ -145,7 +181,9 @@ impl<'a> Binder<'a> {
 fn push_plain(builder: &mut ColumnBuilder, cell: &ast::Expr, to: SqlType) -> Result<bool> {
     let (value, is_negated) = match cell {
         ast::Expr::Value(value) => (&value.value, false),
-        ast::Expr::UnaryOp { op: UnaryOperator::Minus, expr } if let ast::Expr::Value(value) = &**expr => (&value.value, true),
+        ast::Expr::UnaryOp { op: UnaryOperator::Minus, expr } if let ast::Expr::Value(value) = &**expr => {
+            (&value.value, true)
+        }
         _ => return Ok(false),
     };
     let reads_as_number = |digits: &str| {
@@ -155,9 +193,13 @@ fn push_plain(builder: &mut ColumnBuilder, cell: &ast::Expr, to: SqlType) -> Res
     match (value, is_negated) {
         (Value::Number(digits, _), false) if reads_as_number(digits) => builder.push_text(digits)?,
         // A literal has no negative zero, but a float's input function does.
-        (Value::Number(digits, _), true) if reads_as_number(digits) && digits.parse() != Ok(0.0) => builder.push_text(&format!("-{digits}"))?,
+        (Value::Number(digits, _), true) if reads_as_number(digits) && digits.parse() != Ok(0.0) => {
+            builder.push_text(&format!("-{digits}"))?
+        }
         (Value::Null, false) => builder.push_null(),
-        (Value::Boolean(value), false) if to == SqlType::Boolean => builder.push_text(if *value { "t" } else { "f" })?,
+        (Value::Boolean(value), false) if to == SqlType::Boolean => {
+            builder.push_text(if *value { "t" } else { "f" })?
+        }
         (_, false) if let Some(text) = string_of(value) => builder.push_text(text)?,
         _ => return Ok(false),
     }

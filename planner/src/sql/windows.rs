@@ -3,7 +3,9 @@
 use datafusion::common::{Column, ScalarValue};
 use datafusion::functions_window::{cume_dist, lead_lag, nth_value, ntile, rank, row_number};
 use datafusion::logical_expr::expr::{WindowFunction, WindowFunctionParams};
-use datafusion::logical_expr::{Cast, Expr, LogicalPlan, SortExpr, WindowFrame, WindowFrameBound, WindowFrameUnits, lit};
+use datafusion::logical_expr::{
+    Cast, Expr, LogicalPlan, SortExpr, WindowFrame, WindowFrameBound, WindowFrameUnits, lit,
+};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
@@ -26,15 +28,39 @@ fn unbounded() -> ScalarValue {
     ScalarValue::UInt64(None)
 }
 
-fn parameters(mut partition_by: Vec<Expr>, order_by: Vec<SortExpr>, window_frame: WindowFrame) -> WindowFunctionParams {
+fn parameters(
+    mut partition_by: Vec<Expr>,
+    order_by: Vec<SortExpr>,
+    window_frame: WindowFrame,
+) -> WindowFunctionParams {
     partition_by.retain(|key| key.as_literal().is_none());
-    WindowFunctionParams { args: Vec::new(), partition_by, order_by, window_frame, filter: None, null_treatment: None, distinct: false }
+    WindowFunctionParams {
+        args: Vec::new(),
+        partition_by,
+        order_by,
+        window_frame,
+        filter: None,
+        null_treatment: None,
+        distinct: false,
+    }
 }
 
 /// Adds a column that numbers the rows of each partition from 1, as unsigned integers.
-pub(super) fn number_rows(plan: LogicalPlan, partition_by: Vec<Expr>, order_by: Vec<SortExpr>, number: &Column) -> Result<LogicalPlan> {
-    let frame = WindowFrame::new_bounds(WindowFrameUnits::Rows, WindowFrameBound::Preceding(unbounded()), WindowFrameBound::CurrentRow);
-    let call = WindowFunction { fun: row_number::row_number_udwf().into(), params: parameters(partition_by, order_by, frame) };
+pub(super) fn number_rows(
+    plan: LogicalPlan,
+    partition_by: Vec<Expr>,
+    order_by: Vec<SortExpr>,
+    number: &Column,
+) -> Result<LogicalPlan> {
+    let frame = WindowFrame::new_bounds(
+        WindowFrameUnits::Rows,
+        WindowFrameBound::Preceding(unbounded()),
+        WindowFrameBound::CurrentRow,
+    );
+    let call = WindowFunction {
+        fun: row_number::row_number_udwf().into(),
+        params: parameters(partition_by, order_by, frame),
+    };
     plans::window(plan, vec![plans::named(call.into(), number)])
 }
 
@@ -64,7 +90,9 @@ impl<'a> Binder<'a> {
         for ast::NamedWindowDefinition(name, definition) in definitions {
             let window = match definition {
                 ast::NamedWindowExpr::WindowSpec(spec) => self.resolve_window(spec)?,
-                ast::NamedWindowExpr::NamedWindow(other) => return Err(super::parse::syntax_error_near(other)),
+                ast::NamedWindowExpr::NamedWindow(other) => {
+                    return Err(super::parse::syntax_error_near(other));
+                }
             };
             if self.named_window(name).is_ok() {
                 return Err(windowing_error(format!("window \"{}\" is already defined", identifier(name))));
@@ -77,17 +105,33 @@ impl<'a> Binder<'a> {
     fn named_window(&mut self, name: &ast::Ident) -> Result<Window<'a>> {
         let name = identifier(name);
         let found = self.level().named_windows.iter().find(|(defined, _)| *defined == name);
-        found.map(|(_, window)| *window).ok_or_else(|| SqlError::new(SqlState::UNDEFINED_OBJECT, format!("window \"{name}\" does not exist")))
+        found.map(|(_, window)| *window).ok_or_else(|| {
+            SqlError::new(SqlState::UNDEFINED_OBJECT, format!("window \"{name}\" does not exist"))
+        })
     }
 
     fn resolve_window(&mut self, spec: &'a ast::WindowSpec) -> Result<Window<'a>> {
-        let own = Window { partition_by: &spec.partition_by, order_by: &spec.order_by, frame: spec.window_frame.as_ref() };
+        let own = Window {
+            partition_by: &spec.partition_by,
+            order_by: &spec.order_by,
+            frame: spec.window_frame.as_ref(),
+        };
         let Some(name) = &spec.window_name else { return Ok(own) };
         let base = self.named_window(name)?;
-        if !own.partition_by.is_empty() || base.frame.is_some() || !(own.order_by.is_empty() || base.order_by.is_empty()) {
-            return Err(windowing_error(format!("cannot override the clauses of window \"{}\"", identifier(name))));
+        if !own.partition_by.is_empty()
+            || base.frame.is_some()
+            || !(own.order_by.is_empty() || base.order_by.is_empty())
+        {
+            return Err(windowing_error(format!(
+                "cannot override the clauses of window \"{}\"",
+                identifier(name)
+            )));
         }
-        Ok(Window { partition_by: base.partition_by, order_by: if own.order_by.is_empty() { base.order_by } else { own.order_by }, ..own })
+        Ok(Window {
+            partition_by: base.partition_by,
+            order_by: if own.order_by.is_empty() { base.order_by } else { own.order_by },
+            ..own
+        })
     }
 
     pub fn window_call(&mut self, name: &str, call: &Call<'a>, over: &'a ast::WindowType) -> Result<Typed> {
@@ -99,7 +143,9 @@ impl<'a> Binder<'a> {
             }
             Clause::WindowArgument => return Err(windowing_error("window function calls cannot be nested")),
             Clause::Having => return Err(windowing_error("window functions are not allowed in HAVING")),
-            Clause::Other(clause) => return Err(windowing_error(format!("window functions are not allowed in {clause}"))),
+            Clause::Other(clause) => {
+                return Err(windowing_error(format!("window functions are not allowed in {clause}")));
+            }
         }
         if call.distinct || !call.order_by.is_empty() || (call.filter.is_some() && !is_aggregate(name)) {
             return Err(SqlError::unsupported("DISTINCT, ORDER BY or FILTER in this window function"));
@@ -118,13 +164,22 @@ impl<'a> Binder<'a> {
                 binder.window_function(name, arguments, window)
             } else {
                 binder.function(name, arguments)?;
-                Err(wrong_object(format!("OVER specified, but {name} is not a window function nor an aggregate function")))
+                Err(wrong_object(format!(
+                    "OVER specified, but {name} is not a window function nor an aggregate function"
+                )))
             }
         })
     }
 
-    fn window_function(&mut self, name: &str, mut arguments: Vec<Typed>, window: WindowFunctionParams) -> Result<Typed> {
-        let is_count = |value: &Typed| value.is_unknown() || can_cast(value.sql_type, SqlType::Integer, Context::Implicit);
+    fn window_function(
+        &mut self,
+        name: &str,
+        mut arguments: Vec<Typed>,
+        window: WindowFunctionParams,
+    ) -> Result<Typed> {
+        let is_count = |value: &Typed| {
+            value.is_unknown() || can_cast(value.sql_type, SqlType::Integer, Context::Implicit)
+        };
         let mut args = Vec::new();
         let (function, result) = match (name, arguments.as_slice()) {
             ("row_number", []) => (row_number::row_number_udwf(), SqlType::BigInt),
@@ -133,7 +188,9 @@ impl<'a> Binder<'a> {
             ("percent_rank", []) => (rank::percent_rank_udwf(), SqlType::Double),
             ("cume_dist", []) => (cume_dist::cume_dist_udwf(), SqlType::Double),
             ("ntile", [count]) if is_count(count) => {
-                let Some(count) = self.positive_count(name, arguments.remove(0), SqlState::INVALID_ARGUMENT_FOR_NTILE)? else {
+                let Some(count) =
+                    self.positive_count(name, arguments.remove(0), SqlState::INVALID_ARGUMENT_FOR_NTILE)?
+                else {
                     return Ok(Typed::new(plans::null(SqlType::Integer), SqlType::Integer));
                 };
                 args.push(lit(count));
@@ -144,10 +201,14 @@ impl<'a> Binder<'a> {
                 args.push(value.expr);
                 (value_function(name), value.sql_type)
             }
-            ("nth_value" | "lag" | "lead", [_, count]) | ("lag" | "lead", [_, count, _]) if is_count(count) => {
+            ("nth_value" | "lag" | "lead", [_, count]) | ("lag" | "lead", [_, count, _])
+                if is_count(count) =>
+            {
                 let count = arguments.remove(1);
                 let count = match name {
-                    "nth_value" => self.positive_count(name, count, SqlState::INVALID_ARGUMENT_FOR_NTH_VALUE)?,
+                    "nth_value" => {
+                        self.positive_count(name, count, SqlState::INVALID_ARGUMENT_FOR_NTH_VALUE)?
+                    }
                     _ => self.constant_count(count, SqlType::Integer, "an offset")?,
                 };
                 let (values, unified) = self.unify(name, arguments)?;
@@ -164,12 +225,17 @@ impl<'a> Binder<'a> {
         let call = WindowFunction { fun: function.into(), params: WindowFunctionParams { args, ..window } };
         let column = Expr::Column(self.column_for_call(call.into(), name));
         let is_unsigned = matches!(name, "row_number" | "rank" | "dense_rank" | "ntile");
-        Ok(Typed::new(if is_unsigned { Expr::Cast(Cast::new(Box::new(column), result.arrow())) } else { column }, result))
+        Ok(Typed::new(
+            if is_unsigned { Expr::Cast(Cast::new(Box::new(column), result.arrow())) } else { column },
+            result,
+        ))
     }
 
     fn positive_count(&mut self, function: &str, count: Typed, state: SqlState) -> Result<Option<i64>> {
         match self.constant_count(count, SqlType::Integer, &format!("an argument of {function}"))? {
-            Some(..=0) => Err(SqlError::new(state, format!("argument of {function} must be greater than zero"))),
+            Some(..=0) => {
+                Err(SqlError::new(state, format!("argument of {function} must be greater than zero")))
+            }
             count => Ok(count),
         }
     }
@@ -186,7 +252,8 @@ impl<'a> Binder<'a> {
 
     fn window(&mut self, window: Window<'a>) -> Result<WindowFunctionParams> {
         let partition_by = self.expressions(window.partition_by)?;
-        let partition_by: Vec<_> = partition_by.into_iter().map(|key| sort_key(key.expr, key.sql_type)).collect();
+        let partition_by: Vec<_> =
+            partition_by.into_iter().map(|key| sort_key(key.expr, key.sql_type)).collect();
         let keys = window.order_by.iter().map(|key| self.order_key(key)).collect::<Result<Vec<_>>>()?;
         let mut order_by = self.sort_exprs(&keys);
         order_by.retain(|key| key.expr.as_literal().is_none());
@@ -214,13 +281,20 @@ impl<'a> Binder<'a> {
         let mut offset_type = None;
         let units = match units {
             ast::WindowFrameUnits::Rows => WindowFrameUnits::Rows,
-            ast::WindowFrameUnits::Groups if keys.is_empty() => return Err(windowing_error("GROUPS mode requires an ORDER BY clause")),
+            ast::WindowFrameUnits::Groups if keys.is_empty() => {
+                return Err(windowing_error("GROUPS mode requires an ORDER BY clause"));
+            }
             ast::WindowFrameUnits::Range if has_offset => {
                 let [key] = keys.as_slice() else {
-                    return Err(windowing_error("RANGE with offset PRECEDING/FOLLOWING requires exactly one ORDER BY column"));
+                    return Err(windowing_error(
+                        "RANGE with offset PRECEDING/FOLLOWING requires exactly one ORDER BY column",
+                    ));
                 };
                 if !is_integer(key.value.sql_type) || order_by.is_empty() {
-                    return Err(SqlError::unsupported(format_args!("a RANGE offset over type {}", key.value.type_name())));
+                    return Err(SqlError::unsupported(format_args!(
+                        "a RANGE offset over type {}",
+                        key.value.type_name()
+                    )));
                 }
                 // Twenty digits hold any value plus or minus any offset.
                 let wide = SqlType::Numeric(Some((20, 0)));
@@ -228,14 +302,19 @@ impl<'a> Binder<'a> {
                 offset_type = Some(wide);
                 WindowFrameUnits::Range
             }
-            _ if order_by.is_empty() && has_offset => return Err(SqlError::unsupported("GROUPS over a constant")),
+            _ if order_by.is_empty() && has_offset => {
+                return Err(SqlError::unsupported("GROUPS over a constant"));
+            }
             // With no order all rows are peers, so the frame is the whole partition.
-            _ if order_by.is_empty() => return Ok(parameters(partition_by, order_by, WindowFrame::new(None))),
+            _ if order_by.is_empty() => {
+                return Ok(parameters(partition_by, order_by, WindowFrame::new(None)));
+            }
             ast::WindowFrameUnits::Range => WindowFrameUnits::Range,
             ast::WindowFrameUnits::Groups => WindowFrameUnits::Groups,
         };
         let mut bound = |bound: &'a ast::WindowFrameBound| {
-            let offset = offset_of(bound).map_or(Ok(unbounded()), |offset| self.frame_offset(offset, offset_type))?;
+            let offset =
+                offset_of(bound).map_or(Ok(unbounded()), |offset| self.frame_offset(offset, offset_type))?;
             Ok::<_, SqlError>(match bound {
                 Preceding(_) => WindowFrameBound::Preceding(offset),
                 CurrentRow => WindowFrameBound::CurrentRow,
@@ -244,8 +323,12 @@ impl<'a> Binder<'a> {
         };
         let (start, end) = (bound(start)?, bound(end)?);
         let is_empty = match (&start, &end) {
-            (WindowFrameBound::Preceding(from), WindowFrameBound::Preceding(to)) => !from.is_null() && from < to,
-            (WindowFrameBound::Following(from), WindowFrameBound::Following(to)) => !to.is_null() && from > to,
+            (WindowFrameBound::Preceding(from), WindowFrameBound::Preceding(to)) => {
+                !from.is_null() && from < to
+            }
+            (WindowFrameBound::Following(from), WindowFrameBound::Following(to)) => {
+                !to.is_null() && from > to
+            }
             _ => false,
         };
         if is_empty {
@@ -262,7 +345,9 @@ impl<'a> Binder<'a> {
         match self.constant_count(offset, SqlType::BigInt, "a frame offset")? {
             None if self.parameters.values.is_none() && !self.parameters.types.is_empty() => Ok(unbounded()),
             None => Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "frame offset must not be null")),
-            Some(..0) => Err(SqlError::new(SqlState::INVALID_FRAME_OFFSET, "frame offset must not be negative")),
+            Some(..0) => {
+                Err(SqlError::new(SqlState::INVALID_FRAME_OFFSET, "frame offset must not be negative"))
+            }
             Some(offset) if range_type.is_some() => Ok(ScalarValue::Decimal128(Some(offset.into()), 20, 0)),
             Some(offset) => Ok(ScalarValue::UInt64(Some(offset.unsigned_abs()))),
         }
