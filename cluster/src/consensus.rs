@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kindred_catalog::{CommitVersion, MemberId, Result, SqlError, SqlState};
-use openraft::type_config::alias::{SnapshotOf, VoteOf};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{AppendEntriesRequest, AppendResult, SnapshotResponse, VoteRequest, VoteResponse};
+use openraft::type_config::alias::{SnapshotOf, VoteOf};
 use openraft::{
     ChangeMembers, LinearizerOption, RaftMetrics, RaftNetworkFactory, RaftNetworkV2, SnapshotPolicy,
 };

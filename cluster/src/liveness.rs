@@ -48,6 +48,7 @@ pub(crate) struct Liveness(Mutex<HashMap<MemberId, Contact>>);
 #[derive(Default)]
 struct Contact {
     report: Option<Report>,
+    heard_at: Option<Instant>,
     /// When pings began to fail.
     lost_at: Option<Instant>,
 }
@@ -103,6 +104,7 @@ impl Cluster {
         self.peers.learn(*id, address, Source::Incarnation(*incarnation));
         let mut contacts = self.liveness.0.lock();
         let contact = contacts.entry(*id).or_default();
+        contact.heard_at = Some(Instant::now());
         if contact.lost_at.take().is_some() {
             tracing::info!(member = name, "a member answers again");
             self.peers.redial(*id);
@@ -116,6 +118,7 @@ impl Cluster {
 
     /// Swaps reports with another member, and returns its memory if that was to be measured.
     pub(crate) async fn ping(&self, member: MemberId, measure_memory: bool) -> Option<u64> {
+        let sent_at = Instant::now();
         let sent = self.peers.call(member, Request::Ping { report: self.report(), measure_memory });
         if let Ok(Some(Ok(reply))) = timeout(SILENCE_MAX, sent).await
             && let Ok((report, memory_bytes)) = reply.pong()
@@ -123,10 +126,13 @@ impl Cluster {
             self.hear(report);
             return Some(memory_bytes);
         }
-        self.liveness.0.lock().entry(member).or_default().lost_at.get_or_insert_with(|| {
+        let mut contacts = self.liveness.0.lock();
+        let contact = contacts.entry(member).or_default();
+        // A member that has spoken since may have started after this ping was sent.
+        if contact.lost_at.is_none() && contact.heard_at < Some(sent_at) {
             tracing::warn!(member = self.state().name_of(member), "a member does not answer");
-            Instant::now()
-        });
+            contact.lost_at = Some(Instant::now());
+        }
         None
     }
 

@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use kindred_catalog::Result;
 use kindred_storage::files;
-use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::storage::{IOFlushed, RaftLogStorage};
+use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use parking_lot::Mutex;
 use raft_log::api::raft_log_writer::RaftLogWriter;
@@ -61,7 +61,9 @@ impl LogStore {
             RaftLog::open(Arc::new(config))
         };
         let log = name.and_then(open).map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => files::damaged(folder, error),
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
+                files::damaged(&blamed_file(folder, &error.to_string()).unwrap_or(folder.to_owned()), error)
+            }
             _ => files::io_error("open", folder, &error),
         })?;
         Ok(Self { folder: Arc::new(folder.to_owned()), log: Arc::new(Mutex::new(Some(log))) })
@@ -111,6 +113,14 @@ impl LogStore {
         let done = self.log.lock().as_mut().map_or_else(|| Err(io::Error::other("it is closed")), work);
         done.map_err(|error| io::Error::new(error.kind(), format!("\"{}\": {error}", self.folder.display())))
     }
+}
+
+/// The file that one of `raft-log`'s errors is about. It gives only the number in the file's name.
+fn blamed_file(folder: &Path, error: &str) -> Option<PathBuf> {
+    folder.read_dir().ok()?.flatten().map(|entry| entry.path()).find(|path| {
+        let number = path.file_stem().and_then(|stem| stem.to_str()?.strip_prefix("r-"));
+        number.is_some_and(|number| error.contains(&format!("ChunkId({number})")))
+    })
 }
 
 impl RaftLogReader<Types> for LogStore {

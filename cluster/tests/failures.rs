@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use futures::future::join_all;
 use kindred_catalog::{Placement, SqlState, Table};
@@ -50,15 +49,16 @@ async fn what_needs_a_dead_member_fails_and_the_rest_goes_on() {
             (SqlState::SYSTEM_ERROR, "could not reach member \"m2\"")
         );
     }
-    eventually(|| !members[1].is_up(dead)).await;
+    eventually(async || !members[1].is_up(dead)).await;
     // A small write needs only its primary and a majority: the log brings it to the other copies.
     insert(&members[1], "r", 0..10).await.unwrap();
 
     let stranded = pending(&members[0], "r", [10]).await.unwrap();
     members.crash(1).await;
     assert_eq!(stranded.commit().await.unwrap_err().state, SqlState::TRANSACTION_RESOLUTION_UNKNOWN);
-    tokio::time::sleep(Duration::from_millis(600)).await;
-    assert!(members[0].snapshot().await.is_err_and(|error| error.message.contains("majority")));
+    // A leader still answers until its lease ends.
+    eventually(async || members[0].snapshot().await.is_err_and(|error| error.message.contains("majority")))
+        .await;
 
     members.restart(&[1, 2]).await;
     assert!(members[0].is_up(dead));
@@ -77,7 +77,7 @@ async fn a_dead_coordinators_locks_are_freed() {
     std::mem::forget(pending(&members[2], "r", 0..BULK).await.unwrap());
     members.crash(2).await;
     insert(&members[1], "r", [3]).await.unwrap();
-    eventually(|| members.live().all(|member| member.store().transactions().is_empty())).await;
+    eventually(async || members.live().all(|member| member.store().transactions().is_empty())).await;
     assert_eq!(members.ids("r").await, [3]);
 }
 
@@ -99,18 +99,25 @@ async fn commits_in_flight_when_the_leader_dies_count_once_or_not_at_all() {
     let mut members = Members::start(3).await;
     members.create(Table { primary_key: None, ..keyed("t") }).await;
     let (coordinators, done) = ([members[1].clone(), members[2].clone()], AtomicBool::new(false));
+    let commits = AtomicUsize::new(0);
     let clients = join_all((0..8).map(async |client: i64| {
         let mut outcomes = Vec::new();
         for id in (client * 1_000_000..).take_while(|_| !done.load(Ordering::Relaxed)) {
-            outcomes.push((id, insert(&coordinators[client as usize % 2], "t", [id]).await));
+            let outcome = insert(&coordinators[client as usize % 2], "t", [id]).await;
+            commits.fetch_add(outcome.is_ok().into(), Ordering::Relaxed);
+            outcomes.push((id, outcome));
         }
         outcomes
     }));
     let chaos = async {
-        tokio::time::sleep(Duration::from_millis(300)).await;
+        let some_more_commit = async || {
+            let before = commits.load(Ordering::Relaxed);
+            eventually(async || commits.load(Ordering::Relaxed) > before + 30).await;
+        };
+        some_more_commit().await;
         members.crash(0).await;
         members.restart(&[0]).await;
-        tokio::time::sleep(Duration::from_millis(300)).await;
+        some_more_commit().await;
         done.store(true, Ordering::Relaxed);
     };
     let (outcomes, ()) = tokio::join!(clients, chaos);
@@ -138,9 +145,10 @@ async fn the_log_is_purged_but_not_past_a_member_that_is_away() {
     for step in 0..12 {
         insert(&members[1], "r", step * STEP..(step + 1) * STEP).await.unwrap();
     }
-    eventually(|| members.configs[..2].iter().all(|config| config.data.join("checkpoint").exists())).await;
+    eventually(async || members.configs[..2].iter().all(|config| config.data.join("checkpoint").exists()))
+        .await;
     members.restart(&[2]).await;
-    eventually(|| first_file() != oldest).await;
+    eventually(async || first_file() != oldest).await;
 
     // The newcomer starts from a checkpoint, and so does everyone after the crash.
     members.add(members.next_config()).await;

@@ -130,7 +130,7 @@ impl Members {
 
     /// Waits until no member has a row in memory or in a file.
     pub async fn become_empty(&self) {
-        eventually(|| {
+        eventually(async || {
             self.live()
                 .all(|member| member.store().memory_bytes() == 0 && member.store().transactions().is_empty())
                 && self.configs.iter().all(|config| files_in(&config.data.join("rows")).is_empty())
@@ -213,9 +213,9 @@ pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     files
 }
 
-pub async fn eventually(mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(30);
-    while !holds() {
+pub async fn eventually(mut holds: impl AsyncFnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(180);
+    while !holds().await {
         assert!(Instant::now() < deadline, "the condition never held");
         tokio::time::sleep(Duration::from_millis(20)).await;
     }

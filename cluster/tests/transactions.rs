@@ -154,7 +154,7 @@ async fn a_deadlock_across_members_has_one_victim() {
     let members = Members::start(3).await;
     members.create(keyed("t")).await;
     let holding = join_all((0..3).map(|member| pending(&members[member], "t", [member as i64]))).await;
-    let outcomes = join_all(holding.into_iter().zip([1, 2, 0]).map(async |(transaction, next)| {
+    let outcomes = join_all(holding.into_iter().zip([1, 2, 0]).map(|(transaction, next)| async move {
         write(&mut transaction.unwrap(), "t", batch([next]), None).await.err().map(|error| error.state)
     }));
     assert_eq!(outcomes.await.into_iter().flatten().collect::<Vec<_>>(), [SqlState::DEADLOCK_DETECTED]);

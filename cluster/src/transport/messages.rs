@@ -7,8 +7,8 @@ use kindred_catalog::{
     CommitVersion, MemberId, PartitionId, ReadView, Result, SqlError, TableId, TransactionId,
 };
 use kindred_storage::LockOutcome;
-use openraft::type_config::alias::{SnapshotMetaOf, VoteOf};
 use openraft::raft::{AppendEntriesRequest, SnapshotResponse, StreamAppendResult, VoteRequest, VoteResponse};
+use openraft::type_config::alias::{SnapshotMetaOf, VoteOf};
 use serde::{Deserialize, Serialize};
 
 use crate::holder::Write;
