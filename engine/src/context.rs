@@ -32,7 +32,12 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    pub fn bind(&self, query: &Query, parameters: &mut Parameters, target: Option<&[Column]>) -> Result<BoundQuery> {
+    pub fn bind(
+        &self,
+        query: &Query,
+        parameters: &mut Parameters,
+        target: Option<&[Column]>,
+    ) -> Result<BoundQuery> {
         let scope = Scope {
             relations: self,
             zone: self.settings.zone(),
@@ -72,9 +77,13 @@ impl Context<'_> {
 
     fn estimated_rows(&self, table: &Table) -> usize {
         let (cluster, state) = (&self.engine.cluster, self.statement.state());
-        let held = state.partitions(table).filter(|&at| state.holders(table, at).contains(&cluster.member_id()));
-        let copies = held.take(SAMPLED_PARTITIONS).flat_map(|at| cluster.store().read(table.id, at, &self.statement.view));
-        let sizes: Vec<usize> = copies.map(|segments| segments.iter().map(|segment| segment.rows()).sum()).collect();
+        let held =
+            state.partitions(table).filter(|&at| state.holders(table, at).contains(&cluster.member_id()));
+        let copies = held
+            .take(SAMPLED_PARTITIONS)
+            .flat_map(|at| cluster.store().read(table.id, at, &self.statement.view));
+        let sizes: Vec<usize> =
+            copies.map(|segments| segments.iter().map(|segment| segment.rows()).sum()).collect();
         sizes.iter().sum::<usize>() * state.partitions(table).count() / sizes.len().max(1)
     }
 }
@@ -89,7 +98,9 @@ impl Relations for Context<'_> {
             (None | Some(USER_SCHEMA), Some(table)) => {
                 Ok(Arc::new(StoredTable::new(table.clone(), self.statement.view, self.estimated_rows(table))))
             }
-            (Some(SYSTEM_SCHEMA), _) => system_views::find(name, &self.engine.cluster, &self.statement).ok_or_else(missing),
+            (Some(SYSTEM_SCHEMA), _) => {
+                system_views::find(name, &self.engine.cluster, &self.statement).ok_or_else(missing)
+            }
             (Some(schema @ ("pg_catalog" | "information_schema")), _) => {
                 Err(SqlError::unsupported(schema).hint("kindred.balance lists the tables."))
             }

@@ -18,7 +18,8 @@ impl Deadline {
 
     pub async fn bound<T>(self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(deadline) = self.0 else { return work.await };
-        let expired = || SqlError::new(SqlState::QUERY_CANCELED, "canceling statement due to statement timeout");
+        let expired =
+            || SqlError::new(SqlState::QUERY_CANCELED, "canceling statement due to statement timeout");
         // A timeout lets through whatever is ready at once, as a long result always may be.
         if Instant::now() >= deadline {
             return Err(expired());

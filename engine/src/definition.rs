@@ -2,13 +2,16 @@
 
 use datafusion::sql::sqlparser::ast::helpers::stmt_create_table::CreateTableBuilder;
 use datafusion::sql::sqlparser::ast::{
-    ColumnOption, CreateTable, CreateTableOptions, Expr, Ident, PrimaryKeyConstraint, SqlOption, TableConstraint,
+    ColumnOption, CreateTable, CreateTableOptions, Expr, Ident, PrimaryKeyConstraint, SqlOption,
+    TableConstraint,
 };
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 use kindred_catalog::keys::KeyBytes;
-use kindred_catalog::{Column, ColumnId, Placement, PrimaryKey, Result, SqlError, SqlState, SqlType, Table, TableId};
+use kindred_catalog::{
+    Column, ColumnId, Placement, PrimaryKey, Result, SqlError, SqlState, SqlType, Table, TableId,
+};
 use kindred_planner::sql::{identifier, sql_type};
 
 use crate::names::{option_text, repeated_column, syntax_error, table_name};
@@ -19,7 +22,11 @@ const KEY_COLUMNS_MAX: usize = 32;
 pub const BACKUPS_DEFAULT: u8 = 1;
 
 /// `selected` holds the columns of the query in `CREATE TABLE ... AS`. The cluster picks the id.
-pub fn define(create: &CreateTable, selected: Option<&[(String, SqlType)]>, default_affinity: &str) -> Result<Table> {
+pub fn define(
+    create: &CreateTable,
+    selected: Option<&[(String, SqlType)]>,
+    default_affinity: &str,
+) -> Result<Table> {
     refuse_unbuilt_clauses(create)?;
     let mut table = Table {
         id: TableId::default(),
@@ -31,9 +38,12 @@ pub fn define(create: &CreateTable, selected: Option<&[(String, SqlType)]>, defa
     };
     match selected {
         Some(_) if !create.columns.is_empty() || !create.constraints.is_empty() => {
-            return Err(SqlError::unsupported("a column list in CREATE TABLE AS").hint("Name the columns in the query."));
+            return Err(SqlError::unsupported("a column list in CREATE TABLE AS")
+                .hint("Name the columns in the query."));
         }
-        Some(selected) => selected.iter().try_for_each(|(name, of)| add_column(&mut table, name.clone(), *of))?,
+        Some(selected) => {
+            selected.iter().try_for_each(|(name, of)| add_column(&mut table, name.clone(), *of))?
+        }
         None => declare_columns(&mut table, create)?,
     }
     if table.columns.is_empty() {
@@ -61,12 +71,16 @@ fn refuse_unbuilt_clauses(create: &CreateTable) -> Result<()> {
     if understood.build() == *create {
         return Ok(());
     }
-    Err(SqlError::unsupported("this form of CREATE TABLE").hint("It takes columns, a primary key, WITH (...) and AS."))
+    Err(SqlError::unsupported("this form of CREATE TABLE")
+        .hint("It takes columns, a primary key, WITH (...) and AS."))
 }
 
 fn add_column(table: &mut Table, name: String, sql_type: SqlType) -> Result<()> {
     if table.columns.len() == COLUMNS_MAX {
-        return Err(SqlError::new(SqlState::TOO_MANY_COLUMNS, format!("tables can have at most {COLUMNS_MAX} columns")));
+        return Err(SqlError::new(
+            SqlState::TOO_MANY_COLUMNS,
+            format!("tables can have at most {COLUMNS_MAX} columns"),
+        ));
     }
     if table.position(&name).is_some() {
         return Err(repeated_column(&name));
@@ -81,12 +95,18 @@ fn declare_columns(table: &mut Table, create: &CreateTable) -> Result<()> {
         add_column(table, name.clone(), sql_type(&column.data_type)?)?;
         for option in &column.options {
             match &option.option {
-                ColumnOption::Null if column.options.iter().any(|other| other.option == ColumnOption::NotNull) => {
-                    return Err(syntax_error(format!("conflicting NULL/NOT NULL declarations for column \"{name}\"")));
+                ColumnOption::Null
+                    if column.options.iter().any(|other| other.option == ColumnOption::NotNull) =>
+                {
+                    return Err(syntax_error(format!(
+                        "conflicting NULL/NOT NULL declarations for column \"{name}\""
+                    )));
                 }
                 ColumnOption::Null => {}
                 ColumnOption::NotNull => table.columns[position].nullable = false,
-                ColumnOption::PrimaryKey(key) => set_key(table, key, option.name.as_ref(), vec![name.clone()])?,
+                ColumnOption::PrimaryKey(key) => {
+                    set_key(table, key, option.name.as_ref(), vec![name.clone()])?
+                }
                 other => return Err(SqlError::unsupported(format_args!("the column clause {other}"))),
             }
         }
@@ -104,7 +124,12 @@ fn declare_columns(table: &mut Table, create: &CreateTable) -> Result<()> {
     Ok(())
 }
 
-fn set_key(table: &mut Table, key: &PrimaryKeyConstraint, name: Option<&Ident>, columns: Vec<String>) -> Result<()> {
+fn set_key(
+    table: &mut Table,
+    key: &PrimaryKeyConstraint,
+    name: Option<&Ident>,
+    columns: Vec<String>,
+) -> Result<()> {
     if table.primary_key.is_some() {
         let message = format!("multiple primary keys for table \"{}\" are not allowed", table.name);
         return Err(SqlError::new(SqlState::INVALID_TABLE_DEFINITION, message));
@@ -127,9 +152,13 @@ fn key_positions(table: &Table, names: &[String], role: &str) -> Result<Vec<usiz
     }
     let position = |(number, name): (usize, &String)| {
         if names[..number].contains(name) {
-            return Err(SqlError::new(SqlState::DUPLICATE_COLUMN, format!("{role} column \"{name}\" appears twice")));
+            return Err(SqlError::new(
+                SqlState::DUPLICATE_COLUMN,
+                format!("{role} column \"{name}\" appears twice"),
+            ));
         }
-        let missing = || SqlError::new(SqlState::UNDEFINED_COLUMN, format!("{role} column \"{name}\" does not exist"));
+        let missing =
+            || SqlError::new(SqlState::UNDEFINED_COLUMN, format!("{role} column \"{name}\" does not exist"));
         table.position(name).ok_or_else(missing)
     };
     names.iter().enumerate().map(position).collect()
@@ -150,9 +179,15 @@ fn place(table: &mut Table, options: &CreateTableOptions, default_affinity: &str
         };
         let invalid = || bad_option(format!("invalid value for option \"{name}\": \"{value}\""));
         match name.as_str() {
-            _ if seen.contains(&name) => return Err(bad_option(format!("parameter \"{name}\" specified more than once"))),
-            "affinity" => affinity = Some(key_positions(table, &column_list(&value).ok_or_else(invalid)?, "affinity")?),
-            "backups" => table.backups = value.parse().map_err(|_| invalid().detail("Valid values are 0 to 255."))?,
+            _ if seen.contains(&name) => {
+                return Err(bad_option(format!("parameter \"{name}\" specified more than once")));
+            }
+            "affinity" => {
+                affinity = Some(key_positions(table, &column_list(&value).ok_or_else(invalid)?, "affinity")?)
+            }
+            "backups" => {
+                table.backups = value.parse().map_err(|_| invalid().detail("Valid values are 0 to 255."))?
+            }
             "replicated" => is_replicated = boolean(&value).ok_or_else(invalid)?,
             // A hint about pages on disk, which cannot change an answer.
             "fillfactor" => {}
@@ -164,7 +199,8 @@ fn place(table: &mut Table, options: &CreateTableOptions, default_affinity: &str
         seen.push(name);
     }
     if is_replicated && seen.iter().any(|name| name == "affinity" || name == "backups") {
-        return Err(bad_option("a replicated table takes no affinity and no backups").detail("Every member holds all its rows."));
+        return Err(bad_option("a replicated table takes no affinity and no backups")
+            .detail("Every member holds all its rows."));
     }
     let by_default = || key_positions(table, &column_list(default_affinity)?, "affinity").ok();
     let by_key = || table.primary_key.as_ref().map(|key| key.columns.clone());
@@ -174,8 +210,10 @@ fn place(table: &mut Table, options: &CreateTableOptions, default_affinity: &str
         None => Placement::Spread,
     };
     match table.affinity().iter().find(|column| !table.key_columns().contains(column)) {
-        Some(&column) if table.primary_key.is_some() => Err(SqlError::unsupported("a primary key that omits the affinity")
-            .hint(format!("Add \"{}\" to the primary key.", table.columns[column].name))),
+        Some(&column) if table.primary_key.is_some() => {
+            Err(SqlError::unsupported("a primary key that omits the affinity")
+                .hint(format!("Add \"{}\" to the primary key.", table.columns[column].name)))
+        }
         _ => Ok(()),
     }
 }

@@ -20,7 +20,9 @@ pub struct Explain<'a> {
 
 impl<'a> Explain<'a> {
     pub fn of(statement: &'a Statement) -> Result<Option<Self>> {
-        let Statement::Explain { statement, analyze, format, options, .. } = statement else { return Ok(None) };
+        let Statement::Explain { statement, analyze, format, options, .. } = statement else {
+            return Ok(None);
+        };
         let Statement::Query(query) = statement.as_ref() else {
             return Err(SqlError::unsupported("EXPLAIN of anything but a query"));
         };
@@ -35,7 +37,8 @@ impl<'a> Explain<'a> {
     fn apply(&mut self, option: &UtilityOption) -> Result<()> {
         let name = identifier(&option.name);
         let value = option.arg.as_ref().map_or(Ok("true".to_owned()), option_text)?;
-        let switch = || boolean(&value).ok_or_else(|| syntax_error(format!("{name} requires a Boolean value")));
+        let switch =
+            || boolean(&value).ok_or_else(|| syntax_error(format!("{name} requires a Boolean value")));
         match name.as_str() {
             "analyze" | "analyse" => self.analyze = switch()?,
             // The plan has one level of detail, and no figures of these kinds.
@@ -54,7 +57,8 @@ impl<'a> Explain<'a> {
         if !self.analyze {
             return describe();
         }
-        let rows = context.execute(&plan).try_fold(0, async |rows, batch| Ok(rows + batch.num_rows())).await?;
+        let rows =
+            context.execute(&plan).try_fold(0, async |rows, batch| Ok(rows + batch.num_rows())).await?;
         let execution = start.elapsed() - planning;
         let mut lines = describe()?;
         lines.extend([

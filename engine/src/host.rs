@@ -48,7 +48,8 @@ impl<'a> ClusterLayout<'a> {
         let before = self.down.len();
         if before > 0 {
             let members = self.cluster.members().await;
-            self.down = members.iter().filter(|status| !status.is_up).map(|status| status.member.id).collect();
+            self.down =
+                members.iter().filter(|status| !status.is_up).map(|status| status.member.id).collect();
         }
         self.down.len() < before
     }
@@ -61,7 +62,8 @@ impl Layout for ClusterLayout<'_> {
 
     fn readers(&self, table: &Table, partition: PartitionId) -> Result<Vec<MemberId>> {
         let holders = self.state.holders(table, partition);
-        let readers: Vec<MemberId> = holders.iter().copied().filter(|holder| !self.down.contains(holder)).collect();
+        let readers: Vec<MemberId> =
+            holders.iter().copied().filter(|holder| !self.down.contains(holder)).collect();
         if readers.is_empty() {
             let detail = format!("No other member has partition {partition} of table \"{}\".", table.name);
             return Err(self.cluster.unreachable(holders[0]).detail(detail));

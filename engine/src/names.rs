@@ -19,9 +19,9 @@ pub fn table_name(name: &ObjectName) -> Result<String> {
     let parts: Vec<&str> = parts.iter().map(String::as_str).collect();
     match parts.as_slice() {
         [table] | [USER_SCHEMA, table] | [DATABASE, USER_SCHEMA, table] => Ok((*table).to_owned()),
-        [schema @ (SYSTEM_SCHEMA | "pg_catalog"), _] | [DATABASE, schema @ SYSTEM_SCHEMA, _] => {
-            Err(SqlError::new(SqlState::INSUFFICIENT_PRIVILEGE, format!("permission denied for schema {schema}")))
-        }
+        [schema @ (SYSTEM_SCHEMA | "pg_catalog"), _] | [DATABASE, schema @ SYSTEM_SCHEMA, _] => Err(
+            SqlError::new(SqlState::INSUFFICIENT_PRIVILEGE, format!("permission denied for schema {schema}")),
+        ),
         [schema, _] | [DATABASE, schema, _] => {
             Err(SqlError::new(SqlState::INVALID_SCHEMA_NAME, format!("schema \"{schema}\" does not exist")))
         }
@@ -61,7 +61,10 @@ pub fn option_text(value: &Expr) -> Result<String> {
         }
         Expr::Value(literal) => match &literal.value {
             Value::Number(..) | Value::Boolean(_) => Ok(literal.to_string()),
-            other => other.clone().into_string().ok_or_else(|| syntax_error(format!("syntax error at or near \"{value}\""))),
+            other => other
+                .clone()
+                .into_string()
+                .ok_or_else(|| syntax_error(format!("syntax error at or near \"{value}\""))),
         },
         _ => Err(syntax_error(format!("syntax error at or near \"{value}\""))),
     }

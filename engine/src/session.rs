@@ -17,7 +17,9 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 use kindred_cluster::Transaction;
 use kindred_planner::semantics::to_sql_error;
 use kindred_planner::sql::{self, Parameters, identifier};
-use kindred_wire::{Description, Notice, Outcome, Parameter, Rows, Session, Startup, Statement, TransactionStatus};
+use kindred_wire::{
+    Description, Notice, Outcome, Parameter, Rows, Session, Startup, Statement, TransactionStatus,
+};
 
 use crate::context::Context;
 use crate::copy::CopyFrom;
@@ -72,14 +74,24 @@ impl Connection {
             self.transaction = Some((self.engine.cluster.begin(), now));
             self.settings.begin();
         }
-        statement.parsed.downcast_ref().ok_or_else(|| SqlError::internal("the statement is not this session's"))
+        statement
+            .parsed
+            .downcast_ref()
+            .ok_or_else(|| SqlError::internal("the statement is not this session's"))
     }
 
     /// Takes the statement's snapshot.
     async fn start(&mut self) -> Result<(Context<'_>, &mut Transaction, &mut Vec<Notice>)> {
-        let (transaction, now) = self.transaction.as_mut().ok_or_else(|| SqlError::internal("no transaction is open"))?;
+        let (transaction, now) =
+            self.transaction.as_mut().ok_or_else(|| SqlError::internal("no transaction is open"))?;
         let statement = transaction.statement().await?;
-        let context = Context { engine: &self.engine, statement, settings: &self.settings, user: &self.user, now: *now };
+        let context = Context {
+            engine: &self.engine,
+            statement,
+            settings: &self.settings,
+            user: &self.user,
+            now: *now,
+        };
         Ok((context, transaction, &mut self.notices))
     }
 
@@ -112,7 +124,10 @@ impl Connection {
         Ok(Outcome::Done(tag))
     }
 
-    async fn start_writing(&mut self, command: &str) -> Result<(Context<'_>, &mut Transaction, &mut Vec<Notice>)> {
+    async fn start_writing(
+        &mut self,
+        command: &str,
+    ) -> Result<(Context<'_>, &mut Transaction, &mut Vec<Notice>)> {
         if self.settings.is_read_only() {
             let message = format!("cannot execute {command} in a read-only transaction");
             return Err(SqlError::new(SqlState::READ_ONLY_SQL_TRANSACTION, message));
@@ -123,7 +138,9 @@ impl Connection {
     /// Statements that read no table.
     fn run_on_session(&mut self, sql: &Sql) -> Result<Outcome> {
         let tag = match sql {
-            Sql::StartTransaction { modes, begin, modifier: None, statements, .. } if statements.is_empty() => {
+            Sql::StartTransaction { modes, begin, modifier: None, statements, .. }
+                if statements.is_empty() =>
+            {
                 set::set_modes(&mut self.settings, modes)?;
                 if std::mem::replace(&mut self.status, TransactionStatus::Open) == TransactionStatus::Open {
                     self.warn(SqlState::ACTIVE_SQL_TRANSACTION, "there is already a transaction in progress");
@@ -161,13 +178,19 @@ impl Connection {
         let commits = match sql {
             Sql::Commit { chain: false, .. } => self.status != TransactionStatus::Failed,
             Sql::Rollback { chain: false, savepoint: None } => false,
-            Sql::Rollback { savepoint: Some(_), .. } => return Err(SqlError::unsupported("ROLLBACK TO SAVEPOINT")),
+            Sql::Rollback { savepoint: Some(_), .. } => {
+                return Err(SqlError::unsupported("ROLLBACK TO SAVEPOINT"));
+            }
             _ => return Err(SqlError::unsupported("AND CHAIN")),
         };
         if std::mem::replace(&mut self.status, TransactionStatus::Idle) == TransactionStatus::Idle {
             self.warn(SqlState::NO_ACTIVE_SQL_TRANSACTION, "there is no transaction in progress");
         }
-        if commits { self.commit_implicit().await? } else { self.fail().await }
+        if commits {
+            self.commit_implicit().await?
+        } else {
+            self.fail().await
+        }
         Ok(Outcome::Done(if commits { "COMMIT" } else { "ROLLBACK" }.to_owned()))
     }
 
@@ -202,10 +225,15 @@ impl Session for Connection {
             Sql::Query(_) => selected,
             Sql::Explain { .. } => text_column(explain::COLUMN),
             Sql::ShowVariable { variable } => text_column(self.settings.show(&set::shown(variable)?)?.0),
-            Sql::Insert(insert) => BoundInsert::new(&self.start().await?.0, insert, &mut parameters).map(|_| None)?,
+            Sql::Insert(insert) => {
+                BoundInsert::new(&self.start().await?.0, insert, &mut parameters).map(|_| None)?
+            }
             _ => None,
         };
-        Ok(Description { parameters: parameters.types.iter().map(|of| of.unwrap_or(SqlType::Text)).collect(), columns })
+        Ok(Description {
+            parameters: parameters.types.iter().map(|of| of.unwrap_or(SqlType::Text)).collect(),
+            columns,
+        })
     }
 
     async fn execute(&mut self, statement: &Statement, parameters: &[Parameter]) -> Result<Outcome> {
@@ -256,7 +284,9 @@ impl Session for Connection {
 
     fn take_notices(&mut self) -> Vec<Notice> {
         let mut notices = std::mem::take(&mut self.notices);
-        notices.retain(|notice| self.settings.wants(if matches!(notice, Notice::Notice(_)) { "notice" } else { "warning" }));
+        notices.retain(|notice| {
+            self.settings.wants(if matches!(notice, Notice::Notice(_)) { "notice" } else { "warning" })
+        });
         notices
     }
 

@@ -1,7 +1,8 @@
 //! SET, RESET and SHOW: from their syntax to a session's settings.
 
 use datafusion::sql::sqlparser::ast::{
-    ContextModifier, Expr, Ident, Reset, Set, TransactionAccessMode, TransactionIsolationLevel, TransactionMode,
+    ContextModifier, Expr, Ident, Reset, Set, TransactionAccessMode, TransactionIsolationLevel,
+    TransactionMode,
 };
 use kindred_catalog::{Result, SqlError};
 use kindred_planner::sql::identifier;
@@ -11,14 +12,20 @@ use crate::settings::Settings;
 
 pub fn set(settings: &mut Settings, set: &Set) -> Result<()> {
     match set {
-        Set::SingleAssignment { scope, hivevar: false, variable, values } if *scope != Some(ContextModifier::Global) => {
+        Set::SingleAssignment { scope, hivevar: false, variable, values }
+            if *scope != Some(ContextModifier::Global) =>
+        {
             let is_local = *scope == Some(ContextModifier::Local);
             settings.set(&setting_name(parts(variable)?), value(values, &["default"])?.as_deref(), is_local)
         }
-        Set::SetTimeZone { local, value: zone } => {
-            settings.set("timezone", value(std::slice::from_ref(zone), &["default", "local"])?.as_deref(), *local)
+        Set::SetTimeZone { local, value: zone } => settings.set(
+            "timezone",
+            value(std::slice::from_ref(zone), &["default", "local"])?.as_deref(),
+            *local,
+        ),
+        Set::SetNames { charset_name, .. } => {
+            settings.set("client_encoding", Some(&charset_name.value), false)
         }
-        Set::SetNames { charset_name, .. } => settings.set("client_encoding", Some(&charset_name.value), false),
         Set::SetTransaction { modes, snapshot: None, session: true } => match read_only(modes)? {
             Some(is_on) => settings.set("default_transaction_read_only", Some(&is_on.to_string()), false),
             None => Ok(()),
@@ -38,7 +45,8 @@ pub fn reset(settings: &mut Settings, reset: &Reset) -> Result<()> {
 
 /// Applies the modes of BEGIN or SET TRANSACTION.
 pub fn set_modes(settings: &mut Settings, modes: &[TransactionMode]) -> Result<()> {
-    read_only(modes)?.map_or(Ok(()), |is_on| settings.set("transaction_read_only", Some(&is_on.to_string()), true))
+    read_only(modes)?
+        .map_or(Ok(()), |is_on| settings.set("transaction_read_only", Some(&is_on.to_string()), true))
 }
 
 /// The setting that SHOW names.
@@ -61,7 +69,11 @@ fn setting_name(words: Vec<String>) -> String {
 /// `None` if the value is one of the bare words that mean the default.
 fn value(values: &[Expr], defaults: &[&str]) -> Result<Option<String>> {
     match values {
-        [Expr::Identifier(word)] if word.quote_style.is_none() && defaults.contains(&identifier(word).as_str()) => Ok(None),
+        [Expr::Identifier(word)]
+            if word.quote_style.is_none() && defaults.contains(&identifier(word).as_str()) =>
+        {
+            Ok(None)
+        }
         _ => Ok(Some(values.iter().map(option_text).collect::<Result<Vec<_>>>()?.join(", "))),
     }
 }
@@ -72,6 +84,8 @@ fn read_only(modes: &[TransactionMode]) -> Result<Option<bool>> {
     modes.iter().try_fold(None, |read_only, mode| match mode {
         TransactionMode::AccessMode(access) => Ok(Some(*access == TransactionAccessMode::ReadOnly)),
         TransactionMode::IsolationLevel(ReadCommitted | ReadUncommitted) => Ok(read_only),
-        TransactionMode::IsolationLevel(level) => Err(SqlError::unsupported(format_args!("isolation level {level}"))),
+        TransactionMode::IsolationLevel(level) => {
+            Err(SqlError::unsupported(format_args!("isolation level {level}")))
+        }
     })
 }

@@ -42,8 +42,18 @@ static SETTINGS: &[Setting] = &[
     setting("application_name", "", true, Accepts::Anything),
     setting("client_encoding", "UTF8", true, Accepts::Built(encoding)),
     setting("client_min_messages", "notice", false, Accepts::Checked(message_level)),
-    setting("DateStyle", "ISO, MDY", true, Accepts::Default(&["iso", "mdy", "iso,mdy", "mdy, iso", "iso, us"])),
-    setting("default_transaction_isolation", "read committed", false, Accepts::Default(&["read uncommitted"])),
+    setting(
+        "DateStyle",
+        "ISO, MDY",
+        true,
+        Accepts::Default(&["iso", "mdy", "iso,mdy", "mdy, iso", "iso, us"]),
+    ),
+    setting(
+        "default_transaction_isolation",
+        "read committed",
+        false,
+        Accepts::Default(&["read uncommitted"]),
+    ),
     setting("default_transaction_read_only", "off", true, Accepts::Checked(switch)),
     setting("extra_float_digits", "1", false, Accepts::Built(shortest_float_digits)),
     setting("idle_in_transaction_session_timeout", "0", false, Accepts::Default(&[])),
@@ -162,7 +172,9 @@ impl Settings {
     }
 
     pub fn statement_timeout(&self) -> Option<Duration> {
-        milliseconds(self.current.get("statement_timeout")?).filter(|&limit| limit > 0).map(Duration::from_millis)
+        milliseconds(self.current.get("statement_timeout")?)
+            .filter(|&limit| limit > 0)
+            .map(Duration::from_millis)
     }
 
     /// Whether the client wants messages of this level, such as `notice`.
@@ -183,7 +195,8 @@ impl Setting {
             )),
             Accepts::Anything => Ok(value.to_owned()),
             Accepts::Default(spellings) => {
-                let is_default = spellings.iter().chain([&self.default]).any(|known| known.eq_ignore_ascii_case(value));
+                let is_default =
+                    spellings.iter().chain([&self.default]).any(|known| known.eq_ignore_ascii_case(value));
                 is_default.then(|| self.default.to_owned()).ok_or_else(unbuilt)
             }
             Accepts::Built(check) => check(value).ok_or_else(unbuilt),
@@ -238,7 +251,8 @@ fn shortest_float_digits(value: &str) -> Option<String> {
     matches!(value, "1" | "2" | "3").then(|| value.to_owned())
 }
 
-const TIME_UNITS: [(&str, u64); 5] = [("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000), ("ms", 1)];
+const TIME_UNITS: [(&str, u64); 5] =
+    [("d", 86_400_000), ("h", 3_600_000), ("min", 60_000), ("s", 1000), ("ms", 1)];
 
 fn milliseconds(value: &str) -> Option<u64> {
     let (number, unit) = value.split_at(value.find(char::is_alphabetic).unwrap_or(value.len()));

@@ -24,21 +24,30 @@ struct Loader {
 }
 
 impl Loader {
-    fn new(context: &Context, transaction: &mut Transaction, table: &Arc<Table>, listed: &[usize]) -> Result<Self> {
+    fn new(
+        context: &Context,
+        transaction: &mut Transaction,
+        table: &Arc<Table>,
+        listed: &[usize],
+    ) -> Result<Self> {
         // The writer checks for NULLs, and names the row.
-        let fields = table.columns.iter().map(|column| Field::new(&column.name, column.sql_type.arrow(), true));
+        let fields =
+            table.columns.iter().map(|column| Field::new(&column.name, column.sql_type.arrow(), true));
         Ok(Self {
             writer: transaction.writer(table, context.settings.zone())?,
             schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
-            sources: (0..table.columns.len()).map(|column| listed.iter().position(|&at| at == column)).collect(),
+            sources: (0..table.columns.len())
+                .map(|column| listed.iter().position(|&at| at == column))
+                .collect(),
         })
     }
 
     async fn write(&mut self, given: &[ArrayRef], rows: usize) -> Result<()> {
-        let column = |(field, source): (&Arc<Field>, &Option<usize>)| match source.and_then(|at| given.get(at)) {
-            Some(column) => column.clone(),
-            None => new_null_array(field.data_type(), rows),
-        };
+        let column =
+            |(field, source): (&Arc<Field>, &Option<usize>)| match source.and_then(|at| given.get(at)) {
+                Some(column) => column.clone(),
+                None => new_null_array(field.data_type(), rows),
+            };
         let columns = self.schema.fields().iter().zip(&self.sources).map(column).collect();
         self.writer.write(RecordBatch::try_new(self.schema.clone(), columns)?, None).await
     }
@@ -67,8 +76,10 @@ impl BoundInsert {
         if insert.returning.is_some() {
             return Err(SqlError::unsupported("RETURNING"));
         }
-        let is_foreign = !insert.into || insert.ignore || insert.overwrite || insert.replace_into || insert.or.is_some();
-        let has_foreign_clause = insert.partitioned.is_some() || insert.output.is_some() || insert.priority.is_some();
+        let is_foreign =
+            !insert.into || insert.ignore || insert.overwrite || insert.replace_into || insert.or.is_some();
+        let has_foreign_clause =
+            insert.partitioned.is_some() || insert.output.is_some() || insert.priority.is_some();
         let name = match &insert.table {
             TableObject::TableName(name) if !is_foreign && !has_foreign_clause => table_name(name)?,
             _ => return Err(syntax_error("syntax error in INSERT")),
@@ -77,7 +88,8 @@ impl BoundInsert {
         let names = insert.columns.iter().map(|name| Ok(parts(name)?.join(".")));
         let listed = listed_columns(&table, &names.collect::<Result<Vec<_>>>()?)?;
         let target: Vec<Column> = listed.iter().map(|&column| table.columns[column].clone()).collect();
-        let source = insert.source.as_ref().map(|query| context.bind(query, parameters, Some(&target))).transpose()?;
+        let source =
+            insert.source.as_ref().map(|query| context.bind(query, parameters, Some(&target))).transpose()?;
         if source.as_ref().map_or(0, |source| source.columns.len()) < insert.columns.len() {
             return Err(syntax_error("INSERT has more target columns than expressions"));
         }
@@ -106,7 +118,8 @@ pub async fn create_table(
 ) -> Result<String> {
     let source = create.query.as_ref().map(|query| context.bind(query, parameters, None)).transpose()?;
     let selected = source.as_ref().map(|source| source.columns.as_slice());
-    let table = define(create, selected, context.settings.get("kindred.default_affinity").unwrap_or_default())?;
+    let table =
+        define(create, selected, context.settings.get("kindred.default_affinity").unwrap_or_default())?;
     if create.if_not_exists && context.statement.catalog().get(&table.name).is_some() {
         let message = format!("relation \"{}\" already exists, skipping", table.name);
         notices.push(Notice::Notice(SqlError::new(SqlState::DUPLICATE_TABLE, message)));
@@ -132,7 +145,10 @@ pub fn drop_tables(
         match context.statement.catalog().get(name) {
             Some(_) => transaction.drop_table(name)?,
             None if if_exists => {
-                notices.push(Notice::Notice(SqlError::new(SqlState::SUCCESSFUL_COMPLETION, missing + ", skipping")));
+                notices.push(Notice::Notice(SqlError::new(
+                    SqlState::SUCCESSFUL_COMPLETION,
+                    missing + ", skipping",
+                )));
             }
             None => return Err(SqlError::new(SqlState::UNDEFINED_TABLE, missing)),
         }

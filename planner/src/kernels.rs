@@ -52,8 +52,12 @@ impl Kernel {
             Self::Count => Some(count(ends)),
             Self::Sum => sum(values, ends, state),
             Self::Min | Self::Max if values.data_type() != state || !is_plainly_ordered(values) => None,
-            Self::Min => downcast_primitive_array!(values => Some(extreme(values, ends, |a, b| a < b)), _ => None),
-            Self::Max => downcast_primitive_array!(values => Some(extreme(values, ends, |a, b| a > b)), _ => None),
+            Self::Min => {
+                downcast_primitive_array!(values => Some(extreme(values, ends, |a, b| a < b)), _ => None)
+            }
+            Self::Max => {
+                downcast_primitive_array!(values => Some(extreme(values, ends, |a, b| a > b)), _ => None)
+            }
         }
     }
 }
@@ -81,9 +85,11 @@ fn sum(values: &ArrayRef, ends: &[u32], state: &DataType) -> Option<ArrayRef> {
         (DataType::Int32, DataType::Int64) => {
             states::<Int64Type>(sum_widened(values.as_primitive::<Int32Type>().values(), ends), ends, state)
         }
-        (DataType::Int64, DataType::Decimal128(_, 0)) => {
-            states::<Decimal128Type>(sum_bigints(values.as_primitive::<Int64Type>().values(), ends), ends, state)
-        }
+        (DataType::Int64, DataType::Decimal128(_, 0)) => states::<Decimal128Type>(
+            sum_bigints(values.as_primitive::<Int64Type>().values(), ends),
+            ends,
+            state,
+        ),
         (DataType::Decimal128(_, scale), DataType::Decimal128(_, state_scale)) if scale == state_scale => {
             let sums = sum_decimals(values.as_primitive::<Decimal128Type>().values(), ends)?;
             states::<Decimal128Type>(sums, ends, state)
@@ -93,7 +99,8 @@ fn sum(values: &ArrayRef, ends: &[u32], state: &DataType) -> Option<ArrayRef> {
 }
 
 fn states<T: ArrowPrimitiveType>(values: Vec<T::Native>, ends: &[u32], state: &DataType) -> ArrayRef {
-    let has_empty_run = ends.first() == Some(&0) || ends.windows(2).fold(false, |any, pair| any | (pair[0] == pair[1]));
+    let has_empty_run =
+        ends.first() == Some(&0) || ends.windows(2).fold(false, |any, pair| any | (pair[0] == pair[1]));
     let nulls = has_empty_run.then(|| ranges(ends).map(|rows| !rows.is_empty()).collect::<NullBuffer>());
     Arc::new(PrimitiveArray::<T>::new(values.into(), nulls).with_data_type(state.clone()))
 }

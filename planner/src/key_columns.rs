@@ -39,7 +39,9 @@ impl KeyColumns {
 
     /// The key columns of a step whose first outputs are `exprs`.
     fn through(&self, exprs: &[Expr], schema: &Schema) -> Self {
-        Self((0..self.0.len()).map(|part| positions(exprs, |expr| self.carries(part, expr, schema))).collect())
+        Self(
+            (0..self.0.len()).map(|part| positions(exprs, |expr| self.carries(part, expr, schema))).collect(),
+        )
     }
 
     pub fn projected(&self, projection: &ProjectionExec) -> Self {
@@ -56,7 +58,8 @@ impl KeyColumns {
 
     /// Whether one of a join's equalities ties part number `part` of both sides.
     pub fn ties(join: &HashJoinExec, sides: [&Self; 2], part: usize, (left, right): &(Expr, Expr)) -> bool {
-        sides[0].carries(part, left, &join.left().schema()) && sides[1].carries(part, right, &join.right().schema())
+        sides[0].carries(part, left, &join.left().schema())
+            && sides[1].carries(part, right, &join.right().schema())
     }
 
     /// Whether every pair of rows that `join` matches shares an affinity value.
@@ -72,9 +75,9 @@ impl KeyColumns {
         let shifted = || right.0.iter().map(|part| part.iter().map(|column| column + left_width).collect());
         match join_type {
             JoinType::Inner if right.0.is_empty() => left.clone(),
-            JoinType::Inner if !left.0.is_empty() => {
-                Self(left.0.iter().zip(shifted()).map(|(left, right)| [left.clone(), right].concat()).collect())
-            }
+            JoinType::Inner if !left.0.is_empty() => Self(
+                left.0.iter().zip(shifted()).map(|(left, right)| [left.clone(), right].concat()).collect(),
+            ),
             JoinType::Inner | JoinType::Right => Self(shifted().collect()),
             JoinType::Left | JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => left.clone(),
             JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark => right.clone(),
@@ -109,7 +112,8 @@ pub fn source_column(expr: &Expr, schema: &Schema) -> Option<usize> {
     }
     if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>().filter(|call| call.name() == KEY) {
         let value = &call.args()[0];
-        return (value.data_type(schema).ok()? == *call.return_type()).then(|| source_column(value, schema))?;
+        return (value.data_type(schema).ok()? == *call.return_type())
+            .then(|| source_column(value, schema))?;
     }
     let cast = expr.downcast_ref::<CastExpr>()?;
     let is_integer = |data_type: &DataType| data_type.is_signed_integer();

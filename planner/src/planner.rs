@@ -55,7 +55,10 @@ pub(crate) struct Member {
 
 impl Member {
     pub fn of(context: &TaskContext) -> Result<Arc<Self>> {
-        context.session_config().get_extension().ok_or_else(|| internal_datafusion_err!("the task has no member"))
+        context
+            .session_config()
+            .get_extension()
+            .ok_or_else(|| internal_datafusion_err!("the task has no member"))
     }
 
     /// A session on this member, for its own statements or for one fragment of another's.
@@ -110,12 +113,18 @@ impl Planner {
     /// Starts the plan on the query threads. Dropping the stream stops it, on every member.
     pub fn execute(&self, plan: &PlacedPlan) -> BoxStream<'static, Result<RecordBatch, SqlError>> {
         let (plan, context) = (plan.0.clone(), self.context.clone());
-        let batches = exchange::on_pool(&self.member.pool, plan.schema(), move || execute_stream(plan, context));
+        let batches =
+            exchange::on_pool(&self.member.pool, plan.schema(), move || execute_stream(plan, context));
         batches.map_err(to_sql_error).boxed()
     }
 
     /// The plan in words. Once it has run, each gather also says how many rows it received.
-    pub fn explain(&self, plan: &PlacedPlan, layout: &dyn Layout, has_run: bool) -> Result<Vec<String>, SqlError> {
+    pub fn explain(
+        &self,
+        plan: &PlacedPlan,
+        layout: &dyn Layout,
+        has_run: bool,
+    ) -> Result<Vec<String>, SqlError> {
         let coordinator = layout.member_name(self.member.host.member_id());
         explain::lines(&plan.0, &coordinator, self.state.config(), has_run).map_err(to_sql_error)
     }

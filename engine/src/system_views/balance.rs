@@ -59,7 +59,8 @@ impl<'a> Sizes<'a> {
         let state = statement.state();
         let tables: Vec<Arc<Table>> = state.catalog.tables().cloned().collect();
         let copies = cluster.copy_sizes(state, &tables, statement.view).await?;
-        let copies = copies.into_iter().map(|copy| ((copy.table, copy.partition, copy.member), copy)).collect();
+        let copies =
+            copies.into_iter().map(|copy| ((copy.table, copy.partition, copy.member), copy)).collect();
         Ok(Self { cluster, state, copies })
     }
 
@@ -68,7 +69,8 @@ impl<'a> Sizes<'a> {
         let partition_count = tables.iter().map(|table| self.state.partitions(table).count()).max();
         let mut rows = vec![0; partition_count.unwrap_or(self.state.partition_map.partition_count().into())];
         let mut bytes = rows.clone();
-        let mut member_rows: HashMap<MemberId, u64> = self.state.members.iter().map(|member| (member.id, 0)).collect();
+        let mut member_rows: HashMap<MemberId, u64> =
+            self.state.members.iter().map(|member| (member.id, 0)).collect();
         for table in tables {
             for partition in self.state.partitions(table) {
                 let holders = self.state.holders(table, partition);
@@ -81,7 +83,8 @@ impl<'a> Sizes<'a> {
             }
         }
         let mean_rows = mean(&rows);
-        let variance = rows.iter().map(|&rows| (rows as f64 - mean_rows).powi(2)).sum::<f64>() / rows.len() as f64;
+        let variance =
+            rows.iter().map(|&rows| (rows as f64 - mean_rows).powi(2)).sum::<f64>() / rows.len() as f64;
         Ok(vec![
             bigint(rows.iter().sum::<u64>()),
             bigint(bytes.iter().sum::<u64>()),
@@ -133,7 +136,11 @@ async fn partitions(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec
 
 async fn balance(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {
     let sizes = Sizes::ask(cluster, statement).await?;
-    statement.catalog().tables().map(|table| Ok([vec![text(&table.name)], sizes.figures(&[table])?].concat())).collect()
+    statement
+        .catalog()
+        .tables()
+        .map(|table| Ok([vec![text(&table.name)], sizes.figures(&[table])?].concat()))
+        .collect()
 }
 
 async fn cluster_balance(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {

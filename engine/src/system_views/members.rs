@@ -39,7 +39,9 @@ async fn members(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Ro
     let map = &statement.state().partition_map;
     let backups = statement.catalog().tables().map(|table| table.backups).max().unwrap_or(BACKUPS_DEFAULT);
     let row = |status: MemberStatus| {
-        let ranks = map.partitions().filter_map(|at| map.owners(at, backups).iter().position(|&id| id == status.member.id));
+        let ranks = map
+            .partitions()
+            .filter_map(|at| map.owners(at, backups).iter().position(|&id| id == status.member.id));
         let (primaries, backups): (Vec<_>, Vec<_>) = ranks.partition(|&rank| rank == 0);
         vec![
             text(&status.member.name),

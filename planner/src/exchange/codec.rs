@@ -20,13 +20,20 @@ impl PhysicalExtensionCodec for ScanCodec {
         _: &TaskContext,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Plan> {
-        let scan: TableScan = postcard::from_bytes(bytes).map_err(|error| internal_datafusion_err!("{error}"))?;
+        let scan: TableScan =
+            postcard::from_bytes(bytes).map_err(|error| internal_datafusion_err!("{error}"))?;
         let schema = scan.table.schema().project(&scan.columns)?;
         Ok(scan.plan(Arc::new(schema)))
     }
 
-    fn try_encode(&self, plan: Plan, bytes: &mut Vec<u8>, _: &dyn PhysicalProtoConverterExtension) -> Result<()> {
-        let scan = TableScan::of(&plan).ok_or_else(|| internal_datafusion_err!("{} cannot travel", plan.name()))?;
+    fn try_encode(
+        &self,
+        plan: Plan,
+        bytes: &mut Vec<u8>,
+        _: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<()> {
+        let scan =
+            TableScan::of(&plan).ok_or_else(|| internal_datafusion_err!("{} cannot travel", plan.name()))?;
         postcard::to_io(scan, bytes).map(drop).map_err(|error| internal_datafusion_err!("{error}"))
     }
 }

@@ -10,8 +10,8 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use datafusion_distributed::{
-    DistributedExec, DistributedExt, NetworkBoundary, NetworkCoalesceExec, RouteTasksEvent, RouteTasksEventResponse,
-    Stage,
+    DistributedExec, DistributedExt, NetworkBoundary, NetworkCoalesceExec, RouteTasksEvent,
+    RouteTasksEventResponse, Stage,
 };
 use futures::TryStreamExt;
 use kindred_catalog::{MemberId, SqlError, SqlState};
@@ -47,7 +47,11 @@ pub struct Gather {
 impl Gather {
     pub fn plan(whole: &Plan, tasks: Vec<(MemberId, String, Plan)>, reason: Reason) -> Plan {
         let (order, streams) = (whole.downcast_ref::<SortExec>().map(SortExec::expr), tasks.len());
-        Self { whole: whole.clone(), tasks, reason, rows_sent: Arc::default() }.into_plan(whole.schema(), streams, order)
+        Self { whole: whole.clone(), tasks, reason, rows_sent: Arc::default() }.into_plan(
+            whole.schema(),
+            streams,
+            order,
+        )
     }
 
     pub fn rows_sent(&self) -> u64 {
@@ -69,9 +73,11 @@ impl Leaf for Gather {
             return run_here(fragment, context);
         }
         let (schema, rows_sent) = (fragment.schema(), self.rows_sent.clone());
-        let batches = run_on(member, fragment, &context)?.map_err(move |error| blame(&name, error)).inspect_ok(move |batch| {
-            rows_sent.fetch_add(batch.num_rows() as u64, Ordering::Relaxed);
-        });
+        let batches = run_on(member, fragment, &context)?
+            .map_err(move |error| blame(&name, error))
+            .inspect_ok(move |batch| {
+                rows_sent.fetch_add(batch.num_rows() as u64, Ordering::Relaxed);
+            });
         Ok(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
     }
 
@@ -112,7 +118,8 @@ fn run_on(member: MemberId, mut fragment: Plan, context: &TaskContext) -> Result
 fn blame(member: &str, error: DataFusionError) -> DataFusionError {
     let error = to_sql_error(error);
     to_engine_error(if error.state == SqlState::INTERNAL_ERROR {
-        SqlError::new(SqlState::SYSTEM_ERROR, format!("could not get rows from member \"{member}\"")).detail(&error.message)
+        SqlError::new(SqlState::SYSTEM_ERROR, format!("could not get rows from member \"{member}\""))
+            .detail(&error.message)
     } else {
         error
     })

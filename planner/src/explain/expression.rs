@@ -44,23 +44,29 @@ fn text(expr: &Expr, is_operand: bool) -> String {
                 format!("{}::{to}", text(value, true))
             }
             (symbol, [left, right]) if !symbol.starts_with(char::is_alphabetic) => infix(left, symbol, right),
-            (name, arguments) => format!("{name}({})", arguments.iter().map(sql).collect::<Vec<_>>().join(", ")),
+            (name, arguments) => {
+                format!("{name}({})", arguments.iter().map(sql).collect::<Vec<_>>().join(", "))
+            }
         };
     }
     // DataFusion spells the rest, around operands that are already spelt.
-    let operands = expr.children().into_iter().map(|child| Arc::new(Column::new(&text(child, true), 0)) as Expr);
+    let operands =
+        expr.children().into_iter().map(|child| Arc::new(Column::new(&text(child, true), 0)) as Expr);
     let spelt = expr.clone().with_new_children(operands.collect());
     fmt_sql(spelt.as_ref().unwrap_or(expr).as_ref()).to_string()
 }
 
 fn literal(value: &ScalarValue) -> Option<String> {
-    let writer = ColumnWriter::new(&value.to_array().ok()?, Zone::UTC).ok().filter(|writer| !writer.is_null(0))?;
+    let writer =
+        ColumnWriter::new(&value.to_array().ok()?, Zone::UTC).ok().filter(|writer| !writer.is_null(0))?;
     let mut bytes = Vec::new();
     writer.write_text(0, &mut bytes);
     let text = String::from_utf8_lossy(&bytes);
     Some(match value {
         ScalarValue::Boolean(Some(truth)) => truth.to_string(),
-        _ if value.data_type().is_numeric() || matches!(value, ScalarValue::LargeBinary(_)) => text.into_owned(),
+        _ if value.data_type().is_numeric() || matches!(value, ScalarValue::LargeBinary(_)) => {
+            text.into_owned()
+        }
         _ => format!("'{}'", text.replace('\'', "''")),
     })
 }

@@ -22,7 +22,8 @@ use crate::planner::finish;
 use crate::runs::{Operator, RunsExec};
 
 pub fn lines(plan: &Plan, coordinator: &str, config: &SessionConfig, has_run: bool) -> Result<Vec<String>> {
-    let heading = if gathers(plan) { format!("On the coordinator ({coordinator})") } else { heading(&[coordinator]) };
+    let heading =
+        if gathers(plan) { format!("On the coordinator ({coordinator})") } else { heading(&[coordinator]) };
     let mut writer = Writer { lines: vec![heading], config, has_run };
     writer.step(plan, 1)?;
     Ok(writer.lines)
@@ -79,7 +80,11 @@ impl Writer<'_> {
             Reason::Join => "all rows, since the join does not follow the affinity".to_owned(),
             Reason::Step => "all rows, since the next step needs them together".to_owned(),
         };
-        let sent = if self.has_run { format!(" ({} sent)", counted(gather.rows_sent() as usize, "row")) } else { String::new() };
+        let sent = if self.has_run {
+            format!(" ({} sent)", counted(gather.rows_sent() as usize, "row"))
+        } else {
+            String::new()
+        };
         let depth = self.line(Some(format!("Gather {what}{sent}")), depth);
         let mut names: Vec<&str> = gather.tasks.iter().map(|(_, name, _)| name.as_str()).collect();
         names.sort_unstable();
@@ -113,7 +118,8 @@ fn describe(plan: &Plan) -> Option<String> {
     }
     if let Some(merge) = plan.downcast_ref::<SortPreservingMergeExec>() {
         // Merging the threads of one sort is part of that sort.
-        return (!merge.input().is::<SortExec>()).then(|| format!("Merge in order of {}{first}", order(merge.expr())));
+        return (!merge.input().is::<SortExec>())
+            .then(|| format!("Merge in order of {}{first}", order(merge.expr())));
     }
     if let Some(limit) = plan.downcast_ref::<GlobalLimitExec>().filter(|limit| limit.skip() > 0) {
         return Some(format!("Skip {}{first}", counted(limit.skip(), "row")));
@@ -145,13 +151,19 @@ pub fn grouping(aggregate: &AggregateExec, manner: &str) -> String {
     let groups = listed(&aggregate.group_expr().input_exprs());
     let start = if groups.is_empty() { "Aggregate".to_owned() } else { format!("Group by {groups}") };
     let functions = aggregate.aggr_expr().iter();
-    let functions: Vec<_> =
-        functions.map(|function| format!("{}({})", function.fun().name(), listed(&function.expressions()))).collect();
-    if functions.is_empty() { format!("{start}{manner}") } else { format!("{start}{manner}: {}", functions.join(", ")) }
+    let functions: Vec<_> = functions
+        .map(|function| format!("{}({})", function.fun().name(), listed(&function.expressions())))
+        .collect();
+    if functions.is_empty() {
+        format!("{start}{manner}")
+    } else {
+        format!("{start}{manner}: {}", functions.join(", "))
+    }
 }
 
 pub fn equalities<'a>(pairs: impl IntoIterator<Item = &'a (Expr, Expr)>) -> String {
-    let terms: Vec<_> = pairs.into_iter().map(|(left, right)| format!("{} = {}", sql(left), sql(right))).collect();
+    let terms: Vec<_> =
+        pairs.into_iter().map(|(left, right)| format!("{} = {}", sql(left), sql(right))).collect();
     terms.join(" AND ")
 }
 

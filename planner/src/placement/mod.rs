@@ -45,7 +45,10 @@ enum Place {
     /// Any member can compute all the rows, and all get the same ones.
     Replicated,
     /// Each row comes from one partition, and only these partitions have any.
-    Partitioned { keys: KeyColumns, partitions: BTreeSet<PartitionId> },
+    Partitioned {
+        keys: KeyColumns,
+        partitions: BTreeSet<PartitionId>,
+    },
     Coordinator,
 }
 
@@ -147,7 +150,9 @@ impl Placer<'_> {
         let gather = |input: Placed| match row_limit {
             _ if is_sort => {
                 let reason = plan.fetch().map_or(Reason::SortedRows, Reason::TopRows);
-                self.gather_after(input, reason, |input| replace_children_if_necessary(plan.clone(), vec![input]))
+                self.gather_after(input, reason, |input| {
+                    replace_children_if_necessary(plan.clone(), vec![input])
+                })
             }
             Some(rows) => self.gather_after(input, Reason::TopRows(rows), |input| {
                 Ok(Arc::new(GlobalLimitExec::new(input, 0, Some(rows))))
@@ -164,7 +169,12 @@ impl Placer<'_> {
     }
 
     /// Brings rows to the coordinator. If any must travel, each member first applies `reduce`.
-    fn gather_after(&self, input: Placed, reason: Reason, reduce: impl FnOnce(Plan) -> Result<Plan>) -> Result<Plan> {
+    fn gather_after(
+        &self,
+        input: Placed,
+        reason: Reason,
+        reduce: impl FnOnce(Plan) -> Result<Plan>,
+    ) -> Result<Plan> {
         let partitions = match &input.place {
             Place::Coordinator => return Ok(input.plan),
             Place::Replicated => None,
@@ -178,9 +188,14 @@ impl Placer<'_> {
         }
         let fragment = reduce(input.plan)?;
         let tasks = shares.iter().map(|share| {
-            Ok((share.member, self.layout.member_name(share.member), shares::bind(fragment.clone(), &share.partitions)?))
+            Ok((
+                share.member,
+                self.layout.member_name(share.member),
+                shares::bind(fragment.clone(), &share.partitions)?,
+            ))
         });
-        let all: Vec<PartitionId> = shares.iter().flat_map(|share| share.partitions.iter().copied()).collect();
+        let all: Vec<PartitionId> =
+            shares.iter().flat_map(|share| share.partitions.iter().copied()).collect();
         Ok(Gather::plan(&shares::bind(fragment.clone(), &all)?, tasks.collect::<Result<_>>()?, reason))
     }
 }
@@ -188,7 +203,9 @@ impl Placer<'_> {
 /// DataFusion plans an aggregate as a final step over a partial one. Given the former, the latter.
 pub fn partial_aggregate(plan: &Plan) -> Option<&AggregateExec> {
     use datafusion::physical_plan::aggregates::AggregateMode::{Final, FinalPartitioned, Partial};
-    let last = plan.downcast_ref::<AggregateExec>().filter(|last| matches!(last.mode(), Final | FinalPartitioned))?;
+    let last = plan
+        .downcast_ref::<AggregateExec>()
+        .filter(|last| matches!(last.mode(), Final | FinalPartitioned))?;
     last.input().downcast_ref::<AggregateExec>().filter(|first| *first.mode() == Partial)
 }
 
@@ -200,9 +217,10 @@ fn window_keys(plan: &Plan) -> Option<Vec<Expr>> {
 fn union(first: Place, second: Place) -> Option<Place> {
     match (first, second) {
         (Place::Replicated, Place::Replicated) => Some(Place::Replicated),
-        (Place::Partitioned { keys, partitions }, Place::Partitioned { keys: more_keys, partitions: more }) => {
-            Some(Place::Partitioned { keys: keys.shared_with(&more_keys), partitions: &partitions | &more })
-        }
+        (
+            Place::Partitioned { keys, partitions },
+            Place::Partitioned { keys: more_keys, partitions: more },
+        ) => Some(Place::Partitioned { keys: keys.shared_with(&more_keys), partitions: &partitions | &more }),
         _ => None,
     }
 }
@@ -243,7 +261,10 @@ fn join(plan: &Plan, left: &Place, right: &Place) -> Option<Place> {
         _ => return None,
     };
     let left_width = plan.children()[0].schema().fields().len();
-    Some(Place::Partitioned { keys: KeyColumns::joined(join_type, left_keys, right_keys, left_width), partitions })
+    Some(Place::Partitioned {
+        keys: KeyColumns::joined(join_type, left_keys, right_keys, left_width),
+        partitions,
+    })
 }
 
 /// What a step's expressions do that limits where it may run.

@@ -22,7 +22,8 @@ const VALUES_MAX: usize = 10_000;
 /// `None` if the filter does not fix every part of the affinity.
 pub fn possible(filter: &FilterExec, keys: &KeyColumns, count: u16) -> Result<Option<BTreeSet<PartitionId>>> {
     let schema = filter.input().schema();
-    let parts = (0..keys.part_count()).map(|part| Part { keys, part, schema: &schema }.values(filter.predicate()));
+    let parts =
+        (0..keys.part_count()).map(|part| Part { keys, part, schema: &schema }.values(filter.predicate()));
     let Some(parts) = parts.collect::<Option<Vec<_>>>().filter(|parts| !parts.is_empty()) else {
         return Ok(None);
     };
@@ -36,7 +37,8 @@ pub fn possible(filter: &FilterExec, keys: &KeyColumns, count: u16) -> Result<Op
         let choices = values.len();
         // Literals of several types, as in `id = 1 OR id::bigint = 2`, make no one array.
         let Ok(values) = ScalarValue::iter_to_array(values) else { return Ok(None) };
-        let chosen = UInt32Array::from_iter_values((0..combinations).map(|row| (row / stride % choices) as u32));
+        let chosen =
+            UInt32Array::from_iter_values((0..combinations).map(|row| (row / stride % choices) as u32));
         columns.push(take(&values, &chosen, None)?);
         stride *= choices;
     }
@@ -59,7 +61,8 @@ impl Part<'_> {
             return Some(vec![ScalarValue::try_new_null(&test.arg().data_type(self.schema).ok()?).ok()?]);
         }
         if let Some(list) = predicate.downcast_ref::<InListExpr>() {
-            return (!list.negated() && is_part(list.expr())).then(|| list.list().iter().map(literal).collect())?;
+            return (!list.negated() && is_part(list.expr()))
+                .then(|| list.list().iter().map(literal).collect())?;
         }
         let binary = predicate.downcast_ref::<BinaryExpr>()?;
         let (left, right) = (binary.left(), binary.right());

@@ -52,7 +52,11 @@ pub fn assign(
 }
 
 /// At least one member.
-fn common_readers(tables: &[Arc<Table>], partition: PartitionId, layout: &dyn Layout) -> Result<Vec<MemberId>, SqlError> {
+fn common_readers(
+    tables: &[Arc<Table>],
+    partition: PartitionId,
+    layout: &dyn Layout,
+) -> Result<Vec<MemberId>, SqlError> {
     let readers = |table: &Table| layout.readers(table, if is_replicated(table) { WHOLE } else { partition });
     let mut common = readers(&tables[0])?;
     for table in &tables[1..] {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, AsArray, UInt32Array};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, UInt32Array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::filter;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt32Type};
@@ -78,10 +78,15 @@ impl Aggregate {
         let functions: Vec<Function> = functions.collect::<Result<_>>()?;
 
         let mut wanted = vec![false; schema.fields().len()];
-        let arguments = functions.iter().flat_map(|function| function.arguments.iter().chain(&function.filter));
-        arguments.chain(groups.iter().map(|group| &group.formula)).for_each(|formula| formula.mark_inputs(&mut wanted));
-        let types = std::iter::once(DataType::UInt32).chain(groups.iter().map(|group| group.data_type.clone()));
-        let hashed_schema = Arc::new(Schema::new(types.map(|of| Field::new("", of, true)).collect::<Vec<_>>()));
+        let arguments =
+            functions.iter().flat_map(|function| function.arguments.iter().chain(&function.filter));
+        arguments
+            .chain(groups.iter().map(|group| &group.formula))
+            .for_each(|formula| formula.mark_inputs(&mut wanted));
+        let types =
+            std::iter::once(DataType::UInt32).chain(groups.iter().map(|group| group.data_type.clone()));
+        let hashed_schema =
+            Arc::new(Schema::new(types.map(|of| Field::new("", of, true)).collect::<Vec<_>>()));
         Ok(Self { input, wanted, groups, hashed_schema, functions, original: partial.clone() })
     }
 
@@ -131,7 +136,8 @@ impl Aggregate {
             if piece.rows() == 0 {
                 continue;
             }
-            let mut columns: Vec<ArrayRef> = vec![Arc::new(UInt32Array::from(piece.runs.per_row(&piece.runs.keys)))];
+            let mut columns: Vec<ArrayRef> =
+                vec![Arc::new(UInt32Array::from(piece.runs.per_row(&piece.runs.keys)))];
             for group in &self.groups {
                 columns.push(group.formula.array_on_rows(&piece, &input.per_key)?);
             }
@@ -167,7 +173,8 @@ impl Aggregate {
     }
 
     fn results(&self, accumulators: Vec<Box<dyn GroupsAccumulator>>, group_count: usize) -> Result<Columns> {
-        let result = |(function, mut accumulator): (&Function, Box<dyn GroupsAccumulator>)| match group_count {
+        let result = |(function, mut accumulator): (&Function, Box<dyn GroupsAccumulator>)| match group_count
+        {
             0 => Ok(Some(arrow::array::new_empty_array(function.aggregate.field().data_type()))),
             _ => accumulator.evaluate(EmitTo::All).map(Some),
         };
@@ -184,7 +191,8 @@ impl Operator for Aggregate {
                 return Some(group.formula.on_keys(&input.per_key, input.key_count));
             }
             let key = &input.keys[group.part?];
-            let is_spelt_alike = *key.data_type() == group.data_type && !matches!(group.data_type, DataType::Interval(_));
+            let is_spelt_alike =
+                *key.data_type() == group.data_type && !matches!(group.data_type, DataType::Interval(_));
             is_spelt_alike.then(|| Ok(comparison::keys(key)))
         };
         match self.groups.iter().map(per_key).collect::<Option<Result<Vec<_>>>>() {
@@ -219,11 +227,17 @@ impl Function {
             }
             _ => None,
         };
-        let arguments = arguments.iter().map(|argument| Formula::new(argument, schema)).collect::<Result<_>>()?;
+        let arguments =
+            arguments.iter().map(|argument| Formula::new(argument, schema)).collect::<Result<_>>()?;
         Ok(Self { aggregate, arguments, filter, kernel })
     }
 
-    fn add_runs(&self, accumulator: &mut dyn GroupsAccumulator, rows: Rows, group_of_run: &[usize]) -> Result<()> {
+    fn add_runs(
+        &self,
+        accumulator: &mut dyn GroupsAccumulator,
+        rows: Rows,
+        group_of_run: &[usize],
+    ) -> Result<()> {
         let runs = &rows.piece.runs;
         let Some((kernel, state_type)) = &self.kernel else {
             return self.add_rows(accumulator, rows, &runs.per_row(group_of_run));
@@ -234,7 +248,8 @@ impl Function {
             ColumnarValue::Scalar(value) if *kernel == Kernel::Count && !value.is_null() => None,
             values => Some(values.into_array(runs.rows())?),
         };
-        let present = values.as_ref().and_then(|values| values.logical_nulls()).filter(|nulls| nulls.null_count() > 0);
+        let present =
+            values.as_ref().and_then(|values| values.logical_nulls()).filter(|nulls| nulls.null_count() > 0);
         let counted = match (present.map(|nulls| nulls.into_inner()), &passed) {
             (Some(present), Some(passed)) => Some(&present & passed),
             (present, passed) => present.or(passed.clone()),
@@ -254,14 +269,22 @@ impl Function {
         }
     }
 
-    fn add_rows(&self, accumulator: &mut dyn GroupsAccumulator, rows: Rows, group_of_row: &[usize]) -> Result<()> {
+    fn add_rows(
+        &self,
+        accumulator: &mut dyn GroupsAccumulator,
+        rows: Rows,
+        group_of_row: &[usize],
+    ) -> Result<()> {
         let values = self.arguments.iter().map(|argument| argument.array_on_rows(rows.piece, rows.per_key));
         update(accumulator, &values.collect::<Result<Vec<_>>>()?, self.passed(rows)?, group_of_row, rows)
     }
 
     /// The rows that pass the FILTER clause, if there is one.
     fn passed(&self, rows: Rows) -> Result<Option<BooleanBuffer>> {
-        self.filter.as_ref().map(|filter| Ok(truth(&filter.array_on_rows(rows.piece, rows.per_key)?))).transpose()
+        self.filter
+            .as_ref()
+            .map(|filter| Ok(truth(&filter.array_on_rows(rows.piece, rows.per_key)?)))
+            .transpose()
     }
 }
 

@@ -80,7 +80,8 @@ impl Leaf for RunsExec {
             host: Member::of(&context)?.host.clone(),
             cursor: self.cursor(stream),
             partition: None,
-            output: BatchCoalescer::new(schema.clone(), PIECE_ROWS).with_biggest_coalesce_batch_size(Some(BATCH_ROWS_MIN)),
+            output: BatchCoalescer::new(schema.clone(), PIECE_ROWS)
+                .with_biggest_coalesce_batch_size(Some(BATCH_ROWS_MIN)),
         };
         let batches = futures::stream::try_unfold(reader, async |mut reader| {
             Ok(reader.next_batch().await?.map(|batch| (batch, reader)))
@@ -124,7 +125,8 @@ impl Reader {
     }
 
     async fn open_next(&mut self) -> Result<bool> {
-        let Some(&partition) = self.pipeline.partitions.get(self.cursor.fetch_add(1, Ordering::Relaxed)) else {
+        let Some(&partition) = self.pipeline.partitions.get(self.cursor.fetch_add(1, Ordering::Relaxed))
+        else {
             return Ok(false);
         };
         let columns = vec![true; self.pipeline.schema.fields().len()];

@@ -7,7 +7,9 @@ use async_trait::async_trait;
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::Operator as Op;
-use datafusion::physical_expr::expressions::{BinaryExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, Literal};
+use datafusion::physical_expr::expressions::{
+    BinaryExpr, Column, InListExpr, IsNotNullExpr, IsNullExpr, Literal,
+};
 use datafusion::physical_expr::split_conjunction;
 
 use super::formula::{Formula, truth};
@@ -41,7 +43,13 @@ impl Filter {
     }
 
     /// Tests `terms` in order. One that can fail sees only the rows that passed those before it.
-    fn test_rows(&self, mut piece: Piece, terms: &[usize], per_key: &Columns, wanted: &[bool]) -> Result<Piece> {
+    fn test_rows(
+        &self,
+        mut piece: Piece,
+        terms: &[usize],
+        per_key: &Columns,
+        wanted: &[bool],
+    ) -> Result<Piece> {
         let mut passed = None;
         for term in terms.iter().map(|&term| &self.terms[term]) {
             if let Some(mask) = passed.take_if(|_| !term.is_harmless) {
@@ -76,7 +84,9 @@ impl Operator for Filter {
         }
         if let Some(pieces) = runs.pieces.take() {
             let (per_key, wanted) = (runs.per_key.clone(), request.columns.to_vec());
-            runs.pieces = Some(Box::new(pieces.map(move |piece| self.test_rows(piece?, &row_terms, &per_key, &wanted))));
+            runs.pieces = Some(Box::new(
+                pieces.map(move |piece| self.test_rows(piece?, &row_terms, &per_key, &wanted)),
+            ));
         }
         drop_unwanted(&mut runs.per_key, request.columns);
         Ok(runs)
@@ -98,7 +108,10 @@ fn drop_unwanted(columns: &mut Columns, wanted: &[bool]) {
 fn is_plain_test(expr: &Expr) -> bool {
     match expr.downcast_ref::<BinaryExpr>() {
         Some(binary) => {
-            matches!(binary.op(), Op::Eq | Op::NotEq | Op::Lt | Op::LtEq | Op::Gt | Op::GtEq | Op::And | Op::Or)
+            matches!(
+                binary.op(),
+                Op::Eq | Op::NotEq | Op::Lt | Op::LtEq | Op::Gt | Op::GtEq | Op::And | Op::Or
+            )
         }
         None => {
             expr.is::<Column>()

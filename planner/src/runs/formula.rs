@@ -60,7 +60,9 @@ impl Formula {
     /// One value for each key.
     pub fn on_keys(&self, per_key: &Columns, key_count: usize) -> Result<ArrayRef> {
         let column = |input: usize| {
-            per_key[input].clone().ok_or_else(|| internal_datafusion_err!("column {input} varies within a key"))
+            per_key[input]
+                .clone()
+                .ok_or_else(|| internal_datafusion_err!("column {input} varies within a key"))
         };
         self.evaluate(key_count, column)?.into_array(key_count)
     }
@@ -71,7 +73,9 @@ impl Formula {
         }
         if rows == 0 {
             // A constant such as 1 / 0 must not fail where there is no row.
-            return Ok(ColumnarValue::Array(arrow::array::new_empty_array(&self.expr.data_type(&self.schema)?)));
+            return Ok(ColumnarValue::Array(arrow::array::new_empty_array(
+                &self.expr.data_type(&self.schema)?,
+            )));
         }
         let columns = self.inputs.iter().map(|&input| column(input)).collect::<Result<_>>()?;
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
@@ -82,7 +86,9 @@ impl Formula {
 /// Where a condition is true, rather than false or NULL.
 pub fn truth(condition: &ArrayRef) -> BooleanBuffer {
     match condition.as_boolean_opt() {
-        Some(values) => values.nulls().map_or(values.values().clone(), |nulls| values.values() & nulls.inner()),
+        Some(values) => {
+            values.nulls().map_or(values.values().clone(), |nulls| values.values() & nulls.inner())
+        }
         None => BooleanBuffer::new_unset(condition.len()),
     }
 }

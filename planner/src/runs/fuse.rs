@@ -43,7 +43,9 @@ const KEPT_ONE_IN: usize = 5;
 pub fn fuse(plan: Plan, threads: usize) -> Result<Plan> {
     let fused = plan.transform_up(|step| {
         Ok(match pipeline(&step)? {
-            Some(pipeline) => Transformed::yes(RunsExec::plan(Pipeline { schema: step.schema(), ..pipeline }, threads)),
+            Some(pipeline) => {
+                Transformed::yes(RunsExec::plan(Pipeline { schema: step.schema(), ..pipeline }, threads))
+            }
             None => Transformed::no(step),
         })
     })?;
@@ -104,7 +106,8 @@ fn grouped(input: &Pipeline, partial: &AggregateExec) -> Result<Option<Pipeline>
 
 fn joined(join: &HashJoinExec, left: &Pipeline, right: &Pipeline) -> Result<Option<Pipeline>> {
     let keys = [&left.keys, &right.keys];
-    if !KeyColumns::colocated(join, keys) || left.partitions != right.partitions || join.contains_projection() {
+    if !KeyColumns::colocated(join, keys) || left.partitions != right.partitions || join.contains_projection()
+    {
         return Ok(None);
     }
     let (kind, is_flipped) = match join.join_type() {
@@ -118,7 +121,9 @@ fn joined(join: &HashJoinExec, left: &Pipeline, right: &Pipeline) -> Result<Opti
         JoinType::Full | JoinType::LeftMark | JoinType::RightMark => return Ok(None),
     };
     let nulls_match = join.null_equality() == NullEquality::NullEqualsNull;
-    let is_on_key = |pair: &&(Expr, Expr)| (0..left.keys.part_count()).any(|part| KeyColumns::ties(join, keys, part, pair));
+    let is_on_key = |pair: &&(Expr, Expr)| {
+        (0..left.keys.part_count()).any(|part| KeyColumns::ties(join, keys, part, pair))
+    };
     let (on_key, others): (Vec<_>, Vec<_>) = join.on().iter().partition(is_on_key);
     let residual = residual(join, &others, nulls_match, &left.schema)?;
     if residual.is_some() && kind != Kind::Inner {
@@ -147,12 +152,21 @@ fn joined(join: &HashJoinExec, left: &Pipeline, right: &Pipeline) -> Result<Opti
 }
 
 /// What a join asks beyond equal keys, as a condition on both sides' columns together.
-fn residual(join: &HashJoinExec, equalities: &[&(Expr, Expr)], nulls_match: bool, left: &Schema) -> Result<Option<Expr>> {
+fn residual(
+    join: &HashJoinExec,
+    equalities: &[&(Expr, Expr)],
+    nulls_match: bool,
+    left: &Schema,
+) -> Result<Option<Expr>> {
     let left_width = left.fields().len();
     let equal = if nulls_match { Op::IsNotDistinctFrom } else { Op::Eq };
     let mut terms: Vec<Expr> = Vec::new();
     for (left, right) in equalities {
-        terms.push(Arc::new(BinaryExpr::new(left.clone(), equal, renumbered(right, |column| column + left_width)?)));
+        terms.push(Arc::new(BinaryExpr::new(
+            left.clone(),
+            equal,
+            renumbered(right, |column| column + left_width)?,
+        )));
     }
     if let Some(filter) = join.filter() {
         terms.push(renumbered(filter.expression(), |column| {

@@ -57,7 +57,8 @@ impl Operator for Join {
         if let Kind::Semi | Kind::Anti = self.kind {
             let live = second.live_keys().await?;
             let numbers = matches(&first.keys, &second.keys, self.nulls_match)?;
-            let stays = |&number: &u32| (number != NONE && live[number as usize]) == (self.kind == Kind::Semi);
+            let stays =
+                |&number: &u32| (number != NONE && live[number as usize]) == (self.kind == Kind::Semi);
             first.retain_keys(&numbers.iter().map(stays).collect())
         } else if second.pieces.is_none() {
             self.attach(first, second, order, keeps_unmatched)
@@ -86,12 +87,16 @@ impl Join {
     fn attach(&self, mut many: Runs, single: Runs, order: Order, keeps_unmatched: bool) -> Result<Runs> {
         let mut numbers = matches(&many.keys, &single.keys, self.nulls_match)?;
         if !keeps_unmatched && numbers.contains(&NONE) {
-            many = many.retain_keys(&numbers.iter().map(|&number| number != NONE).collect::<BooleanBuffer>())?;
+            many =
+                many.retain_keys(&numbers.iter().map(|&number| number != NONE).collect::<BooleanBuffer>())?;
             numbers.retain(|&number| number != NONE);
         }
         let width = single.per_key.len();
         let widen = move |piece: Result<Piece>| {
-            piece.map(|piece| Piece { runs: piece.runs, columns: order.join(piece.columns, vec![None; width]) })
+            piece.map(|piece| Piece {
+                runs: piece.runs,
+                columns: order.join(piece.columns, vec![None; width]),
+            })
         };
         Ok(Runs {
             per_key: order.join(many.per_key, pick_all(&single.per_key, &numbers)?),
@@ -109,17 +114,23 @@ impl Join {
         let mut next_key = 0;
         let next = move || {
             if let Some(piece) = matched.next() {
-                return Some(piece.inspect(|piece| piece.runs.keys.iter().for_each(|&key| seen[key as usize] = true)));
+                return Some(
+                    piece.inspect(|piece| piece.runs.keys.iter().for_each(|&key| seen[key as usize] = true)),
+                );
             }
             let unseen = (next_key..seen.len() as u32).filter(|&key| !seen[key as usize]);
             let keys: Vec<u32> = unseen.take(PIECE_ROWS).collect();
             next_key = keys.last()? + 1;
             let nulls = schema.fields().iter().zip(&wanted);
-            let columns = nulls.map(|(field, wanted)| wanted.then(|| new_null_array(field.data_type(), keys.len())));
+            let columns =
+                nulls.map(|(field, wanted)| wanted.then(|| new_null_array(field.data_type(), keys.len())));
             Some(Ok(Piece { columns: columns.collect(), runs: RunList::single_rows(keys) }))
         };
         let pieces = std::iter::from_fn(next).map(move |piece| {
-            piece.map(|piece| Piece { runs: piece.runs, columns: order.join(vec![None; width], piece.columns) })
+            piece.map(|piece| Piece {
+                runs: piece.runs,
+                columns: order.join(vec![None; width], piece.columns),
+            })
         });
         let per_key = order.join(single.per_key, vec![None; many.per_key.len()]);
         Ok(Runs { per_key, pieces: Some(Box::new(pieces)), ..single })
@@ -144,7 +155,8 @@ fn as_rows(runs: &mut Runs, wanted: &[bool]) -> Pieces {
     let (per_key, wanted) = (runs.per_key.clone(), wanted.to_vec());
     Box::new(runs.take_pieces().map(move |piece| {
         let piece = piece?;
-        let column = |(position, wanted): (usize, &bool)| wanted.then(|| piece.column(position, &per_key)).transpose();
+        let column =
+            |(position, wanted): (usize, &bool)| wanted.then(|| piece.column(position, &per_key)).transpose();
         let columns = wanted.iter().enumerate().map(column).collect::<Result<_>>()?;
         Ok(Piece { runs: piece.runs, columns })
     }))
@@ -174,10 +186,16 @@ impl Table {
         keys.iter().for_each(|&key| starts[key as usize + 1] += 1);
         (1..starts.len()).for_each(|key| starts[key] += starts[key - 1]);
         let whole = |position: usize| -> Result<ArrayRef> {
-            let parts: Vec<&dyn Array> = pieces.iter().filter_map(|piece| piece[position].as_deref()).collect();
-            Ok(if parts.is_empty() { new_empty_array(schema.field(position).data_type()) } else { concat(&parts)? })
+            let parts: Vec<&dyn Array> =
+                pieces.iter().filter_map(|piece| piece[position].as_deref()).collect();
+            Ok(if parts.is_empty() {
+                new_empty_array(schema.field(position).data_type())
+            } else {
+                concat(&parts)?
+            })
         };
-        let columns = wanted.iter().enumerate().map(|(position, wanted)| wanted.then(|| whole(position)).transpose());
+        let columns =
+            wanted.iter().enumerate().map(|(position, wanted)| wanted.then(|| whole(position)).transpose());
         Ok(Self { columns: columns.collect::<Result<_>>()?, rows, starts })
     }
 

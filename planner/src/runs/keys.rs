@@ -17,7 +17,11 @@ pub fn identical(left: &[ArrayRef], right: &[ArrayRef]) -> bool {
 
 /// For each key of `needles`, its number in `haystack`, or else the number that it would take.
 fn locate(needles: &[ArrayRef], haystack: &[ArrayRef]) -> Result<Vec<Result<u32, u32>>> {
-    fn walk(needles: usize, haystack: usize, compare: impl Fn(usize, usize) -> Ordering) -> Vec<Result<u32, u32>> {
+    fn walk(
+        needles: usize,
+        haystack: usize,
+        compare: impl Fn(usize, usize) -> Ordering,
+    ) -> Vec<Result<u32, u32>> {
         let mut at = 0;
         let find = |needle| {
             while at < haystack {

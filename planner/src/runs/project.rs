@@ -19,7 +19,8 @@ pub struct Project {
 #[async_trait]
 impl Operator for Project {
     async fn read(self: Arc<Self>, request: Request<'_>) -> Result<Runs> {
-        let outputs = || self.outputs.iter().zip(request.columns).map(|(output, wanted)| wanted.then_some(output));
+        let outputs =
+            || self.outputs.iter().zip(request.columns).map(|(output, wanted)| wanted.then_some(output));
         let mut columns = vec![false; self.input_width];
         outputs().flatten().for_each(|output| output.mark_inputs(&mut columns));
         let input = self.input.clone().read(Request { columns: &columns, ..request }).await?;
@@ -31,7 +32,8 @@ impl Operator for Project {
         };
         // Nothing is computed for each key here: it could fail on a key whose rows are all gone.
         let per_key: Columns = outputs().map(|output| input.per_key[output?.as_column()?].clone()).collect();
-        let on_rows: Vec<bool> = outputs().zip(&per_key).map(|(output, held)| output.is_some() && held.is_none()).collect();
+        let on_rows: Vec<bool> =
+            outputs().zip(&per_key).map(|(output, held)| output.is_some() && held.is_none()).collect();
         let pieces = pieces.map(move |piece| {
             let piece = piece?;
             let compute = |(output, on_rows): (&Formula, &bool)| {

@@ -26,12 +26,18 @@ impl Operator for Scan {
     async fn read(self: Arc<Self>, request: Request<'_>) -> Result<Runs> {
         let TableScan { table, columns, view, .. } = &self.0;
         let mut segments = request.host.read(table.id, request.partition, view).map_err(to_engine_error)?;
-        let mut ids: Vec<Option<ColumnId>> =
-            columns.iter().zip(request.columns).map(|(&at, wanted)| wanted.then(|| table.columns[at].id)).collect();
+        let mut ids: Vec<Option<ColumnId>> = columns
+            .iter()
+            .zip(request.columns)
+            .map(|(&at, wanted)| wanted.then(|| table.columns[at].id))
+            .collect();
         let mut per_key: Columns = vec![None; ids.len()];
         if !request.keyed || table.affinity().is_empty() {
             let pieces = segments.into_iter().flat_map(move |segment| {
-                pieces(segment, ids.clone(), |_, rows| RunList { keys: vec![0], ends: vec![rows.len() as u32] })
+                pieces(segment, ids.clone(), |_, rows| RunList {
+                    keys: vec![0],
+                    ends: vec![rows.len() as u32],
+                })
             });
             return Ok(Runs { keys: Vec::new(), key_count: 1, per_key, pieces: Some(Box::new(pieces)) });
         }
@@ -70,7 +76,8 @@ impl Operator for Scan {
             Placement::Replicated => format!("Scan {name}: the local copy of a replicated table"),
             Placement::Spread => format!("Scan {name}: {partitions}, spread evenly"),
             Placement::Affinity(columns) => {
-                let columns: Vec<_> = columns.iter().map(|&column| quoted(&table.columns[column].name)).collect();
+                let columns: Vec<_> =
+                    columns.iter().map(|&column| quoted(&table.columns[column].name)).collect();
                 format!("Scan {name}: {partitions}, placed by {}", columns.join(", "))
             }
         })
@@ -81,7 +88,8 @@ impl Scan {
     fn merge_keys(&self, segments: &[Arc<Segment>]) -> Result<Merged> {
         let Some((first, rest)) = segments.split_first() else {
             let table = &self.0.table;
-            let empty = table.affinity().iter().map(|&part| new_empty_array(&table.columns[part].sql_type.arrow()));
+            let empty =
+                table.affinity().iter().map(|&part| new_empty_array(&table.columns[part].sql_type.arrow()));
             return Ok(Merged { keys: empty.collect(), numbers: Vec::new() });
         };
         let mut merged = Merged::new(first.run_keys());
@@ -111,7 +119,8 @@ fn pieces(
 fn runs_within(segment: &Segment, numbers: Option<&[u32]>, rows: Range<usize>) -> RunList {
     let (start, end) = (rows.start as u32, rows.end as u32);
     let ends = segment.run_ends();
-    let runs = ends.partition_point(|&run_end| run_end <= start)..ends.partition_point(|&run_end| run_end < end) + 1;
+    let runs =
+        ends.partition_point(|&run_end| run_end <= start)..ends.partition_point(|&run_end| run_end < end) + 1;
     RunList {
         ends: ends[runs.clone()].iter().map(|&run_end| run_end.min(end) - start).collect(),
         keys: match numbers {

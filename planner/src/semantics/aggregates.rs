@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, FieldRef};
 use datafusion::common::Result;
-use datafusion::functions_aggregate::{bool_and_or, count, string_agg, variance};
+use datafusion::functions_aggregate::{array_agg, bool_and_or, count, string_agg};
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::utils::AggregateOrderSensitivity;
 use datafusion::logical_expr::{
@@ -15,16 +15,17 @@ use super::reducers::{Reducer, Reduction};
 use super::sliding::{Running, Sliding};
 
 static AGGREGATES: LazyLock<Vec<Arc<AggregateUDF>>> = LazyLock::new(|| {
-    let ours = [Reduction::Sum, Reduction::Min, Reduction::Max, Reduction::Any].map(|reduction| {
-        Arc::new(Aggregate { reduction, signature: Signature::any(1, Volatility::Immutable) }.into())
-    });
+    let ours = [Reduction::Sum, Reduction::Min, Reduction::Max, Reduction::Any, Reduction::Moments].map(
+        |reduction| {
+            Arc::new(Aggregate { reduction, signature: Signature::any(1, Volatility::Immutable) }.into())
+        },
+    );
     let stock = [
         count::count_udaf(),
         bool_and_or::bool_and_udaf(),
         bool_and_or::bool_or_udaf(),
         string_agg::string_agg_udaf(),
-        variance::var_samp_udaf(),
-        variance::var_pop_udaf(),
+        array_agg::array_agg_udaf(),
     ];
     ours.into_iter().chain(stock).collect()
 });
@@ -35,7 +36,9 @@ pub(super) fn all() -> Vec<Arc<AggregateUDF>> {
 
 /// The aggregate `name`, which must exist.
 pub(crate) fn named(name: &str) -> Arc<AggregateUDF> {
-    let is_named = |function: &&Arc<AggregateUDF>| function.name() == name || function.aliases().iter().any(|alias| alias == name);
+    let is_named = |function: &&Arc<AggregateUDF>| {
+        function.name() == name || function.aliases().iter().any(|alias| alias == name)
+    };
     AGGREGATES.iter().find(is_named).expect("the binder names only known aggregates").clone()
 }
 

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, PrimitiveArray, new_null_array};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::datatypes::{
-    DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
+    DECIMAL128_MAX_PRECISION, DataType, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
+    Int64Type,
 };
 use datafusion::logical_expr::ColumnarValue;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
@@ -91,7 +92,11 @@ pub(crate) fn result_type(op: Arithmetic, left: &DataType, right: &DataType) -> 
         Modulo => (whole + scale, scale),
         Divide => return DataType::LargeBinary,
     };
-    if precision <= DECIMAL128_MAX_PRECISION { DataType::Decimal128(precision, scale as i8) } else { DataType::LargeBinary }
+    if precision <= DECIMAL128_MAX_PRECISION {
+        DataType::Decimal128(precision, scale as i8)
+    } else {
+        DataType::LargeBinary
+    }
 }
 
 /// `OP` is an `Arithmetic`, as a constant so that each loop is compiled for it.
@@ -265,12 +270,17 @@ widen! {
 }
 
 /// One value for each row, or one for all.
-fn side<T: ArrowPrimitiveType>(value: &ColumnarValue) -> Result<(ScalarBuffer<T::Native>, Option<NullBuffer>)> {
+fn side<T: ArrowPrimitiveType>(
+    value: &ColumnarValue,
+) -> Result<(ScalarBuffer<T::Native>, Option<NullBuffer>)> {
     let array = match value {
         ColumnarValue::Array(array) => array,
         ColumnarValue::Scalar(value) => &value.to_array().map_err(to_sql_error)?,
     };
-    Ok((array.as_primitive::<T>().values().clone(), array.nulls().filter(|nulls| nulls.null_count() > 0).cloned()))
+    Ok((
+        array.as_primitive::<T>().values().clone(),
+        array.nulls().filter(|nulls| nulls.null_count() > 0).cloned(),
+    ))
 }
 
 fn machine<const OP: u8, L, R, O>(Operands { values, rows, result }: Operands) -> Result<ArrayRef>
@@ -285,7 +295,8 @@ where
     let ((left, left_nulls), (right, right_nulls)) = (side::<L>(&values[0])?, side::<R>(&values[1])?);
     let nulls = NullBuffer::union(left_nulls.as_ref(), right_nulls.as_ref());
     let scale = |data_type: &DataType| decimal_digits(data_type).map_or(0, |(_, scale)| u32::from(scale));
-    let factors = [0, 1].map(|side| 10_i128.pow(scale(result).saturating_sub(scale(&values[side].data_type()))));
+    let factors =
+        [0, 1].map(|side| 10_i128.pow(scale(result).saturating_sub(scale(&values[side].data_type()))));
     let widened = move |left: L::Native, right: R::Native| match Arithmetic::ALL[OP as usize] {
         Multiply => (left.widen(), right.widen()),
         _ => (left.widen().scaled(factors[0]), right.widen().scaled(factors[1])),
@@ -342,10 +353,20 @@ vectorized! {
 
 /// Negates each value, or with `only_negatives` takes its absolute value.
 pub(super) fn change_sign(values: &ArrayRef, only_negatives: bool) -> Result<ArrayRef> {
-    fn whole<T: ArrowPrimitiveType<Native: Machine>>(values: &ArrayRef, only_negatives: bool) -> Result<ArrayRef> {
+    fn whole<T: ArrowPrimitiveType<Native: Machine>>(
+        values: &ArrayRef,
+        only_negatives: bool,
+    ) -> Result<ArrayRef> {
         let zero = T::Native::default();
-        let change = |value| if only_negatives && value > zero { Ok(value) } else { Machine::exact(Subtract, zero, value) };
-        Ok(Arc::new(values.as_primitive::<T>().try_unary::<_, T, _>(change)?.with_data_type(values.data_type().clone())))
+        let change = |value| {
+            if only_negatives && value > zero { Ok(value) } else { Machine::exact(Subtract, zero, value) }
+        };
+        Ok(Arc::new(
+            values
+                .as_primitive::<T>()
+                .try_unary::<_, T, _>(change)?
+                .with_data_type(values.data_type().clone()),
+        ))
     }
     let float = |value: f64| canonical(if only_negatives { value.abs() } else { -value });
     match values.data_type() {
@@ -353,10 +374,12 @@ pub(super) fn change_sign(values: &ArrayRef, only_negatives: bool) -> Result<Arr
         DataType::Int32 => whole::<Int32Type>(values, only_negatives),
         DataType::Int64 => whole::<Int64Type>(values, only_negatives),
         DataType::Decimal128(..) => whole::<Decimal128Type>(values, only_negatives),
-        DataType::Float32 => {
-            Ok(Arc::new(values.as_primitive::<Float32Type>().unary::<_, Float32Type>(|value| float(value.into()) as f32)))
+        DataType::Float32 => Ok(Arc::new(
+            values.as_primitive::<Float32Type>().unary::<_, Float32Type>(|value| float(value.into()) as f32),
+        )),
+        DataType::Float64 => {
+            Ok(Arc::new(values.as_primitive::<Float64Type>().unary::<_, Float64Type>(float)))
         }
-        DataType::Float64 => Ok(Arc::new(values.as_primitive::<Float64Type>().unary::<_, Float64Type>(float))),
         _ => decimal::change_sign(values, only_negatives),
     }
 }

@@ -12,7 +12,7 @@ use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::arithmetic::{self, Arithmetic, result_type};
 use super::function::Operands;
-use super::{casts, comparison, decimal};
+use super::{casts, comparison, decimal, moments, ordered_sets};
 
 pub(super) struct Builtin {
     pub name: &'static str,
@@ -59,7 +59,11 @@ pub(super) static BUILTINS: &[Builtin] = &[
     fallible("cast", |types| types[1].clone(), casts::cast),
     fallible("fit_length", like_first, casts::fit_length),
     fallible("fit_digits", like_first, casts::fit_digits),
-    total(comparison::KEY, |types| comparison::key_type(&types[0]), |operands| Ok(comparison::keys(&operands.array(0)?))),
+    total(
+        comparison::KEY,
+        |types| comparison::key_type(&types[0]),
+        |operands| Ok(comparison::keys(&operands.array(0)?)),
+    ),
     total("greatest", like_first, |operands| comparison::extreme(operands, true)),
     total("least", like_first, |operands| comparison::extreme(operands, false)),
     total("nullif", like_first, comparison::null_if),
@@ -69,6 +73,11 @@ pub(super) static BUILTINS: &[Builtin] = &[
     total("partition_of", |_| DataType::Int32, partition_of),
     fallible("only_row", like_first, only_row),
     fallible("exact_spread", |_| DataType::LargeBinary, decimal::spread),
+    total("point", |_| moments::STATE, moments::of_points),
+    total("statistic", |_| DataType::Float64, moments::statistic),
+    fallible("percentile_disc", ordered_sets::item_type, ordered_sets::discrete_percentile),
+    fallible("percentile_cont", ordered_sets::item_type, ordered_sets::continuous_percentile),
+    total("mode", ordered_sets::item_type, ordered_sets::mode),
 ];
 
 fn like_first(types: &[DataType]) -> DataType {
@@ -89,7 +98,8 @@ fn concat_with_separator(operands: Operands) -> Result<ArrayRef> {
     let (separators, parts) = (operands.array(0)?, operands.arrays_from(1)?);
     let mut texts = StringBuilder::new();
     for (row, separator) in separators.as_string::<i32>().iter().enumerate() {
-        let present = parts.iter().filter(|part| part.is_valid(row)).map(|part| part.as_string::<i32>().value(row));
+        let present =
+            parts.iter().filter(|part| part.is_valid(row)).map(|part| part.as_string::<i32>().value(row));
         let text = separator.map(|separator| present.collect::<Vec<_>>().join(separator));
         casts::append_text(&mut texts, text.as_deref())?;
     }

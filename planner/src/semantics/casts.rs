@@ -28,7 +28,8 @@ pub(super) fn cast(operands: Operands) -> Result<ArrayRef> {
         _ => Zone::UTC,
     };
     let sql_type = |data_type| {
-        SqlType::from_arrow(data_type).ok_or_else(|| SqlError::internal(format_args!("no cast for {data_type}")))
+        SqlType::from_arrow(data_type)
+            .ok_or_else(|| SqlError::internal(format_args!("no cast for {data_type}")))
     };
     let (from, to) = (sql_type(values.data_type())?, sql_type(operands.result)?);
     match (from, to) {
@@ -39,14 +40,18 @@ pub(super) fn cast(operands: Operands) -> Result<ArrayRef> {
         (_, SmallInt) => to_integer::<Int16Type>(&values, to),
         (_, Integer) => to_integer::<Int32Type>(&values, to),
         (_, BigInt) => to_integer::<Int64Type>(&values, to),
-        (Double, Real) => Ok(Arc::new(values.as_primitive::<Float64Type>().try_unary::<_, Float32Type, _>(to_real)?)),
+        (Double, Real) => {
+            Ok(Arc::new(values.as_primitive::<Float64Type>().try_unary::<_, Float32Type, _>(to_real)?))
+        }
         (Real | Double, Numeric(_)) => from_float(&values, to),
         (Numeric(Some(_)), Double) if let Some(doubles) = exact_doubles(&values) => Ok(doubles),
         (_, Real | Double) => through_text(&values, to, zone),
         (_, Numeric(Some((precision, scale)))) => to_fixed_scale(&values, precision, scale),
         (_, Numeric(None)) => {
             let numerics = Numerics::new(&values);
-            decimal::column_of((0..values.len()).map(|row| Ok(values.is_valid(row).then(|| numerics.value(row)))))
+            decimal::column_of(
+                (0..values.len()).map(|row| Ok(values.is_valid(row).then(|| numerics.value(row)))),
+            )
         }
         _ => between_moments(&values, from, to, &zone),
     }
@@ -75,12 +80,18 @@ fn by_row<T: ArrowPrimitiveType>(
 ) -> Result<ArrayRef> {
     let convert = |row| if values.is_valid(row) { convert(row) } else { Ok(Default::default()) };
     let converted = (0..values.len()).map(convert).collect::<Result<Vec<_>>>()?;
-    Ok(Arc::new(PrimitiveArray::<T>::new(converted.into(), values.nulls().cloned()).with_data_type(to.arrow())))
+    Ok(Arc::new(
+        PrimitiveArray::<T>::new(converted.into(), values.nulls().cloned()).with_data_type(to.arrow()),
+    ))
 }
 
 /// Floats round half to even, and `NUMERIC` half away from zero.
-fn to_integer<T: ArrowPrimitiveType<Native: TryFrom<i128>>>(values: &ArrayRef, to: SqlType) -> Result<ArrayRef> {
-    let fitted = |whole: Option<i128>| whole.and_then(|whole| whole.try_into().ok()).ok_or_else(|| out_of_range(to));
+fn to_integer<T: ArrowPrimitiveType<Native: TryFrom<i128>>>(
+    values: &ArrayRef,
+    to: SqlType,
+) -> Result<ArrayRef> {
+    let fitted =
+        |whole: Option<i128>| whole.and_then(|whole| whole.try_into().ok()).ok_or_else(|| out_of_range(to));
     if values.data_type().is_floating() {
         let doubles = arrow_cast(values, &DataType::Float64)?;
         let doubles = doubles.as_primitive::<Float64Type>();
@@ -114,7 +125,9 @@ fn from_float(values: &ArrayRef, to: SqlType) -> Result<ArrayRef> {
     for value in arrow_cast(values, &DataType::Float64)?.as_primitive::<Float64Type>() {
         match value.map(|value| format!("{value:.*e}", digits - 1)) {
             Some(text) => match text.split_once('e') {
-                Some((digits, exponent)) => builder.push_text(&format!("{}e{exponent}", digits.trim_end_matches('0')))?,
+                Some((digits, exponent)) => {
+                    builder.push_text(&format!("{}e{exponent}", digits.trim_end_matches('0')))?
+                }
                 None => builder.push_text(&text)?,
             },
             None => builder.push_null(),
@@ -126,7 +139,8 @@ fn from_float(values: &ArrayRef, to: SqlType) -> Result<ArrayRef> {
 /// One division rounds rightly, if a double holds both of its operands exactly.
 fn exact_doubles(values: &ArrayRef) -> Option<ArrayRef> {
     let decimals = values.as_primitive::<Decimal128Type>();
-    let is_exact = decimals.values().iter().all(|unscaled| unscaled.unsigned_abs() < 1 << f64::MANTISSA_DIGITS);
+    let is_exact =
+        decimals.values().iter().all(|unscaled| unscaled.unsigned_abs() < 1 << f64::MANTISSA_DIGITS);
     (is_exact && decimals.scale() <= 22).then(|| {
         let divisor = 10_i128.pow(decimals.scale() as u32) as f64;
         Arc::new(decimals.unary::<_, Float64Type>(|unscaled| unscaled as i64 as f64 / divisor)) as _
@@ -136,10 +150,14 @@ fn exact_doubles(values: &ArrayRef) -> Option<ArrayRef> {
 fn to_fixed_scale(values: &ArrayRef, precision: u16, scale: u16) -> Result<ArrayRef> {
     let (numerics, to) = (Numerics::new(values), SqlType::Numeric(Some((precision, scale))));
     let bound = 10_u128.pow(precision.into());
-    by_row::<Decimal128Type>(values, to, |row| match numerics.small(row).and_then(|small| rescaled(small, scale)) {
-        Some(unscaled) if unscaled.unsigned_abs() < bound => Ok(unscaled),
-        Some(_) => Err(field_overflow(precision, scale)),
-        None => Ok(through_text(&values.slice(row, 1), to, Zone::UTC)?.as_primitive::<Decimal128Type>().value(0)),
+    by_row::<Decimal128Type>(values, to, |row| {
+        match numerics.small(row).and_then(|small| rescaled(small, scale)) {
+            Some(unscaled) if unscaled.unsigned_abs() < bound => Ok(unscaled),
+            Some(_) => Err(field_overflow(precision, scale)),
+            None => Ok(through_text(&values.slice(row, 1), to, Zone::UTC)?
+                .as_primitive::<Decimal128Type>()
+                .value(0)),
+        }
     })
 }
 
@@ -151,7 +169,9 @@ fn between_moments(values: &ArrayRef, from: SqlType, to: SqlType, zone: &Zone) -
             i32::MAX => Ok(i64::MAX),
             days => Some(i64::from(days).saturating_mul(MICROSECONDS_PER_DAY))
                 .filter(|midnight| TIMESTAMPS.contains(midnight))
-                .ok_or_else(|| SqlError::new(SqlState::DATETIME_FIELD_OVERFLOW, "date out of range for timestamp")),
+                .ok_or_else(|| {
+                    SqlError::new(SqlState::DATETIME_FIELD_OVERFLOW, "date out of range for timestamp")
+                }),
         },
         SqlType::Timestamp => Ok(values.as_primitive::<TimestampMicrosecondType>().value(row)),
         _ => zone.to_local(values.as_primitive::<TimestampMicrosecondType>().value(row)),

@@ -23,7 +23,9 @@ pub(crate) const KEY: &str = "sort_key";
 /// The sort key of `expr`, or `expr` itself as the error if its type needs none.
 pub(crate) fn key(expr: Expr, data_type: &DataType) -> Result<Expr, Box<Expr>> {
     match data_type {
-        DataType::Float32 | DataType::Float64 | DataType::LargeBinary | DataType::Interval(_) => Ok(call(KEY, vec![expr])),
+        DataType::Float32 | DataType::Float64 | DataType::LargeBinary | DataType::Interval(_) => {
+            Ok(call(KEY, vec![expr]))
+        }
         _ => Err(Box::new(expr)),
     }
 }
@@ -53,7 +55,8 @@ pub(crate) fn keys(values: &ArrayRef) -> ArrayRef {
             Arc::new(LargeBinaryArray::new(offsets, bytes.into(), numerics.nulls().cloned()))
         }
         DataType::Interval(_) => {
-            let spans = values.as_primitive::<IntervalMonthDayNanoType>().unary::<_, Decimal128Type>(interval_span);
+            let spans =
+                values.as_primitive::<IntervalMonthDayNanoType>().unary::<_, Decimal128Type>(interval_span);
             Arc::new(spans.with_data_type(key_type(values.data_type())))
         }
         _ => values.clone(),

@@ -35,7 +35,9 @@ impl Numerics {
             DataType::Int16 => Some((self.0.as_primitive::<Int16Type>().value(row).into(), 0)),
             DataType::Int32 => Some((self.0.as_primitive::<Int32Type>().value(row).into(), 0)),
             DataType::Int64 => Some((self.0.as_primitive::<Int64Type>().value(row).into(), 0)),
-            DataType::Decimal128(_, scale) => Some((self.0.as_primitive::<Decimal128Type>().value(row), scale as u16)),
+            DataType::Decimal128(_, scale) => {
+                Some((self.0.as_primitive::<Decimal128Type>().value(row), scale as u16))
+            }
             _ => decode_decimal(self.0.as_binary::<i64>().value(row)),
         }
     }
@@ -99,7 +101,9 @@ pub(super) fn column_of(values: impl Iterator<Item = Result<Option<Value>>>) -> 
 pub(super) fn compute(op: Arithmetic, left: &ArrayRef, right: &ArrayRef) -> Result<ArrayRef> {
     let (lefts, rights) = (Numerics::new(left), Numerics::new(right));
     column_of((0..left.len()).map(|row| {
-        (left.is_valid(row) && right.is_valid(row)).then(|| lefts.value(row).apply(op, &rights.value(row))).transpose()
+        (left.is_valid(row) && right.is_valid(row))
+            .then(|| lefts.value(row).apply(op, &rights.value(row)))
+            .transpose()
     }))
 }
 
@@ -132,13 +136,14 @@ fn apply_small(op: Arithmetic, left: Small, right: Small) -> Option<Small> {
         Arithmetic::Add => aligned().and_then(|(left, right)| Some((left.checked_add(right)?, scale))),
         Arithmetic::Subtract => aligned().and_then(|(left, right)| Some((left.checked_sub(right)?, scale))),
         Arithmetic::Modulo => aligned().and_then(|(left, right)| Some((left.checked_rem(right)?, scale))),
-        Arithmetic::Multiply => {
-            Some((left.0.checked_mul(right.0)?, left.1 + right.1)).filter(|&(_, scale)| i64::from(scale) <= SCALE_MAX)
-        }
+        Arithmetic::Multiply => Some((left.0.checked_mul(right.0)?, left.1 + right.1))
+            .filter(|&(_, scale)| i64::from(scale) <= SCALE_MAX),
         Arithmetic::Divide => {
-            let lead = |(unscaled, scale): Small| Lead::of(&unscaled.unsigned_abs().to_string(), scale.into());
+            let lead =
+                |(unscaled, scale): Small| Lead::of(&unscaled.unsigned_abs().to_string(), scale.into());
             let scale = quotient_scale(lead(left), lead(right), scale.into()) as u16;
-            let dividend = Some(scale + right.1).filter(|&to| to >= left.1).and_then(|to| rescaled(left, to))?;
+            let dividend =
+                Some(scale + right.1).filter(|&to| to >= left.1).and_then(|to| rescaled(left, to))?;
             Some((rounded_quotient(dividend, right.0)?, scale))
         }
     }
@@ -199,7 +204,11 @@ fn negated(value: &Numeric) -> Numeric {
 /// Both unscaled values at the larger scale, and that scale.
 fn aligned(left: &BigDecimal, right: &BigDecimal) -> (BigInt, BigInt, i64) {
     let scale = scale_of(left).max(scale_of(right));
-    (left.with_scale(scale).into_bigint_and_scale().0, right.with_scale(scale).into_bigint_and_scale().0, scale)
+    (
+        left.with_scale(scale).into_bigint_and_scale().0,
+        right.with_scale(scale).into_bigint_and_scale().0,
+        scale,
+    )
 }
 
 pub(super) fn add(left: &Numeric, right: &Numeric) -> Result<Numeric> {
@@ -221,7 +230,8 @@ pub(super) fn multiply(left: &Numeric, right: &Numeric) -> Result<Numeric> {
     match (left, right) {
         (Finite(left), Finite(right)) => {
             let unscaled = |value: &BigDecimal| value.with_scale(scale_of(value)).into_bigint_and_scale().0;
-            Finite(BigDecimal::new(unscaled(left) * unscaled(right), scale_of(left) + scale_of(right))).checked()
+            Finite(BigDecimal::new(unscaled(left) * unscaled(right), scale_of(left) + scale_of(right)))
+                .checked()
         }
         (NaN, _) | (_, NaN) => Ok(NaN),
         _ => Ok(infinity(sign(left) * sign(right))),
@@ -271,14 +281,16 @@ pub(super) fn modulo(left: &Numeric, right: &Numeric) -> Result<Numeric> {
 /// a sample, and whether to take its square root.
 pub(super) fn spread(operands: Operands) -> Result<ArrayRef> {
     let [counts, sums, squares] = [operands.array(0)?, operands.array(1)?, operands.array(2)?];
-    let [is_sample, is_root] = [3, 4].map(|flag| operands.constant(flag) == Some(&ScalarValue::Boolean(Some(true))));
+    let [is_sample, is_root] =
+        [3, 4].map(|flag| operands.constant(flag) == Some(&ScalarValue::Boolean(Some(true))));
     let spread = |row| {
         let get = |column: &ArrayRef| Numerics::new(column).get(row);
         let count = counts.as_primitive::<Int64Type>().value(row).to_i128().unwrap_or_default();
         if sums.is_null(row) || count <= i128::from(is_sample) {
             return Ok(None);
         }
-        let excess = subtract(&multiply(&get(&counts), &get(&squares))?, &multiply(&get(&sums), &get(&sums))?)?;
+        let excess =
+            subtract(&multiply(&get(&counts), &get(&squares))?, &multiply(&get(&sums), &get(&sums))?)?;
         Ok(Some(match divide(&excess, &enlarged((count * (count - i128::from(is_sample)), 0)))? {
             Finite(_) if sign(&excess) != Sign::Plus => Finite(BigDecimal::zero()),
             Finite(variance) if is_root => {

@@ -40,7 +40,9 @@ pub(crate) fn call(name: &str, arguments: Vec<Expr>) -> Expr {
 /// Whether some row could make the expression raise an error.
 pub(crate) fn can_fail(expr: &Expr) -> bool {
     let fails = |node: &Expr| match node {
-        Expr::ScalarFunction(call) => call.func.inner().downcast_ref::<Function>().is_none_or(|ours| ours.can_fail),
+        Expr::ScalarFunction(call) => {
+            call.func.inner().downcast_ref::<Function>().is_none_or(|ours| ours.can_fail)
+        }
         _ => false,
     };
     expr.exists(|node| Ok(fails(node))).unwrap_or(true)
@@ -128,7 +130,9 @@ impl ScalarUDFImpl for Function {
         let rows = if is_constant { 1 } else { call.number_rows };
         let column = match self.builtin() {
             Some(builtin) => (builtin.invoke)(Operands { values, rows, result }),
-            None => self.overload(&values.iter().map(ColumnarValue::data_type).collect::<Vec<_>>())?.invoke(values, rows),
+            None => self
+                .overload(&values.iter().map(ColumnarValue::data_type).collect::<Vec<_>>())?
+                .invoke(values, rows),
         };
         let column = column.map_err(to_engine_error)?;
         Ok(if is_constant { ScalarValue::try_from_array(&column, 0)?.into() } else { column.into() })

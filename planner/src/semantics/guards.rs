@@ -48,7 +48,8 @@ impl OptimizerRule for GuardConditions {
     fn rewrite(&self, plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
         match plan {
             LogicalPlan::Filter(filter) if can_fail(&filter.predicate) => {
-                let (risky, harmless): (Vec<_>, _) = split_conjunction_owned(filter.predicate).into_iter().partition(can_fail);
+                let (risky, harmless): (Vec<_>, _) =
+                    split_conjunction_owned(filter.predicate).into_iter().partition(can_fail);
                 let mut plan = Arc::unwrap_or_clone(filter.input);
                 for condition in balanced(Operator::And, harmless).into_iter().chain(risky) {
                     plan = LogicalPlan::Filter(Filter::try_new(guarded(condition, true)?, Arc::new(plan))?);
@@ -56,7 +57,11 @@ impl OptimizerRule for GuardConditions {
                 Ok(Transformed::yes(plan))
             }
             _ => plan.map_expressions(|expr| {
-                Ok(if can_fail(&expr) { Transformed::yes(guarded(expr, false)?) } else { Transformed::no(expr) })
+                Ok(if can_fail(&expr) {
+                    Transformed::yes(guarded(expr, false)?)
+                } else {
+                    Transformed::no(expr)
+                })
             }),
         }
     }
@@ -78,7 +83,9 @@ fn guarded(expr: Expr, is_test: bool) -> Result<Expr> {
         }
         Expr::Case(Case { expr: None, when_then_expr, else_expr }) => {
             let guard = |expr: Box<Expr>, is_test| guarded(*expr, is_test).map(Box::new);
-            let branches = when_then_expr.into_iter().map(|(test, then)| Ok((guard(test, true)?, guard(then, is_test)?)));
+            let branches = when_then_expr
+                .into_iter()
+                .map(|(test, then)| Ok((guard(test, true)?, guard(then, is_test)?)));
             let otherwise = else_expr.map(|otherwise| guard(otherwise, is_test)).transpose()?;
             Ok(Expr::Case(Case::new(None, branches.collect::<Result<_>>()?, otherwise)))
         }

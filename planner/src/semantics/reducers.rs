@@ -12,8 +12,8 @@ use arrow::array::{
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{
-    DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type, Int64Type,
-    IntervalMonthDayNano, IntervalMonthDayNanoType, TimestampMicrosecondType,
+    DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type,
+    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, TimestampMicrosecondType,
 };
 use datafusion::common::Result;
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
@@ -22,6 +22,7 @@ use kindred_catalog::{SqlError, SqlState, SqlType, numeric};
 use super::arithmetic::{Arithmetic, Machine, out_of_range};
 use super::datetime::interval_span;
 use super::decimal::{self, Numerics, Value};
+use super::moments::Moments;
 use super::to_engine_error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,11 +31,13 @@ pub(super) enum Reduction {
     Min,
     Max,
     Any,
+    /// Merges the states of `moments`.
+    Moments,
 }
 
 impl Reduction {
     pub fn name(self) -> &'static str {
-        ["sum", "min", "max", "any_value"][self as usize]
+        ["sum", "min", "max", "any_value", "moments"][self as usize]
     }
 
     /// Whether a value replaces the one held, given how it compares. As in PostgreSQL, the later
@@ -43,7 +46,7 @@ impl Reduction {
         match self {
             Self::Min => order.is_le(),
             Self::Max => order.is_ge(),
-            Self::Sum | Self::Any => false,
+            Self::Sum | Self::Any | Self::Moments => false,
         }
     }
 }
@@ -73,11 +76,15 @@ impl Reducer {
             (Reduction::Sum, DataType::Decimal128(..)) => self.fixed::<Decimal128Type>(|sum, value| {
                 sum.checked_add(value).ok_or_else(|| out_of_range(SqlType::Numeric(None)))
             }),
-            (Reduction::Sum, DataType::Interval(_)) => self.fixed::<IntervalMonthDayNanoType>(|sum, value| {
-                sum.checked_add(value)
-                    .ok_or_else(|| SqlError::new(SqlState::DATETIME_FIELD_OVERFLOW, "interval out of range"))
-            }),
+            (Reduction::Sum, DataType::Interval(_)) => {
+                self.fixed::<IntervalMonthDayNanoType>(|sum, value| {
+                    sum.checked_add(value).ok_or_else(|| {
+                        SqlError::new(SqlState::DATETIME_FIELD_OVERFLOW, "interval out of range")
+                    })
+                })
+            }
             (Reduction::Sum, _) => self.with(NumericSums(Vec::new())),
+            (Reduction::Moments, _) => self.with(MergedMoments(Vec::new())),
             (_, DataType::Boolean) => self.chosen::<Int8Type>(plainly),
             (_, DataType::Int16) => self.chosen::<Int16Type>(plainly),
             (_, DataType::Int32) => self.chosen::<Int32Type>(plainly),
@@ -87,12 +94,17 @@ impl Reducer {
             (_, DataType::Decimal128(..)) => self.chosen::<Decimal128Type>(plainly),
             (_, DataType::Float32) => self.chosen::<Float32Type>(floats),
             (_, DataType::Float64) => self.chosen::<Float64Type>(floats),
-            (_, DataType::Interval(_)) => self.chosen::<IntervalMonthDayNanoType>(|left: IntervalMonthDayNano, right| {
-                interval_span(left).cmp(&interval_span(right))
-            }),
-            (reduction, state) => {
-                self.with(ChosenBytes { reduction, is_numeric: *state == DataType::LargeBinary, values: Vec::new(), bytes: 0 })
+            (_, DataType::Interval(_)) => {
+                self.chosen::<IntervalMonthDayNanoType>(|left: IntervalMonthDayNano, right| {
+                    interval_span(left).cmp(&interval_span(right))
+                })
             }
+            (reduction, state) => self.with(ChosenBytes {
+                reduction,
+                is_numeric: *state == DataType::LargeBinary,
+                values: Vec::new(),
+                bytes: 0,
+            }),
         })
     }
 
@@ -113,17 +125,24 @@ impl Reducer {
         compare: impl Fn(T::Native, T::Native) -> Ordering + Send + 'static,
     ) -> Box<dyn GroupsAccumulator> {
         let reduction = self.reduction;
-        self.fixed::<T>(move |held, value| Ok(if reduction.replaces(compare(value, held)) { value } else { held }))
+        self.fixed::<T>(move |held, value| {
+            Ok(if reduction.replaces(compare(value, held)) { value } else { held })
+        })
     }
 }
 
 fn converted(values: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     Ok(match (values.data_type(), to) {
         (from, _) if from == to => values.clone(),
-        (DataType::Decimal128(..), _) => Arc::new(values.as_primitive::<Decimal128Type>().clone().with_data_type(to.clone())),
-        (DataType::Int64, DataType::Decimal128(..)) => {
-            Arc::new(values.as_primitive::<Int64Type>().unary::<_, Decimal128Type>(i128::from).with_data_type(to.clone()))
+        (DataType::Decimal128(..), _) => {
+            Arc::new(values.as_primitive::<Decimal128Type>().clone().with_data_type(to.clone()))
         }
+        (DataType::Int64, DataType::Decimal128(..)) => Arc::new(
+            values
+                .as_primitive::<Int64Type>()
+                .unary::<_, Decimal128Type>(i128::from)
+                .with_data_type(to.clone()),
+        ),
         _ => cast_with_options(values, to, &CastOptions { safe: false, ..CastOptions::default() })?,
     })
 }
@@ -175,7 +194,8 @@ impl<S: States> GroupsAccumulator for Groups<S> {
         let states = converted(&values[0], &self.state_type)?;
         Ok(vec![match filter {
             Some(filter) => {
-                let passed = filter.nulls().map_or(filter.values().clone(), |nulls| filter.values() & nulls.inner());
+                let passed =
+                    filter.nulls().map_or(filter.values().clone(), |nulls| filter.values() & nulls.inner());
                 arrow::compute::nullif(&states, &BooleanArray::new(!&passed, None))?
             }
             None => states,
@@ -259,6 +279,29 @@ impl States for NumericSums {
 
     fn bytes(&self) -> usize {
         self.0.capacity() * size_of::<Option<Value>>()
+    }
+}
+
+struct MergedMoments(Vec<Moments>);
+
+impl States for MergedMoments {
+    fn merge(&mut self, values: &ArrayRef, rows: Rows) -> Result<()> {
+        self.0.resize(rows.group_count, Moments::default());
+        let values = values.as_fixed_size_binary();
+        rows.each(|row, group| {
+            self.0[group] = self.0[group].merged(Moments::read(values, row))?;
+            Ok(())
+        })
+    }
+
+    fn emit(&mut self, groups: EmitTo) -> Result<ArrayRef> {
+        let states = groups.take_needed(&mut self.0);
+        let seen = states.iter().map(|state| state.count > 0.0).collect();
+        Moments::column(states.into_iter(), Some(seen)).map_err(to_engine_error)
+    }
+
+    fn bytes(&self) -> usize {
+        self.0.capacity() * size_of::<Moments>()
     }
 }
 

@@ -11,7 +11,8 @@ use crate::kernels::Kernel;
 impl Reducer {
     /// The state of `earlier` and then all of `values`, which are rows or states.
     fn extended(&self, earlier: &ArrayRef, values: &ArrayRef) -> Result<ArrayRef> {
-        let values = if values.null_count() > 0 { filter(values, &is_not_null(values)?)? } else { values.clone() };
+        let values =
+            if values.null_count() > 0 { filter(values, &is_not_null(values)?)? } else { values.clone() };
         let kernel = Kernel::named(self.reduction.name());
         let reduced = kernel.and_then(|kernel| kernel.reduce(&values, &[values.len() as u32], &self.state));
         let mut group = self.groups()?;
