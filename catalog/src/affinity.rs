@@ -8,7 +8,7 @@ use bigdecimal::{BigDecimal, ToPrimitive};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::codec::calendar::MICROSECONDS_PER_DAY;
-use crate::keys::{ValueWriter, canonical_float, unsupported_key, widened};
+use crate::keys::{canonical_float, unsupported_key, widened};
 use crate::numeric::Numeric;
 use crate::{PartitionId, Result};
 
@@ -36,6 +36,9 @@ pub fn partitions_of(columns: &[ArrayRef], partition_count: u16) -> Result<Vec<P
     };
     Ok((0..columns[0].len()).map(partition_of).collect())
 }
+
+/// Appends the value of one row, which is not NULL.
+type ValueWriter<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
 
 fn value_writer(column: &ArrayRef) -> Result<ValueWriter<'_>> {
     if let Some(values) = widened(column) {

@@ -65,6 +65,8 @@ states! {
     INVALID_CATALOG_NAME = b"3D000",
     INVALID_SCHEMA_NAME = b"3F000",
     SERIALIZATION_FAILURE = b"40001",
+    // The statement met a row or a definition newer than its snapshot. It is run again, so no client sees this.
+    STALE_STATEMENT = b"40K01",
     DEADLOCK_DETECTED = b"40P01",
     INSUFFICIENT_PRIVILEGE = b"42501",
     SYNTAX_ERROR = b"42601",
@@ -72,6 +74,7 @@ states! {
     AMBIGUOUS_COLUMN = b"42702",
     UNDEFINED_COLUMN = b"42703",
     UNDEFINED_OBJECT = b"42704",
+    DUPLICATE_OBJECT = b"42710",
     DUPLICATE_ALIAS = b"42712",
     AMBIGUOUS_FUNCTION = b"42725",
     GROUPING_ERROR = b"42803",
@@ -82,7 +85,9 @@ states! {
     UNDEFINED_TABLE = b"42P01",
     UNDEFINED_PARAMETER = b"42P02",
     DUPLICATE_CURSOR = b"42P03",
+    DUPLICATE_DATABASE = b"42P04",
     DUPLICATE_PREPARED_STATEMENT = b"42P05",
+    DUPLICATE_SCHEMA = b"42P06",
     DUPLICATE_TABLE = b"42P07",
     AMBIGUOUS_PARAMETER = b"42P08",
     INVALID_COLUMN_REFERENCE = b"42P10",
@@ -98,6 +103,7 @@ states! {
     TOO_MANY_ARGUMENTS = b"54023",
     OBJECT_NOT_IN_PREREQUISITE_STATE = b"55000",
     CANT_CHANGE_RUNTIME_PARAM = b"55P02",
+    LOCK_NOT_AVAILABLE = b"55P03",
     QUERY_CANCELED = b"57014",
     ADMIN_SHUTDOWN = b"57P01",
     CANNOT_CONNECT_NOW = b"57P03",
@@ -148,6 +154,13 @@ impl SqlError {
     /// Refuses something that PostgreSQL does and Kindred does not.
     pub fn unsupported(feature: impl fmt::Display) -> Self {
         Self::new(SqlState::FEATURE_NOT_SUPPORTED, format!("{feature} is not supported"))
+    }
+
+    /// Aborts a transaction that another got in the way of.
+    pub fn conflict(detail: impl Into<String>) -> Self {
+        Self::new(SqlState::SERIALIZATION_FAILURE, "could not serialize access due to a concurrent change")
+            .detail(detail)
+            .hint("The transaction might succeed if retried.")
     }
 
     /// Reports a bug in Kindred, never a user's mistake.

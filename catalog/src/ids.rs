@@ -23,7 +23,11 @@ id! {
     MemberId(u64)
 }
 id! {
-    /// A table. A name that is dropped and created again gets a new id.
+    /// Anything in the catalog, whatever its name becomes.
+    ObjectId(u64)
+}
+id! {
+    /// A table's stored rows. A table that is emptied or rewritten gets a new id for them.
     TableId(u64)
 }
 id! {

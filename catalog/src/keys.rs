@@ -3,8 +3,8 @@
 //! Invariant: two keys have equal bytes exactly when SQL groups them together, and their bytes
 //! sort as the values do, with NULL last. Integers of every width share one form, as do floats.
 
-use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::buffer::ScalarBuffer;
+use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, FixedSizeBinaryArray, LargeBinaryArray, StringArray};
+use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
     TimeUnit, TimestampMicrosecondType,
@@ -14,6 +14,84 @@ use crate::{Result, SqlError, numeric};
 
 const PRESENT: u8 = 1;
 const NULL: u8 = 2;
+
+/// Spells the key of any row of some columns, which it does not copy.
+#[derive(Clone, Debug)]
+pub struct KeyEncoder(Vec<(Part, Option<NullBuffer>)>);
+
+#[derive(Clone, Debug)]
+enum Part {
+    Boolean(BooleanBuffer),
+    Short(ScalarBuffer<i16>),
+    Integer(ScalarBuffer<i32>),
+    Long(ScalarBuffer<i64>),
+    Real(ScalarBuffer<f32>),
+    Double(ScalarBuffer<f64>),
+    Decimal(ScalarBuffer<i128>),
+    Numeric(LargeBinaryArray),
+    Text(StringArray),
+    Uuid(FixedSizeBinaryArray),
+}
+
+impl KeyEncoder {
+    pub fn new(columns: &[ArrayRef]) -> Result<Self> {
+        fn buffer<T: ArrowPrimitiveType>(column: &ArrayRef) -> ScalarBuffer<T::Native> {
+            column.as_primitive::<T>().values().clone()
+        }
+        let part = |column: &ArrayRef| {
+            let part = match column.data_type() {
+                DataType::Boolean => Part::Boolean(column.as_boolean().values().clone()),
+                DataType::Int16 => Part::Short(buffer::<Int16Type>(column)),
+                DataType::Int32 => Part::Integer(buffer::<Int32Type>(column)),
+                DataType::Date32 => Part::Integer(buffer::<Date32Type>(column)),
+                DataType::Int64 => Part::Long(buffer::<Int64Type>(column)),
+                DataType::Timestamp(TimeUnit::Microsecond, _) => Part::Long(buffer::<TimestampMicrosecondType>(column)),
+                DataType::Float32 => Part::Real(buffer::<Float32Type>(column)),
+                DataType::Float64 => Part::Double(buffer::<Float64Type>(column)),
+                DataType::Decimal128(..) => Part::Decimal(buffer::<Decimal128Type>(column)),
+                DataType::LargeBinary => Part::Numeric(column.as_binary().clone()),
+                DataType::Utf8 => Part::Text(column.as_string().clone()),
+                DataType::FixedSizeBinary(_) => Part::Uuid(column.as_fixed_size_binary().clone()),
+                other => return Err(unsupported_key(other)),
+            };
+            Ok((part, column.nulls().cloned()))
+        };
+        columns.iter().map(part).collect::<Result<_>>().map(Self)
+    }
+
+    /// Appends the key of `row`.
+    #[inline]
+    pub fn write(&self, row: usize, out: &mut Vec<u8>) {
+        let whole = |value: i64| (value ^ i64::MIN).to_be_bytes();
+        let float = |value: f64| {
+            let bits = canonical_float(value).to_bits();
+            (if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }).to_be_bytes()
+        };
+        for (part, nulls) in &self.0 {
+            if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
+                out.push(NULL);
+                continue;
+            }
+            out.push(PRESENT);
+            match part {
+                Part::Boolean(values) => out.push(values.value(row).into()),
+                Part::Short(values) => out.extend_from_slice(&whole(values[row].into())),
+                Part::Integer(values) => out.extend_from_slice(&whole(values[row].into())),
+                Part::Long(values) => out.extend_from_slice(&whole(values[row])),
+                Part::Real(values) => out.extend_from_slice(&float(values[row].into())),
+                Part::Double(values) => out.extend_from_slice(&float(values[row])),
+                Part::Decimal(values) => out.extend_from_slice(&(values[row] ^ i128::MIN).to_be_bytes()),
+                Part::Numeric(values) => out.extend_from_slice(numeric::key(values.value(row))),
+                Part::Uuid(values) => out.extend_from_slice(values.value(row)),
+                // Text never holds a zero byte, so one ends it.
+                Part::Text(values) => {
+                    out.extend_from_slice(values.value(row).as_bytes());
+                    out.push(0);
+                }
+            }
+        }
+    }
+}
 
 /// The canonical bytes of many keys.
 #[derive(Clone, Debug, Default)]
@@ -25,19 +103,11 @@ pub struct KeyBytes {
 impl KeyBytes {
     /// Encodes one key per row of `columns`, of which there must be at least one.
     pub fn encode(columns: &[ArrayRef]) -> Result<Self> {
-        let writers = columns.iter().map(value_writer).collect::<Result<Vec<_>>>()?;
-        let rows = columns[0].len();
+        let (encoder, rows) = (KeyEncoder::new(columns)?, columns[0].len());
         let mut keys =
             Self { bytes: Vec::with_capacity(rows * 9 * columns.len()), ends: Vec::with_capacity(rows) };
         for row in 0..rows {
-            for (column, write) in columns.iter().zip(&writers) {
-                if column.is_null(row) {
-                    keys.bytes.push(NULL);
-                } else {
-                    keys.bytes.push(PRESENT);
-                    write(row, &mut keys.bytes);
-                }
-            }
+            encoder.write(row, &mut keys.bytes);
             keys.ends.push(keys.bytes.len());
         }
         Ok(keys)
@@ -78,54 +148,6 @@ pub(crate) fn widened(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
 /// The one representative of the floats that SQL calls equal to `value`.
 pub(crate) fn canonical_float(value: f64) -> f64 {
     if value.is_nan() { f64::from_bits(0x7ff8 << 48) } else { value + 0.0 }
-}
-
-/// Appends the value of one row, which is not NULL.
-pub(crate) type ValueWriter<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
-
-fn value_writer(column: &ArrayRef) -> Result<ValueWriter<'_>> {
-    fn write_float(value: f64, out: &mut Vec<u8>) {
-        let bits = canonical_float(value).to_bits();
-        out.extend_from_slice(&(if bits >> 63 == 1 { !bits } else { bits | 1 << 63 }).to_be_bytes());
-    }
-    if let Some(values) = widened(column) {
-        return Ok(Box::new(move |row, out| out.extend_from_slice(&(values[row] ^ i64::MIN).to_be_bytes())));
-    }
-    Ok(match column.data_type() {
-        DataType::Boolean => {
-            let values = column.as_boolean();
-            Box::new(|row, out| out.push(values.value(row).into()))
-        }
-        DataType::Float32 => {
-            let values = column.as_primitive::<Float32Type>();
-            Box::new(|row, out| write_float(values.value(row).into(), out))
-        }
-        DataType::Float64 => {
-            let values = column.as_primitive::<Float64Type>();
-            Box::new(|row, out| write_float(values.value(row), out))
-        }
-        DataType::Decimal128(..) => {
-            let values = column.as_primitive::<Decimal128Type>();
-            Box::new(|row, out| out.extend_from_slice(&(values.value(row) ^ i128::MIN).to_be_bytes()))
-        }
-        DataType::LargeBinary => {
-            let values = column.as_binary::<i64>();
-            Box::new(|row, out| out.extend_from_slice(numeric::key(values.value(row))))
-        }
-        DataType::Utf8 => {
-            let values = column.as_string::<i32>();
-            // Text never holds a zero byte, so one ends it.
-            Box::new(|row, out| {
-                out.extend_from_slice(values.value(row).as_bytes());
-                out.push(0);
-            })
-        }
-        DataType::FixedSizeBinary(_) => {
-            let values = column.as_fixed_size_binary();
-            Box::new(|row, out| out.extend_from_slice(values.value(row)))
-        }
-        other => return Err(unsupported_key(other)),
-    })
 }
 
 pub(crate) fn unsupported_key(data_type: &DataType) -> SqlError {

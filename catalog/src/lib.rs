@@ -2,17 +2,23 @@
 //! placement and the error type. Nothing here does I/O.
 
 pub mod affinity;
+mod catalog;
 pub mod codec;
+mod constraints;
 mod error;
 mod ids;
 pub mod keys;
 pub mod numeric;
+mod objects;
 mod partition_map;
 mod table;
 mod types;
 
+pub use catalog::{Catalog, Edit};
+pub use constraints::{Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, ReferentialAction, UniqueKey};
 pub use error::{Result, SqlError, SqlState};
-pub use ids::{ColumnId, CommitVersion, MemberId, PartitionId, ReadView, TableId, TransactionId};
+pub use ids::{ColumnId, CommitVersion, MemberId, ObjectId, PartitionId, ReadView, TableId, TransactionId};
+pub use objects::{Database, EnumType, Object, Reference, Schema, Sequence, StoredSql, View};
 pub use partition_map::PartitionMap;
-pub use table::{Catalog, Column, Placement, PrimaryKey, Table};
+pub use table::{Column, Placement, PrimaryKey, Table};
 pub use types::SqlType;

@@ -1,49 +1,57 @@
 //! Getting a transaction's commit record into the log exactly once.
 //!
+//! Commits that arrive while others are being logged share the next record, and so its fsync.
+//!
 //! Invariant: each attempt is sent once. If its fate is unknown, a `Void` for it is logged and
 //! applied here before the next is sent. Either the attempt came first, and its outcome is known by
 //! then, or it counts for nothing wherever it lands.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use kindred_catalog::{Result, SqlError, SqlState};
-use kindred_storage::Rows;
+use kindred_catalog::{Object, Result, SqlError, SqlState, TableId};
+use kindred_storage::Intent;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 
-use crate::holder::LIGHT_ROWS_MAX;
-use crate::offload;
-use crate::record::{Command, Commit, EVERY_ATTEMPT, Record};
-use crate::transaction::{Changes, Shared};
+use crate::changes::{Shared, SmallWrite};
+use crate::record::{Command, Commit, EVERY_ATTEMPT, Record, RowsWritten};
 use crate::transport::Request;
+use crate::{Cluster, offload};
 
 /// A transaction with more rows than this stages them in files.
 pub(crate) const RECORD_BYTES_MAX: usize = 1 << 20;
+/// Larger records are encoded off the async threads.
+const LIGHT_BYTES_MAX: usize = 32 << 10;
+/// How many of a member's records may be on their way into the log.
+pub(crate) const PROPOSERS: usize = 2;
 const ATTEMPTS_MAX: u32 = 20;
 /// How long the client waits for the outcome, if a majority stays in reach.
 const OUTCOME_TIMEOUT: Duration = Duration::from_secs(60);
 
+#[derive(Default, PartialEq, Eq)]
+pub(crate) enum Fate {
+    /// No commit record has been sent, so the coordinator alone may abort it.
+    #[default]
+    Open,
+    /// Only the log may free it now.
+    InDoubt,
+    /// It is freed on every member, by the log or by its coordinator.
+    Decided,
+}
+
 impl Shared {
     pub(crate) async fn commit(self: Arc<Self>) -> Result<()> {
-        {
-            let changes = self.changes.lock();
-            if changes.unfinished_writers > 0 {
-                return Err(SqlError::new(
-                    SqlState::IN_FAILED_SQL_TRANSACTION,
-                    "cannot commit after a failed write",
-                ));
-            }
-            if changes.is_empty() {
-                return Ok(());
-            }
-        }
-        let commit = self.prepare().await?;
-        let cluster = self.cluster.clone();
-        // Once a record may be on its way, the outcome must be followed whatever the client does.
-        let outcome = cluster.runtime.spawn(async move { self.decide(commit).await });
+        let (commit, cluster) = (self.prepare().await?, self.cluster.clone());
+        // From here on the outcome is followed whatever the client does.
+        self.changes.lock().fate = Fate::InDoubt;
+        let outcome = cluster.applier.await_outcome(self);
+        cluster.commits.add(commit);
         let cause = match cluster.while_majority(OUTCOME_TIMEOUT, outcome).await {
-            Ok(Ok(Some(outcome))) => return outcome,
-            Ok(_) => "the member is stopping".to_owned(),
+            Ok(Ok(outcome)) => return outcome,
+            Ok(Err(_)) => "the member is stopping".to_owned(),
             Err(error) => error.to_string(),
         };
         let message = format!("could not learn whether the transaction committed: {cause}");
@@ -53,87 +61,114 @@ impl Shared {
 
     /// Puts the rows in the record, or else on the disk of every copy.
     async fn prepare(&self) -> Result<Commit> {
-        let is_small = self.changes.lock().bytes <= RECORD_BYTES_MAX;
-        if !is_small {
+        let is_large = {
+            let changes = self.changes.lock();
+            if changes.unfinished_writers + changes.unfinished_steps > 0 {
+                return Err(SqlError::new(SqlState::IN_FAILED_SQL_TRANSACTION, "cannot commit after a failed write"));
+            }
+            changes.is_large
+        };
+        if is_large {
             self.share_with_backups().await?;
         }
-        let (mut commit, written) = {
-            let Changes { created, dropped, footing, written, .. } = &mut *self.changes.lock();
-            let commit = Commit {
+        let state = self.cluster.state();
+        let commit = {
+            let changes = &mut *self.changes.lock();
+            let edits: Vec<_> = std::mem::take(&mut changes.edits).into_values().collect();
+            let storage = |object: &Option<Object>| object.as_ref().and_then(Object::as_table).map(|table| table.id);
+            // Storage that the transaction made and then dropped, or dropped after writing, gets no rows.
+            let lasts = |table: TableId| {
+                edits.iter().any(|edit| storage(&edit.after) == Some(table))
+                    || state.has_table(table) && edits.iter().all(|edit| storage(&edit.before) != Some(table))
+            };
+            let written = |SmallWrite { target, claim, rows }| {
+                let (table, is_deleted) = (target.table.id, claim.intent != Intent::Insert);
+                lasts(table).then_some(RowsWritten { table, is_deleted, rows })
+            };
+            let staged = changes.written.iter().filter(|(table, _)| is_large && lasts(**table));
+            Commit {
                 transaction: self.id,
                 attempt: 0,
-                footing: footing.clone(),
-                dropped: std::mem::take(dropped),
-                created: std::mem::take(created),
-                rows: Vec::new(),
-                staged: Vec::new(),
-            };
-            (commit, std::mem::take(written))
-        };
-        for (table, written) in written {
-            if is_small {
-                commit.rows.push((table, Rows::concat(written.rows, written.column_count)?));
-            } else {
-                commit.staged.extend(written.holders.iter().map(|&member| (table, member)));
+                footing: changes.footing.clone(),
+                relied: changes.relied.iter().map(|(&table, &(revision, _))| (table, revision)).collect(),
+                unchanged: changes.unchanged.iter().map(|(&table, &version)| (table, version)).collect(),
+                rows: std::mem::take(&mut changes.small_writes).into_iter().filter_map(written).collect(),
+                staged_tables: staged.clone().map(|(&table, _)| table).collect(),
+                staged_on: staged.flat_map(|(_, members)| members).copied().collect::<BTreeSet<_>>(),
+                edits,
             }
-        }
-        let stage = |&(table, member)| {
-            let incarnation = commit.footing.holders[&member];
-            self.cluster.ask(member, Request::Stage { transaction: self.id, table, incarnation })
         };
-        try_join_all(commit.staged.iter().map(stage)).await?;
+        let stage = |&member| {
+            let (tables, incarnation) = (commit.staged_tables.clone(), commit.footing.holders[&member]);
+            self.cluster.ask(member, Request::Stage { transaction: self.id, tables, incarnation })
+        };
+        try_join_all(commit.staged_on.iter().map(stage)).await?;
         Ok(commit)
-    }
-
-    /// The outcome as this member applies it, or `None` if the member stops first.
-    async fn decide(&self, commit: Commit) -> Option<Result<()>> {
-        let cluster = &self.cluster;
-        let outcome = cluster.applier.await_outcome(self.id);
-        self.changes.lock().fate = Fate::InDoubt;
-        let propose = async {
-            if let Err(error) = self.propose(commit).await {
-                tracing::error!("could not propose a commit: {error}");
-            }
-            std::future::pending().await
-        };
-        let outcome = tokio::select! {
-            biased;
-            outcome = outcome => outcome.ok()?,
-            () = cluster.stopped() => return None,
-            never = propose => never,
-        };
-        self.changes.lock().fate = Fate::Decided;
-        Some(outcome)
-    }
-
-    /// Returns once the log holds a record that decides the transaction.
-    async fn propose(&self, commit: Commit) -> Result<()> {
-        let cluster = &self.cluster;
-        let void = |attempt| Record::encode(&Command::Void { transaction: self.id, attempt });
-        for attempt in 0..ATTEMPTS_MAX {
-            let is_heavy = commit.rows.iter().any(|(_, rows)| rows.count() > LIGHT_ROWS_MAX);
-            let command = Command::Commit(Commit { attempt, ..commit.clone() });
-            let Ok(record) = offload(is_heavy, move || Record::encode(&command)).await else { break };
-            if cluster.propose_once(record).await.is_ok() {
-                return Ok(());
-            }
-            cluster.propose_until_applied(void(attempt)?).await;
-            if !cluster.applier.is_awaited(self.id) {
-                return Ok(());
-            }
-        }
-        cluster.propose_until_applied(void(EVERY_ATTEMPT)?).await;
-        Ok(())
     }
 }
 
-#[derive(Default, PartialEq, Eq)]
-pub(crate) enum Fate {
-    /// No commit record has been sent, so the coordinator alone may abort it.
-    #[default]
-    Open,
-    /// Only the log may free it now.
-    InDoubt,
-    /// The log has decided it, which frees it on every member.
-    Decided,
+/// The commits that wait for a record.
+#[derive(Default)]
+pub(crate) struct CommitQueue {
+    waiting: Mutex<VecDeque<Commit>>,
+    added: Notify,
+}
+
+impl CommitQueue {
+    fn add(&self, commit: Commit) {
+        self.waiting.lock().push_back(commit);
+        self.added.notify_one();
+    }
+
+    /// Enough for one record, and about its size.
+    async fn take(&self) -> (Vec<Commit>, usize) {
+        loop {
+            let (mut commits, mut bytes) = (Vec::new(), 0);
+            {
+                let mut waiting = self.waiting.lock();
+                while let Some(commit) = waiting.pop_front_if(|_| bytes < RECORD_BYTES_MAX) {
+                    bytes += commit.row_bytes();
+                    commits.push(commit);
+                }
+            }
+            if !commits.is_empty() {
+                return (commits, bytes);
+            }
+            self.added.notified().await;
+        }
+    }
+}
+
+impl Cluster {
+    /// Logs waiting commits, a record at a time, for as long as the member runs.
+    pub(crate) async fn propose_commits(&self) {
+        loop {
+            let (commits, bytes) = self.commits.take().await;
+            if let Err(error) = self.propose(commits, bytes).await {
+                tracing::error!("could not propose a commit: {error}");
+            }
+        }
+    }
+
+    /// Returns once the log holds records that decide every one of `commits`.
+    async fn propose(&self, mut commits: Vec<Commit>, bytes: usize) -> Result<()> {
+        let void = |commits: &[Commit], attempt| {
+            Record::encode(&Command::Void { transactions: commits.iter().map(|commit| commit.transaction).collect(), attempt })
+        };
+        for attempt in 0..ATTEMPTS_MAX {
+            commits.iter_mut().for_each(|commit| commit.attempt = attempt);
+            let record;
+            (record, commits) = offload(bytes > LIGHT_BYTES_MAX, move || Ok((Record::of_commits(&commits)?, commits))).await?;
+            if self.propose_once(record).await.is_ok() {
+                return Ok(());
+            }
+            self.propose_until_applied(void(&commits, attempt)?).await;
+            commits.retain(|commit| self.applier.is_awaited(commit.transaction));
+            if commits.is_empty() {
+                return Ok(());
+            }
+        }
+        self.propose_until_applied(void(&commits, EVERY_ATTEMPT)?).await;
+        Ok(())
+    }
 }

@@ -16,9 +16,9 @@ use openraft::{
 use tokio::time::{Instant, sleep};
 
 use crate::record::{Node, Record, Types};
-use crate::state::name_taken;
+use crate::state::{Image, name_taken};
 use crate::transport::{self, Peers, Reply, Request, Source};
-use crate::{Cluster, ClusterState, Member};
+use crate::{Cluster, Member};
 
 const VOTERS_MAX: usize = 5;
 /// A leader answers reads alone for this long after a majority last answered it. Followers refuse
@@ -219,7 +219,7 @@ impl Link {
 }
 
 impl RaftNetworkV2<Types> for Link {
-    type SnapshotData = Arc<ClusterState>;
+    type SnapshotData = Image;
 
     async fn append_entries(
         &mut self,

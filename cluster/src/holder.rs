@@ -1,13 +1,14 @@
-//! What a member does for transactions that write to its copies.
+//! What a member does for transactions that read, lock or write its copies.
 //!
-//! Invariant: a member takes writes only for the incarnation that the coordinator expects, and only
+//! Invariant: a member takes claims only for the incarnation that the coordinator expects, and only
 //! once that incarnation's start is applied. So no transaction spans a restart, which loses its locks.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use kindred_catalog::{CommitVersion, PartitionId, ReadView, Result, Table, TableId, TransactionId};
-use kindred_storage::{LockOutcome, Rows};
+use kindred_storage::{Claim, LoadId, LoadOutcome, LockName, Progress, Row, Rows, Visible};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
@@ -16,69 +17,116 @@ use crate::transport::Reply;
 use crate::{Cluster, CopySize, offload};
 
 /// Work on more rows than this leaves the async threads.
-pub(crate) const LIGHT_ROWS_MAX: usize = 32;
-/// How long a write waits for a lock before its coordinator looks for a deadlock.
-const LOCK_WAIT: Duration = Duration::from_millis(500);
+pub(crate) const LIGHT_ROWS_MAX: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Write {
-    pub(crate) transaction: TransactionId,
-    pub(crate) statement: u32,
+    pub(crate) claim: Claim,
     pub(crate) table: TableId,
     pub(crate) incarnation: u64,
     /// What the coordinator has applied, which includes the table's creation unless it is new.
     pub(crate) version: CommitVersion,
     /// The definition of a table that the transaction is creating, and the holder's partitions of it.
     pub(crate) new_table: Option<(Arc<Table>, Vec<PartitionId>)>,
-    pub(crate) steps: Vec<Step>,
+    pub(crate) action: Action,
+    /// How long to wait for locks.
+    pub(crate) patience: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Step {
-    Append(Rows),
-    Sort,
-    Lock,
+pub(crate) enum Action {
+    Claim { rows: Vec<Row>, wants_values: bool },
+    /// To a backup: small writes that their primaries have granted.
+    Copy(Vec<(Claim, Vec<Row>)>),
+    Append(LoadId, Rows),
+    Sort(LoadId),
+    ClaimLoad(LoadId),
 }
 
 impl Write {
-    /// Steps that bring no rows work on any number sent earlier.
     pub(crate) fn is_heavy(&self) -> bool {
-        !matches!(self.steps.first(), Some(Step::Append(rows)) if rows.count() <= LIGHT_ROWS_MAX)
+        match &self.action {
+            Action::Claim { rows, .. } => rows.len() > LIGHT_ROWS_MAX,
+            Action::Copy(writes) => writes.iter().map(|(_, rows)| rows.len()).sum::<usize>() > LIGHT_ROWS_MAX,
+            Action::Append(..) | Action::Sort(_) | Action::ClaimLoad(_) => true,
+        }
     }
 }
+
+/// Starts at the first wait, so that a request which never waits never reads the clock.
+struct Deadline(Duration, Option<Instant>);
 
 impl Cluster {
     pub(crate) async fn write(&self, write: Write) -> Result<Reply> {
         let is_heavy = write.is_heavy();
-        let Write { transaction, statement, table, incarnation, version, new_table, steps } = write;
-        self.check_incarnation(incarnation)?;
-        self.wait_ready().await?;
-        self.wait_applied(version).await?;
-        let (store, state, me) = (self.store().clone(), self.state(), self.me.id);
-        let take_steps = move || {
-            if let Some((table, held)) = new_table {
-                store.prepare_table(transaction, &table, &held)?;
-            }
-            let is_primary = |table: &Table, partition| state.holders(table, partition).first() == Some(&me);
-            let mut outcome = LockOutcome::Locked;
-            for step in steps {
-                match step {
-                    Step::Append(rows) => store.append(transaction, table, &rows)?,
-                    Step::Sort => store.sort(transaction, statement, table, &is_primary)?,
-                    Step::Lock => outcome = store.lock(transaction)?,
+        let Write { claim, table, incarnation, version, new_table, action, patience } = write;
+        self.admit_claim(incarnation, version).await?;
+        let (store, mut deadline) = (self.store().clone(), Deadline(patience, None));
+        if let Some((table, held)) = new_table {
+            store.prepare_table(claim.transaction, &table, &held)?;
+        }
+        match action {
+            Action::Claim { rows, wants_values } => {
+                let (rows, mut found) = (Arc::new(rows), Vec::new());
+                loop {
+                    let (store, rows, done) = (store.clone(), rows.clone(), found.len());
+                    let progress = offload(is_heavy, move || store.claim_rows(&claim, table, &rows[done..], wants_values)).await?;
+                    found.extend(progress.found);
+                    if !self.outwait(progress.blocker, &mut deadline).await {
+                        return Ok(Reply::Progress(Progress { found, blocker: progress.blocker }));
+                    }
                 }
             }
-            Ok(outcome)
-        };
-        let mut outcome = offload(is_heavy, take_steps).await?;
-        let deadline = Instant::now() + LOCK_WAIT;
-        while let LockOutcome::Blocked(blocker) = outcome
-            && timeout_at(deadline, self.store().released(blocker)).await.is_ok()
-        {
-            let store = self.store().clone();
-            outcome = offload(is_heavy, move || store.lock(transaction)).await?;
+            Action::ClaimLoad(load) => loop {
+                let store = store.clone();
+                match offload(true, move || store.claim_load(&claim, load, table)).await? {
+                    LoadOutcome::Blocked(blocker) if self.outwait(Some(blocker), &mut deadline).await => {}
+                    outcome => return Ok(Reply::Load(outcome)),
+                }
+            },
+            Action::Copy(writes) => {
+                offload(is_heavy, move || writes.iter().try_for_each(|(claim, rows)| store.copy_rows(claim, table, rows))).await?;
+            }
+            Action::Append(load, rows) => offload(true, move || store.append(&claim, load, &rows)).await?,
+            Action::Sort(load) => {
+                let (state, me) = (self.state(), self.me.id);
+                let is_primary = move |table: &Table, partition| state.holders(table, partition).first() == Some(&me);
+                offload(true, move || store.sort(&claim, load, table, &is_primary)).await?;
+            }
         }
-        Ok(Reply::Lock(outcome))
+        Ok(Reply::Done)
+    }
+
+    /// Returns the transaction that is still in the way, if one is.
+    pub(crate) async fn lock_name(
+        &self,
+        transaction: TransactionId,
+        statement: u32,
+        (name, is_exclusive): (LockName, bool),
+        patience: Duration,
+    ) -> Result<Option<TransactionId>> {
+        let mut deadline = Deadline(patience, None);
+        loop {
+            let blocker = self.store().lock_name(transaction, statement, name, is_exclusive)?;
+            if !self.outwait(blocker, &mut deadline).await {
+                return Ok(blocker);
+            }
+        }
+    }
+
+    /// Whether there is a blocker, and it has freed some locks in time.
+    async fn outwait(&self, blocker: Option<TransactionId>, Deadline(patience, end): &mut Deadline) -> bool {
+        let Some(blocker) = blocker.filter(|_| !patience.is_zero()) else { return false };
+        let end = *end.get_or_insert_with(|| Instant::now() + *patience);
+        Instant::now() < end && timeout_at(end, self.store().freed_locks(blocker)).await.is_ok()
+    }
+
+    pub(crate) async fn admit_claim(&self, incarnation: u64, version: CommitVersion) -> Result<()> {
+        self.check_incarnation(incarnation)?;
+        if !*self.ready.borrow() {
+            self.wait_ready().await?;
+        }
+        self.wait_applied(version).await
     }
 
     pub(crate) fn check_incarnation(&self, expected: u64) -> Result<()> {
@@ -87,25 +135,27 @@ impl Cluster {
 
     pub(crate) async fn release(&self, transaction: TransactionId) -> Result<()> {
         let store = self.store().clone();
-        offload(true, move || {
+        offload(store.is_large(transaction), move || {
             store.release(transaction);
             Ok(())
         })
         .await
     }
 
-    pub(crate) async fn sizes(
-        &self,
-        view: ReadView,
-        copies: Vec<(TableId, Vec<PartitionId>)>,
-    ) -> Result<Vec<CopySize>> {
+    pub(crate) async fn get(&self, view: ReadView, table: TableId, keys: Vec<Row>) -> Result<Vec<Option<Bytes>>> {
+        self.wait_applied(view.version).await?;
+        let store = self.store().clone();
+        offload(keys.len() > LIGHT_ROWS_MAX, move || keys.iter().map(|key| store.get(table, key, &view)).collect()).await
+    }
+
+    pub(crate) async fn sizes(&self, view: ReadView, copies: Vec<(TableId, Vec<PartitionId>)>) -> Result<Vec<CopySize>> {
         self.wait_applied(view.version).await?;
         let mut sizes = Vec::new();
         for (table, partitions) in copies {
             for partition in partitions {
                 let segments = self.store().read(table, partition, &view)?;
-                let rows = segments.iter().map(|segment| segment.rows() as u64).sum();
-                let bytes = segments.iter().map(|segment| segment.memory_bytes() as u64).sum();
+                let rows = segments.iter().map(Visible::rows).sum::<usize>() as u64;
+                let bytes = segments.iter().map(|rows| rows.segment.memory_bytes() as u64).sum();
                 sizes.push(CopySize { table, partition, member: self.me.id, rows, bytes });
             }
         }

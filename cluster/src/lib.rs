@@ -1,10 +1,13 @@
 //! The cluster: one log that orders membership, the catalog and every commit, and the traffic
 //! between members. `README.md` beside this crate states the guarantee and why it holds.
 
+mod changes;
 mod commit;
 mod config;
 mod consensus;
+mod counters;
 mod holder;
+mod keyed;
 mod liveness;
 mod log_store;
 mod machine;
@@ -14,16 +17,22 @@ mod record;
 mod snapshot;
 mod startup;
 mod state;
+mod statement;
 mod transaction;
 mod transport;
 mod violations;
+mod waiting;
 mod writer;
 
 pub use config::Config;
+pub use counters::Counter;
+pub use keyed::Fetched;
 pub use member::{Cluster, CopySize, MemberStatus};
 pub use snapshot::Snapshot;
 pub use state::{ClusterState, Member};
-pub use transaction::{Statement, Transaction};
+pub use statement::{Statement, fresh_id};
+pub use transaction::{Isolation, Savepoint, Transaction};
+pub use waiting::{ClientId, Wait};
 pub use writer::TableWriter;
 
 use kindred_catalog::{Result, SqlError};

@@ -3,7 +3,7 @@
 //! Invariant: `ClusterState` alone decides each record's outcome. If this member cannot carry an
 //! outcome out, it stops; it never reaches another.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,19 +19,24 @@ use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
+use crate::changes::Shared;
+use crate::commit::Fate;
 use crate::log_store::{LogStore, entry_bytes};
 use crate::record::{Command, Commit, EVERY_ATTEMPT, Record, Types};
 use crate::snapshot::Versions;
-use crate::state::conflict;
+use crate::state::{Image, Tallies};
 use crate::transport::{Peers, Source};
 use crate::{ClusterState, offload};
 
 /// Larger records are applied off the async threads.
-const LIGHT_RECORD_BYTES_MAX: usize = 4 << 10;
+const LIGHT_RECORD_BYTES_MAX: usize = 16 << 10;
 
 /// A checkpoint without its rows, which is all that a newcomer needs: it holds no partition.
-type Summary = SnapshotOf<Types, Arc<ClusterState>>;
-type CheckpointFile = (SnapshotMetaOf<Types>, Arc<ClusterState>, Manifest);
+type Summary = SnapshotOf<Types, Image>;
+type CheckpointFile = (SnapshotMetaOf<Types>, Image, Manifest);
+
+/// A transaction of this member's that is in doubt, and who wants its outcome.
+type Awaited = (Arc<Shared>, oneshot::Sender<Result<()>>);
 
 /// The part of the state machine that the rest of the member reads.
 pub(crate) struct Applier {
@@ -44,7 +49,8 @@ pub(crate) struct Applier {
     pub(crate) fault: watch::Sender<Option<SqlError>>,
     /// How much of the log the last checkpoint does not cover.
     pub(crate) unsaved_log_bytes: AtomicUsize,
-    awaited: Mutex<HashMap<TransactionId, oneshot::Sender<Result<()>>>>,
+    pub(crate) tallies: Mutex<Tallies>,
+    awaited: Mutex<BTreeMap<TransactionId, Awaited>>,
     saved: Mutex<Option<Summary>>,
     /// Whether the folder has been given up. Held while a checkpoint is written.
     closed: Arc<tokio::sync::Mutex<bool>>,
@@ -66,6 +72,7 @@ impl Applier {
             versions: Arc::default(),
             fault: watch::Sender::default(),
             unsaved_log_bytes: AtomicUsize::new(0),
+            tallies: Mutex::default(),
             awaited: Mutex::default(),
             saved: Mutex::default(),
             closed: Arc::default(),
@@ -80,9 +87,9 @@ impl Applier {
         self.saved.lock().as_ref().map(|saved| version_of(&saved.meta)).unwrap_or_default()
     }
 
-    pub(crate) fn await_outcome(&self, transaction: TransactionId) -> oneshot::Receiver<Result<()>> {
+    pub(crate) fn await_outcome(&self, transaction: Arc<Shared>) -> oneshot::Receiver<Result<()>> {
         let (sender, receiver) = oneshot::channel();
-        self.awaited.lock().insert(transaction, sender);
+        self.awaited.lock().insert(transaction.id, (transaction, sender));
         receiver
     }
 
@@ -92,6 +99,8 @@ impl Applier {
 
     pub(crate) async fn close(&self) {
         *self.closed.lock().await = true;
+        let awaited = std::mem::take(&mut *self.awaited.lock());
+        drop(awaited);
     }
 
     /// Notes why the member must stop, and gives openraft an error that stops it.
@@ -100,7 +109,9 @@ impl Applier {
         io::Error::other(fault)
     }
 
-    fn restore(&self, (meta, state, manifest): CheckpointFile) -> Result<()> {
+    fn restore(&self, (meta, image, manifest): CheckpointFile) -> Result<()> {
+        let Image { state, tallies } = image.clone();
+        *self.tallies.lock() = tallies;
         let version = version_of(&meta);
         for table in self.versions.state().catalog.tables().filter(|table| !state.has_table(table.id)) {
             self.store.drop_table(table.id, version)?;
@@ -110,8 +121,8 @@ impl Applier {
         }
         self.store.restore(manifest, version)?;
         self.learn_addresses(&state);
-        self.publish(version, state.clone());
-        *self.saved.lock() = Some(Summary { meta, snapshot: state });
+        self.publish(version, state);
+        *self.saved.lock() = Some(Summary { meta, snapshot: image });
         Ok(())
     }
 
@@ -124,14 +135,14 @@ impl Applier {
     async fn apply_record(self: &Arc<Self>, record: Record, version: CommitVersion) -> Result<()> {
         let is_large = record.bytes() > LIGHT_RECORD_BYTES_MAX;
         let command = offload(is_large, move || record.decode()).await?;
-        let is_staged = matches!(&command, Command::Commit(commit) if !commit.staged.is_empty());
+        let is_staged = matches!(&command, Command::Commits(commits) if commits.iter().any(|commit| !commit.staged_on.is_empty()));
         let applier = self.clone();
         offload(is_large || is_staged, move || applier.apply(command, version)).await
     }
 
     fn apply(&self, command: Command, version: CommitVersion) -> Result<()> {
         let mut state = self.versions.state();
-        let mut decided = None;
+        let mut decided = Vec::new();
         match command {
             Command::Found { founder, partition_count, verifier } => {
                 Arc::make_mut(&mut state).found(founder, partition_count, verifier);
@@ -140,43 +151,53 @@ impl Applier {
                 Arc::make_mut(&mut state).start(member);
                 self.learn_addresses(&state);
             }
-            Command::Void { transaction, attempt } => {
-                Arc::make_mut(&mut state).void(transaction, attempt);
-                if attempt == EVERY_ATTEMPT {
-                    decided = Some((transaction, Err(conflict("The members lost touch during the commit."))));
+            Command::Reserve { counter, expected, next } => self.tallies.lock().reserve(counter, expected, next),
+            Command::Void { transactions, attempt } => {
+                for transaction in transactions {
+                    Arc::make_mut(&mut state).void(transaction, attempt);
+                    if attempt == EVERY_ATTEMPT {
+                        decided.push((transaction, Err(SqlError::conflict("The members lost touch during the commit."))));
+                    }
                 }
             }
-            Command::Commit(commit) if state.is_superseded(&commit) => {}
-            Command::Commit(commit) => {
-                let outcome = state.commit(&commit);
-                if outcome.is_ok() {
-                    self.carry_out(&commit, &state, version)?;
+            Command::Commits(commits) => {
+                for commit in commits.iter() {
+                    if state.is_superseded(commit) {
+                        continue;
+                    }
+                    let outcome = state.commit(commit, version, &mut self.tallies.lock());
+                    if outcome.is_ok() {
+                        self.carry_out(commit, &state, version)?;
+                    }
+                    decided.push((commit.transaction, outcome));
                 }
-                self.store.release(commit.transaction);
-                decided = Some((commit.transaction, outcome));
             }
         }
+        // Whoever gets a lock that is freed below must find this version applied.
         self.publish(version, state);
-        if let Some((transaction, outcome)) = decided
-            && let Some(waiter) = self.awaited.lock().remove(&transaction)
-        {
-            // The coordinator listens until it stops.
-            let _ = waiter.send(outcome);
+        for (transaction, outcome) in decided {
+            self.store.release(transaction);
+            let awaited = self.awaited.lock().remove(&transaction);
+            if let Some((shared, waiter)) = awaited {
+                shared.changes.lock().fate = Fate::Decided;
+                // The client may have gone.
+                let _ = waiter.send(outcome);
+            }
         }
         Ok(())
     }
 
     fn carry_out(&self, commit: &Commit, state: &ClusterState, version: CommitVersion) -> Result<()> {
-        for table in &commit.created {
+        for table in commit.created() {
             self.store.create_table(table, &state.held_by(table, self.me));
         }
-        for (table, rows) in &commit.rows {
-            self.store.commit_rows(*table, rows, version)?;
+        for written in &commit.rows {
+            self.store.commit_rows(written.table, &written.rows, written.is_deleted, version)?;
         }
-        for (table, _) in commit.staged.iter().filter(|(_, member)| *member == self.me) {
-            self.store.commit_staged(commit.transaction, *table, version)?;
+        if commit.staged_on.contains(&self.me) {
+            self.store.commit_staged(commit.transaction, version)?;
         }
-        commit.dropped.iter().try_for_each(|table| self.store.drop_table(table.id, version))
+        commit.dropped().try_for_each(|table| self.store.drop_table(table.id, version))
     }
 
     fn publish(&self, version: CommitVersion, state: Arc<ClusterState>) {
@@ -204,7 +225,7 @@ impl Machine {
 }
 
 impl RaftStateMachine<Types> for Machine {
-    type SnapshotData = Arc<ClusterState>;
+    type SnapshotData = Image;
     type SnapshotBuilder = Checkpointer;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
@@ -242,7 +263,7 @@ impl RaftStateMachine<Types> for Machine {
     async fn get_snapshot_builder(&mut self) -> Checkpointer {
         let (applier, version) = (self.applier.clone(), version_of(&self.position));
         applier.unsaved_log_bytes.store(0, SeqCst);
-        let summary = Summary { meta: self.position.clone(), snapshot: applier.versions.state() };
+        let summary = Summary { meta: self.position.clone(), snapshot: Image { state: applier.versions.state(), tallies: applier.tallies.lock().clone() } };
         let rows = (version > applier.checkpointed()).then(|| applier.store.checkpoint(version));
         Checkpointer { applier, log: self.log.clone(), summary, rows }
     }
@@ -250,15 +271,16 @@ impl RaftStateMachine<Types> for Machine {
     async fn install_snapshot(
         &mut self,
         meta: &SnapshotMetaOf<Types>,
-        state: Arc<ClusterState>,
+        image: Image,
     ) -> io::Result<()> {
         let applier = self.applier.clone();
+        let state = &image.state;
         // The log is purged only past every member's checkpoint, so only a newcomer can lack it.
         if state.catalog.tables().any(|table| !state.held_by(table, applier.me).is_empty()) {
             let message = "cannot catch up: the data folder is older than the cluster's log";
             return Err(applier.stop(SqlError::new(SqlState::DATA_CORRUPTED, message)));
         }
-        let file = (meta.clone(), state, Manifest::default());
+        let file = (meta.clone(), image, Manifest::default());
         let install =
             move || files::save(&applier.checkpoint_path, &file).and_then(|()| applier.restore(file));
         offload(true, install).await.map_err(|fault| self.applier.stop(fault))?;
@@ -280,7 +302,7 @@ pub(crate) struct Checkpointer {
 }
 
 impl RaftSnapshotBuilder<Types> for Checkpointer {
-    type SnapshotData = Arc<ClusterState>;
+    type SnapshotData = Image;
 
     async fn build_snapshot(&mut self) -> io::Result<Summary> {
         let Some(rows) = self.rows.take() else { return Ok(self.summary.clone()) };
@@ -291,11 +313,11 @@ impl RaftSnapshotBuilder<Types> for Checkpointer {
         if *closed {
             return Err(io::Error::other("the member has stopped"));
         }
-        let (applier, Summary { meta, snapshot: state }) = (self.applier.clone(), self.summary.clone());
+        let (applier, Summary { meta, snapshot: image }) = (self.applier.clone(), self.summary.clone());
         let save = move || {
             let _folder_in_use = closed;
             rows?.save(|manifest| {
-                files::save::<CheckpointFile>(&applier.checkpoint_path, &(meta, state, manifest))
+                files::save::<CheckpointFile>(&applier.checkpoint_path, &(meta, image, manifest))
             })
         };
         offload(true, save).await.map_err(|fault| self.applier.stop(fault))?;

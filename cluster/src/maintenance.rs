@@ -11,6 +11,7 @@ use std::time::Duration;
 use kindred_catalog::{CommitVersion, MemberId, Result, SqlError};
 use tokio::time::{sleep, timeout};
 
+use crate::commit::PROPOSERS;
 use crate::liveness::{PING_INTERVAL, Report};
 use crate::record::{Command, EVERY_ATTEMPT, Record};
 use crate::transport::{SILENCE_MAX, Source};
@@ -22,7 +23,7 @@ const SNAPSHOT_GRACE: Duration = Duration::from_secs(10);
 /// How long a lost member's transactions keep their locks.
 const TRANSACTION_GRACE: Duration = Duration::from_millis(1500);
 /// A checkpoint is taken after this much log.
-const CHECKPOINT_LOG_BYTES: usize = 8 << 20;
+const CHECKPOINT_LOG_BYTES: usize = 16 << 20;
 
 impl Cluster {
     /// Pings every other member, present and future, each at its own pace.
@@ -51,6 +52,9 @@ impl Cluster {
         self.repeat(|cluster| async move { cluster.compact().await });
         self.repeat(|cluster| async move { cluster.sweep_transactions().await });
         self.repeat(|cluster| async move { cluster.shorten_log().await });
+        for cluster in std::iter::repeat_n(self.clone(), PROPOSERS) {
+            self.run_until_stopped(async move { cluster.propose_commits().await });
+        }
     }
 
     fn repeat<F: Future<Output = Result<()>> + Send>(self: &Arc<Self>, chore: fn(Arc<Self>) -> F)
@@ -94,7 +98,6 @@ impl Cluster {
         let readers =
             members.filter(|&member| self.liveness.lost_for(member).is_none_or(|lost| lost < SNAPSHOT_GRACE));
         let (store, horizon) = (self.store().clone(), self.least(readers, |report| report.oldest_snapshot));
-        self.coordinator.forget_dropped_tables(&self.state());
         offload(true, move || store.compact(horizon)).await
     }
 
@@ -107,7 +110,7 @@ impl Cluster {
                 self.release(transaction).await?;
             } else if self.liveness.lost_for(coordinator).is_some_and(|lost| lost > TRANSACTION_GRACE) {
                 // Its commit record may be on its way, so only the log can abort it.
-                let void = Record::encode(&Command::Void { transaction, attempt: EVERY_ATTEMPT })?;
+                let void = Record::encode(&Command::Void { transactions: vec![transaction], attempt: EVERY_ATTEMPT })?;
                 if timeout(SILENCE_MAX, self.propose_until_applied(void)).await.is_err() {
                     break;
                 }

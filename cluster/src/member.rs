@@ -18,13 +18,15 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::transport::Channel;
 
+use crate::commit::CommitQueue;
+use crate::counters::Counters;
 use crate::liveness::Liveness;
 use crate::log_store::LogStore;
 use crate::machine::Applier;
 use crate::record::Raft;
-use crate::transaction::Coordinator;
 use crate::transport::{Peers, Request};
-use crate::{ClusterState, Member, Snapshot, Transaction};
+use crate::waiting::Coordinator;
+use crate::{ClientId, ClusterState, Member, Snapshot, Transaction};
 
 /// How long a member that is in touch with the others may take to catch up with them.
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -39,6 +41,8 @@ pub struct Cluster {
     pub(crate) peers: Arc<Peers>,
     pub(crate) liveness: Liveness,
     pub(crate) coordinator: Coordinator,
+    pub(crate) commits: CommitQueue,
+    pub(crate) counters: Counters,
     /// Whether this run's start is in the log and applied here.
     pub(crate) ready: watch::Sender<bool>,
     /// Lets the leader admit or promote one member at a time.
@@ -118,9 +122,9 @@ impl Cluster {
         async move { drop(stopping.wait_for(|stopping| *stopping).await) }
     }
 
-    /// Starts a READ COMMITTED transaction. It costs nothing until it writes.
-    pub fn begin(self: &Arc<Self>) -> Transaction {
-        Transaction::new(self.clone())
+    /// Starts a transaction. It costs nothing until it writes.
+    pub fn begin(self: &Arc<Self>, client: ClientId) -> Transaction {
+        Transaction::new(self.clone(), client)
     }
 
     /// A cached channel to a member, for the routes given to `start`. Its connections prove the

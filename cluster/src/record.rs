@@ -1,11 +1,13 @@
 //! The records of the log, and the types that openraft is built with.
 
+use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use kindred_catalog::{MemberId, Result, SqlError, SqlState, Table, TableId, TransactionId};
-use kindred_storage::Rows;
+use kindred_catalog::{CommitVersion, Edit, MemberId, Object, ObjectId, Result, SqlError, SqlState, Table, TableId, TransactionId};
+use kindred_storage::Row;
 use serde::{Deserialize, Serialize};
 
 use crate::Member;
@@ -29,18 +31,25 @@ pub(crate) struct Node {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Command {
+pub(crate) enum Command<'a> {
     Found {
         founder: MemberId,
         partition_count: u16,
         verifier: String,
     },
     Start(Member),
-    Commit(Commit),
-    /// From here on, the transaction's commit records up to this attempt count for nothing.
+    /// They share a commit version, and are decided in order.
+    Commits(Cow<'a, [Commit]>),
+    /// From here on, these transactions' commits up to this attempt count for nothing.
     Void {
-        transaction: TransactionId,
+        transactions: Vec<TransactionId>,
         attempt: u32,
+    },
+    /// Moves a counter, if it stands where the leader saw it.
+    Reserve {
+        counter: ObjectId,
+        expected: Option<i128>,
+        next: i128,
     },
 }
 
@@ -49,18 +58,49 @@ pub(crate) struct Commit {
     pub(crate) transaction: TransactionId,
     pub(crate) attempt: u32,
     pub(crate) footing: Footing,
-    pub(crate) dropped: Vec<Arc<Table>>,
-    pub(crate) created: Vec<Arc<Table>>,
-    /// The rows of a small transaction.
-    pub(crate) rows: Vec<(TableId, Rows)>,
-    /// The files of a large one: which member has one for which table.
-    pub(crate) staged: Vec<(TableId, MemberId)>,
+    /// Tables that must still be at these revisions.
+    pub(crate) relied: Vec<(ObjectId, u64)>,
+    /// Tables that must not have been written to after these versions.
+    pub(crate) unchanged: Vec<(TableId, CommitVersion)>,
+    pub(crate) edits: Vec<Edit>,
+    /// The writes of a small transaction, in order.
+    pub(crate) rows: Vec<RowsWritten>,
+    /// The tables that a large one wrote to, and the members that have a file for it.
+    pub(crate) staged_tables: Vec<TableId>,
+    pub(crate) staged_on: BTreeSet<MemberId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RowsWritten {
+    pub(crate) table: TableId,
+    /// Whether `rows` are the keys of rows to delete.
+    pub(crate) is_deleted: bool,
+    pub(crate) rows: Vec<Row>,
 }
 
 impl Commit {
     pub(crate) fn written_tables(&self) -> impl Iterator<Item = TableId> {
-        self.rows.iter().map(|rows| rows.0).chain(self.staged.iter().map(|staged| staged.0))
+        self.rows.iter().map(|rows| rows.table).chain(self.staged_tables.iter().copied())
     }
+
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.rows.iter().flat_map(|written| &written.rows).map(Row::bytes).sum()
+    }
+
+    /// The tables whose storage it makes.
+    pub(crate) fn created(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.edits.iter().filter_map(|edit| stored_only_in(&edit.after, &edit.before))
+    }
+
+    /// The tables whose storage it ends.
+    pub(crate) fn dropped(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.edits.iter().filter_map(|edit| stored_only_in(&edit.before, &edit.after))
+    }
+}
+
+fn stored_only_in<'a>(one: &'a Option<Object>, other: &Option<Object>) -> Option<&'a Arc<Table>> {
+    let other = other.as_ref().and_then(Object::as_table);
+    one.as_ref()?.as_table().filter(|table| other.is_none_or(|other| other.id != table.id))
 }
 
 /// An encoded command, which the log stores and ships without looking inside.
@@ -76,7 +116,11 @@ impl Record {
         Ok(Self { format_version: FORMAT_VERSION, command })
     }
 
-    pub(crate) fn decode(&self) -> Result<Command> {
+    pub(crate) fn of_commits(commits: &[Commit]) -> Result<Self> {
+        Self::encode(&Command::Commits(Cow::Borrowed(commits)))
+    }
+
+    pub(crate) fn decode(&self) -> Result<Command<'static>> {
         let unreadable =
             |why| SqlError::new(SqlState::DATA_CORRUPTED, format!("cannot read a log record: {why}"));
         if self.format_version != FORMAT_VERSION {

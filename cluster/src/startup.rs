@@ -22,14 +22,16 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tonic::service::Routes;
 
+use crate::commit::CommitQueue;
 use crate::consensus::{Network, raft_config};
+use crate::counters::Counters;
 use crate::liveness::Liveness;
 use crate::log_store::LogStore;
 use crate::machine::{Applier, Machine};
 use crate::record::{Command, Node, Raft, Record};
 use crate::state::name_taken;
-use crate::transaction::Coordinator;
 use crate::transport::{self, Credentials, Peers, Refusal, Reply, Request};
+use crate::waiting::Coordinator;
 use crate::{Cluster, Config, Member, offload};
 
 const IDENTITY_FILE: &str = "identity";
@@ -131,6 +133,8 @@ impl Cluster {
             peers,
             liveness: Liveness::default(),
             coordinator: Coordinator::default(),
+            commits: CommitQueue::default(),
+            counters: Counters::default(),
             ready: watch::Sender::new(false),
             admitting: tokio::sync::Mutex::default(),
             runtime: Handle::current(),

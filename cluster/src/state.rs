@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kindred_catalog::{
-    Catalog, MemberId, PartitionId, PartitionMap, Placement, Result, SqlError, SqlState, Table, TableId,
+    Catalog, CommitVersion, MemberId, Object, ObjectId, PartitionId, PartitionMap, Placement, Result, SqlError, SqlState, Table, TableId,
     TransactionId,
 };
 use serde::{Deserialize, Serialize};
@@ -29,7 +29,7 @@ pub struct Member {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClusterState {
-    pub catalog: Catalog,
+    pub catalog: Arc<Catalog>,
     /// In order of joining. `Cluster::is_up` says which of them answer.
     pub members: Vec<Member>,
     pub partition_map: PartitionMap,
@@ -46,7 +46,7 @@ pub struct ClusterState {
 impl Default for ClusterState {
     fn default() -> Self {
         Self {
-            catalog: Catalog::default(),
+            catalog: Arc::default(),
             members: Vec::new(),
             partition_map: PartitionMap::even(0, &[]),
             users: BTreeMap::new(),
@@ -147,50 +147,71 @@ impl ClusterState {
     /// Fails if a transaction's locks or pending rows may be gone, or lie on the wrong members.
     pub(crate) fn check_footing(&self, transaction: TransactionId, footing: &Footing) -> Result<()> {
         if self.is_aborted(transaction) {
-            return Err(conflict("The transaction was aborted while its member was out of reach."));
+            return Err(SqlError::conflict("The transaction was aborted while its member was out of reach."));
         }
         if let Some((&member, _)) = footing.holders.iter().find(|(id, run)| !self.is_running(**id, **run)) {
             return Err(restarted(&self.name_of(member)));
         }
         if footing.member_count.is_some_and(|count| count != self.members.len()) {
-            return Err(conflict("A member joined while the transaction was filling a new table."));
+            return Err(SqlError::conflict("A member joined while the transaction was filling a new table."));
         }
         Ok(())
     }
 
-    /// Decides a commit, and applies its changes to the catalog if it stands.
-    pub(crate) fn commit(self: &mut Arc<Self>, commit: &Commit) -> Result<()> {
+    /// Decides a commit at `version`, and applies its changes to the catalog and the tallies if it stands.
+    pub(crate) fn commit(self: &mut Arc<Self>, commit: &Commit, version: CommitVersion, tallies: &mut Tallies) -> Result<()> {
         self.check_footing(commit.transaction, &commit.footing)?;
-        let is_new = |table| commit.created.iter().any(|created| created.id == table);
-        if !commit.written_tables().all(|table| self.has_table(table) || is_new(table)) {
-            return Err(conflict("Another transaction dropped a table that this one wrote to."));
+        let is_as_planned = |&(table, revision): &_| self.catalog.table(table).is_some_and(|now| now.revision == revision);
+        let exists = |table| self.has_table(table) || commit.created().any(|created| created.id == table);
+        if !commit.relied.iter().all(is_as_planned) || !commit.written_tables().all(exists) {
+            return Err(SqlError::conflict("Another transaction changed or dropped a table that this one wrote to."));
         }
-        if commit.created.is_empty() && commit.dropped.is_empty() {
-            return Ok(());
+        if !commit.unchanged.iter().all(|(table, since)| tallies.last_written.get(table).is_some_and(|last| last <= since)) {
+            return Err(SqlError::conflict("Another transaction wrote to a table that this one read."));
         }
-        let catalog = self.catalog_with(&commit.dropped, &commit.created)?;
-        let state = Arc::make_mut(self);
-        state.catalog = catalog;
-        for table in &commit.dropped {
-            state.members_at_creation.remove(&table.id);
-        }
-        for table in &commit.created {
-            state.members_at_creation.insert(table.id, state.member_ids.clone());
-        }
-        Ok(())
-    }
-
-    /// The catalog after one transaction's changes, unless another's got in their way.
-    pub(crate) fn catalog_with(&self, dropped: &[Arc<Table>], created: &[Arc<Table>]) -> Result<Catalog> {
-        let mut catalog = self.catalog.clone();
-        for table in dropped {
-            if catalog.remove(&table.name).is_none_or(|found| found.id != table.id) {
-                return Err(conflict(format!("Another transaction dropped table \"{}\" first.", table.name)));
+        if !commit.edits.is_empty() {
+            let catalog = self.catalog.edited(commit.edits.iter())?;
+            catalog.check_dependencies()?;
+            let state = Arc::make_mut(self);
+            state.catalog = Arc::new(catalog);
+            for table in commit.dropped() {
+                state.members_at_creation.remove(&table.id);
+                tallies.last_written.remove(&table.id);
+            }
+            for table in commit.created() {
+                state.members_at_creation.insert(table.id, state.member_ids.clone());
+                tallies.last_written.insert(table.id, version);
+            }
+            for gone in commit.edits.iter().filter(|edit| edit.after.is_none()).flat_map(|edit| &edit.before) {
+                tallies.counters.remove(&Object::id(gone));
             }
         }
-        created.iter().try_for_each(|table| catalog.add(table.clone()))?;
-        Ok(catalog)
+        tallies.last_written.extend(commit.written_tables().map(|table| (table, version)));
+        Ok(())
     }
+}
+
+/// The part of the replicated state that nearly every record changes. No reader keeps a version of it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Tallies {
+    last_written: BTreeMap<TableId, CommitVersion>,
+    /// Each counter's first value that no leader has reserved.
+    pub(crate) counters: BTreeMap<ObjectId, i128>,
+}
+
+impl Tallies {
+    pub(crate) fn reserve(&mut self, counter: ObjectId, expected: Option<i128>, next: i128) {
+        if self.counters.get(&counter).copied() == expected {
+            self.counters.insert(counter, next);
+        }
+    }
+}
+
+/// All the replicated state at one version.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Image {
+    pub(crate) state: Arc<ClusterState>,
+    pub(crate) tallies: Tallies,
 }
 
 /// What must still be true of the cluster for a transaction's writes to count.
@@ -202,14 +223,8 @@ pub(crate) struct Footing {
     pub(crate) member_count: Option<usize>,
 }
 
-pub(crate) fn conflict(detail: impl Into<String>) -> SqlError {
-    SqlError::new(SqlState::SERIALIZATION_FAILURE, "could not serialize access due to a concurrent change")
-        .detail(detail)
-        .hint("The transaction might succeed if retried.")
-}
-
 pub(crate) fn restarted(member: &str) -> SqlError {
-    conflict(format!("Member \"{member}\" restarted and lost the transaction's pending rows."))
+    SqlError::conflict(format!("Member \"{member}\" restarted and lost the transaction's pending rows."))
 }
 
 pub(crate) fn name_taken(name: &str) -> SqlError {

@@ -23,7 +23,7 @@ pub(crate) fn check_rows(table: &Table, chunk: &Chunk, lines: Option<&[u64]>, zo
     let Some((row, position)) = chunk.columns.iter().enumerate().filter_map(first_null).min() else {
         return Ok(());
     };
-    let mut values = show(&chunk.slice(row, 1).columns, zone)?;
+    let mut values = show(&chunk.slice(row, 1).columns[..table.visible_columns().len()], zone)?;
     for value in values.iter_mut().filter(|value| value.len() > SHOWN_VALUE_BYTES_MAX) {
         value.replace_range(value.floor_char_boundary(SHOWN_VALUE_BYTES_MAX).., "...");
     }

@@ -1,36 +1,44 @@
-//! One statement's inserts into one table: checking them, placing them and locking their keys.
+//! One statement's inserts, deletes or locks in one table: checking them, placing them and claiming their keys.
 //!
-//! Rows are gathered before they are split, so that each partition gets a useful number at a time.
-//! Holders sort only at the end, which leaves one segment per partition however long the input.
-//!
-//! Invariant: keys are locked in order of member and then partition. Two statements that each
-//! lock only in that order cannot deadlock, so only longer transactions can.
+//! A small write goes to its primaries as rows, and rides in the commit record. A large one is
+//! gathered before it is split, so that each partition gets a useful number of rows at a time. Holders
+//! sort only at the end, which leaves one segment per partition however long the input.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
-use arrow::array::{RecordBatch, UInt64Array};
+use arrow::array::{Int64Array, UInt64Array};
 use futures::future::try_join_all;
-use kindred_catalog::affinity::partitions_of;
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{MemberId, PartitionId, Placement, Result, SqlError, SqlState, TransactionId};
-use kindred_storage::{Chunk, Duplicate, LockOutcome, Rows};
+use kindred_catalog::{MemberId, Result, SqlError, Table};
+use kindred_storage::{Chunk, Duplicate, Intent, LoadId, LoadOutcome, Rows};
 use tokio::task::JoinSet;
 
+use crate::changes::{SmallWrite, Target};
 use crate::commit::RECORD_BYTES_MAX;
-use crate::holder::{LIGHT_ROWS_MAX, Step};
-use crate::transaction::{Shared, Target};
-use crate::transport::Request;
-use crate::{offload, violations};
+use crate::holder::{Action, LIGHT_ROWS_MAX};
+use crate::keyed::{encode, place};
+use crate::waiting::Waiting;
+use crate::{Statement, Wait, offload, violations};
 
+/// A write with more rows, or more bytes than a commit record takes, is large.
+const SMALL_ROWS_MAX: u64 = 8192;
 const BUFFER_BYTES_MAX: usize = 8 << 20;
 /// With `BUFFER_BYTES_MAX`, this bounds the memory that a load needs besides its rows.
 const BUFFERS_IN_FLIGHT_MAX: usize = 4;
 
+/// Nothing is claimed before `finish`. So to change rows, feed a writer of deletes and a writer of
+/// inserts side by side, and finish them in that order.
 pub struct TableWriter {
-    transaction: Arc<Shared>,
+    statement: Statement,
     target: Target,
+    /// Of what it is given: the table, or its keys.
+    shape: Arc<Table>,
+    intent: Intent,
+    acts_on_snapshot: bool,
     zone: Zone,
+    load: LoadId,
     buffer: Vec<Chunk>,
     buffer_bytes: usize,
     /// Full buffers being split and sent. Each gives the members that it went to.
@@ -38,92 +46,158 @@ pub struct TableWriter {
     holders: BTreeSet<MemberId>,
     rows: u64,
     bytes: usize,
-    has_lines: bool,
+    /// For COPY, the line of each row that is still in the buffer.
+    lines: Option<Vec<u64>>,
 }
 
-impl TableWriter {
-    pub(crate) fn new(transaction: Arc<Shared>, target: Target, zone: Zone) -> Self {
-        Self {
-            transaction,
+impl Statement {
+    /// Error messages show values in `zone`. The transaction cannot commit unless the writer
+    /// finishes or its statement is rolled back.
+    pub async fn writer(&self, table: &Arc<Table>, intent: Intent, zone: Zone) -> Result<TableWriter> {
+        let target = self.target(table).await?;
+        let mut changes = self.transaction.changes.lock();
+        changes.unfinished_writers += 1;
+        changes.loads = changes.loads.wrapping_add(1);
+        Ok(TableWriter {
+            statement: self.clone(),
             target,
+            shape: if intent == Intent::Insert { table.clone() } else { Arc::new(table.key_shape()) },
+            intent,
+            acts_on_snapshot: intent != Intent::Insert,
             zone,
+            load: LoadId(changes.loads),
             buffer: Vec::new(),
             buffer_bytes: 0,
             in_flight: JoinSet::new(),
             holders: BTreeSet::new(),
             rows: 0,
             bytes: 0,
-            has_lines: false,
-        }
+            lines: None,
+        })
     }
 
-    /// Takes rows with the table's column types, whatever their schema says of names and NULLs.
+    /// Gives new rows their row ids, if the table has them and the rows lack them.
+    pub async fn add_row_ids(&self, table: &Table, rows: &mut Chunk) -> Result<()> {
+        if table.row_id() == Some(rows.columns.len()) {
+            let ids = self.transaction.cluster.row_ids(rows.rows).await?;
+            rows.columns.push(Arc::new(Int64Array::from_iter_values(ids)));
+        }
+        Ok(())
+    }
+}
+
+impl TableWriter {
+    /// Says that the keys come from `Statement::lock`, so that changes since the snapshot are known.
+    pub fn of_locked_rows(self) -> Self {
+        Self { acts_on_snapshot: false, ..self }
+    }
+
+    /// Takes rows to insert, with or without their row ids, or else the table's `sort_columns`.
     /// For COPY, `lines` gives each row's line, which errors then name. Fails with 23502.
-    pub async fn write(&mut self, batch: RecordBatch, lines: Option<Vec<u64>>) -> Result<()> {
-        let table = &self.target.table;
-        let (_, columns, rows) = batch.into_parts();
-        let mut chunk = Chunk { columns, rows };
-        if rows == 0 {
+    pub async fn write(&mut self, mut chunk: Chunk, lines: Option<Vec<u64>>) -> Result<()> {
+        if chunk.rows == 0 {
             return Ok(());
         }
-        violations::check_rows(table, &chunk, lines.as_deref(), &self.zone)?;
-        self.has_lines = lines.is_some();
-        if table.primary_key.is_some() {
-            let positions = lines.unwrap_or_else(|| (self.rows..).take(rows).collect());
-            chunk.columns.push(Arc::new(UInt64Array::from(positions)));
+        if self.intent == Intent::Insert {
+            self.statement.add_row_ids(&self.shape, &mut chunk).await?;
         }
+        violations::check_rows(&self.shape, &chunk, lines.as_deref(), &self.zone)?;
         let bytes = chunk.bytes();
         if self.buffer_bytes + bytes > BUFFER_BYTES_MAX {
             self.send_buffer().await?;
         }
-        self.buffer.push(chunk);
+        if let Some(lines) = lines {
+            self.lines.get_or_insert_default().extend(lines);
+        }
         self.buffer_bytes += bytes;
         self.bytes += bytes;
-        self.rows += rows as u64;
+        self.rows += chunk.rows as u64;
+        self.buffer.push(chunk);
         Ok(())
     }
 
-    /// Locks the keys, waiting for any transaction that has written one, and returns the number of
-    /// rows. Fails with 23505 for a key that is taken and with 40P01 for a deadlock.
+    /// Claims the keys, waiting for any transaction that has one, and returns their number.
+    ///
+    /// Fails with 23505 for a key that is taken, 40P01 for a deadlock, 55P03 at the lock timeout, and
+    /// `Statement::stale` for a row that has changed since the snapshot.
     pub async fn finish(mut self) -> Result<u64> {
-        let is_small = {
-            let mut changes = self.transaction.changes.lock();
-            changes.bytes += self.bytes;
-            changes.bytes <= RECORD_BYTES_MAX
+        let is_changed = match self.rows {
+            0 => false,
+            ..=SMALL_ROWS_MAX if self.bytes <= RECORD_BYTES_MAX => self.finish_small().await?,
+            _ => self.finish_large().await?,
         };
-        if self.rows > 0 {
-            if is_small { self.finish_small().await? } else { self.finish_large().await? }
+        if is_changed {
+            return Err(self.statement.stale());
         }
-        self.transaction.changes.lock().unfinished_writers -= 1;
+        self.statement.transaction.changes.lock().unfinished_writers -= 1;
         Ok(self.rows)
     }
 
-    /// Sends the rows to their primaries only, and keeps them for the commit record.
-    async fn finish_small(&mut self) -> Result<()> {
-        let (transaction, target) = (self.transaction.clone(), self.target.clone());
-        let buffer = std::mem::take(&mut self.buffer);
-        let (rows, shares) = offload(self.rows > LIGHT_ROWS_MAX as u64, move || {
-            let rows = place(&transaction, &target, buffer)?;
-            target.shares(&rows, |holders| &holders[..1]).map(|shares| (rows, shares))
+    async fn finish_small(&mut self) -> Result<bool> {
+        let (shape, state, mut buffer) = (self.shape.clone(), self.target.state.clone(), std::mem::take(&mut self.buffer));
+        let (chunk, rows) = offload(self.rows > LIGHT_ROWS_MAX as u64, move || {
+            let chunk = if buffer.len() == 1 { buffer.remove(0) } else { Chunk::concat(&buffer)? };
+            encode(&shape, &chunk, &state).map(|rows| (chunk, rows))
         })
         .await?;
-        let steps = shares.into_iter().map(|(member, rows)| (member, vec![Step::Append(rows), Step::Sort]));
-        self.lock(steps.collect()).await?;
-
-        let mut changes = self.transaction.changes.lock();
-        let written = changes.written.entry(self.target.table.id).or_default();
-        written.column_count = self.target.table.columns.len();
-        written.rows.push(rows.clone());
-        changes.unshared.push((self.target.clone(), rows));
-        Ok(())
+        let claim = self.statement.claim(self.intent, self.acts_on_snapshot);
+        let found = self.statement.claim_rows(&self.target, claim, &rows, Wait::UntilFree, false).await?;
+        if self.intent == Intent::Insert
+            && let Some(row) = found.iter().position(|found| found.as_ref().is_some_and(|found| found.row.is_some()))
+        {
+            let line = self.lines.as_ref().map(|lines| lines[row]);
+            return Err(violations::duplicate_key(&self.shape, &chunk.slice(row, 1), line, &self.zone)?);
+        }
+        let transaction = &self.statement.transaction;
+        if !matches!(self.intent, Intent::Lock(_)) {
+            let is_large = {
+                let mut changes = transaction.changes.lock();
+                changes.bytes += rows.iter().map(|row| row.bytes()).sum::<usize>();
+                changes.is_large |= changes.bytes > RECORD_BYTES_MAX;
+                changes.small_writes.push(SmallWrite { target: self.target.clone(), claim, rows });
+                changes.is_large
+            };
+            if is_large {
+                transaction.share_with_backups().await?;
+            }
+        }
+        Ok(found.iter().flatten().any(|found| found.is_changed))
     }
 
-    async fn finish_large(&mut self) -> Result<()> {
+    async fn finish_large(&mut self) -> Result<bool> {
         self.send_buffer().await?;
         self.await_in_flight(0).await?;
-        let sort = |&member| self.transaction.send(&self.target, member, vec![Step::Sort]);
-        try_join_all(self.holders.iter().map(sort)).await?;
-        self.lock(self.holders.iter().map(|&member| (member, Vec::new())).collect()).await
+        let transaction = &self.statement.transaction;
+        transaction.changes.lock().is_large |= !matches!(self.intent, Intent::Lock(_));
+        transaction.share_with_backups().await?;
+        let claim = self.statement.claim(self.intent, self.acts_on_snapshot);
+        let send = |member, action, patience| transaction.send(&self.target, member, claim, action, patience);
+        try_join_all(self.holders.iter().map(|&member| send(member, Action::Sort(self.load), Duration::ZERO))).await?;
+
+        // After one member finds a duplicate, the rest are asked only whether they have an earlier one.
+        let mut waiting = Waiting::new(transaction, Wait::UntilFree);
+        let (mut duplicates, mut is_changed) = (Vec::<Duplicate>::new(), false);
+        for &member in &self.holders {
+            loop {
+                match send(member, Action::ClaimLoad(self.load), waiting.patience()).await?.load()? {
+                    LoadOutcome::Blocked(blocker) if duplicates.is_empty() => {
+                        waiting.go_on(blocker).await?;
+                        continue;
+                    }
+                    LoadOutcome::Blocked(_) => {}
+                    LoadOutcome::Duplicate(duplicate) => duplicates.push(duplicate),
+                    LoadOutcome::Claimed(has_changes) => is_changed |= has_changes,
+                }
+                break;
+            }
+        }
+        match duplicates.into_iter().min_by_key(|duplicate| duplicate.position) {
+            Some(Duplicate { position, row }) => {
+                let line = self.lines.is_some().then_some(position);
+                Err(violations::duplicate_key(&self.shape, &row, line, &self.zone)?)
+            }
+            None => Ok(is_changed),
+        }
     }
 
     async fn send_buffer(&mut self) -> Result<()> {
@@ -131,21 +205,37 @@ impl TableWriter {
             return Ok(());
         }
         self.await_in_flight(BUFFERS_IN_FLIGHT_MAX - 1).await?;
-        let (transaction, target) = (self.transaction.clone(), self.target.clone());
-        let buffer = std::mem::take(&mut self.buffer);
+        let (transaction, target, shape) = (self.statement.transaction.clone(), self.target.clone(), self.shape.clone());
+        let (buffer, lines) = (std::mem::take(&mut self.buffer), self.lines.as_mut().map(std::mem::take));
+        let (intent, load, end) = (self.intent, self.load, self.rows);
         self.buffer_bytes = 0;
-        let split = {
-            let (transaction, target) = (transaction.clone(), target.clone());
-            move || target.shares(&place(&transaction, &target, buffer)?, |holders| holders)
+        let Target { table, state } = target.clone();
+        let split = move || {
+            let mut chunk = Chunk::concat(&buffer)?;
+            drop(buffer);
+            let partitions = place(&shape, &chunk, &state)?;
+            if intent == Intent::Insert && shape.primary_key.is_some() {
+                let positions = lines.unwrap_or_else(|| (end - chunk.rows as u64..end).collect());
+                chunk.columns.push(Arc::new(UInt64Array::from(positions)));
+            }
+            let (rows, mut shares) = (Rows::split(chunk, &partitions)?, Vec::new());
+            // Backups take no part in locks.
+            let copies = if matches!(intent, Intent::Lock(_)) { 1 } else { usize::MAX };
+            for member in state.members.iter().map(|member| member.id) {
+                let holds = |partition| state.holders(&table, partition).iter().take(copies).any(|&holder| holder == member);
+                shares.extend(rows.select(holds)?.map(|share| (member, share)));
+            }
+            Ok(shares)
         };
+        let claim = self.statement.claim(intent, false);
         let send_all = async move {
             let shares = offload(true, split).await?;
-            let members = shares.keys().copied().collect();
-            let send = |(member, rows)| transaction.send(&target, member, vec![Step::Append(rows)]);
+            let members = shares.iter().map(|(member, _)| *member).collect();
+            let send = |(member, rows)| transaction.send(&target, member, claim, Action::Append(load, rows), Duration::ZERO);
             try_join_all(shares.into_iter().map(send)).await?;
             Ok(members)
         };
-        self.in_flight.spawn_on(send_all, &self.transaction.cluster.runtime);
+        self.in_flight.spawn_on(send_all, &self.statement.transaction.cluster.runtime);
         Ok(())
     }
 
@@ -156,84 +246,5 @@ impl TableWriter {
             self.holders.extend(sent.map_err(SqlError::internal)??);
         }
         Ok(())
-    }
-
-    /// Has each member in turn take its steps and then lock. After one finds a duplicate, the rest
-    /// are asked only whether they have an earlier one.
-    async fn lock(&self, steps: BTreeMap<MemberId, Vec<Step>>) -> Result<()> {
-        let waiting = Waiting(&self.transaction);
-        let mut duplicates: Vec<Duplicate> = Vec::new();
-        for (member, mut steps) in steps {
-            loop {
-                steps.push(Step::Lock);
-                match self.transaction.send(&self.target, member, std::mem::take(&mut steps)).await?.lock()? {
-                    LockOutcome::Blocked(blocker) if duplicates.is_empty() => {
-                        waiting.check_for_deadlock(blocker).await?;
-                        continue;
-                    }
-                    LockOutcome::Duplicate(duplicate) => duplicates.push(duplicate),
-                    LockOutcome::Locked | LockOutcome::Blocked(_) => {}
-                }
-                break;
-            }
-        }
-        match duplicates.into_iter().min_by_key(|duplicate| duplicate.position) {
-            Some(Duplicate { position, row }) => {
-                let line = self.has_lines.then_some(position);
-                Err(violations::duplicate_key(&self.target.table, &row, line, &self.zone)?)
-            }
-            None => Ok(()),
-        }
-    }
-}
-
-fn place(transaction: &Shared, Target { table, state, .. }: &Target, buffer: Vec<Chunk>) -> Result<Rows> {
-    let chunk = Chunk::concat(&buffer)?;
-    drop(buffer);
-    let count = state.partition_map.partition_count();
-    let partitions = match &table.placement {
-        Placement::Affinity(columns) => partitions_of(&chunk.project(columns), count)?,
-        Placement::Replicated => vec![PartitionId(0); chunk.rows],
-        Placement::Spread => {
-            let turns = transaction.cluster.coordinator.deal(table.id, chunk.rows);
-            turns.map(|turn| PartitionId((turn % u64::from(count)) as u16)).collect()
-        }
-    };
-    Rows::split(chunk, &partitions)
-}
-
-/// A transaction's place in the graph of who waits for whom, which it leaves when this is dropped.
-struct Waiting<'a>(&'a Shared);
-
-impl Waiting<'_> {
-    /// Follows the waits from `blocker`. Every member of a cycle finds it; the greatest id gives way.
-    async fn check_for_deadlock(&self, blocker: TransactionId) -> Result<()> {
-        let Shared { cluster, id, .. } = self.0;
-        cluster.coordinator.set_awaited(id.sequence, Some(blocker));
-        let (mut seen, mut next) = (BTreeSet::new(), blocker);
-        while next < *id && seen.insert(next) {
-            // A coordinator that does not answer has its transactions aborted, which ends the wait.
-            match cluster
-                .ask(next.coordinator, Request::Awaited(next))
-                .await
-                .and_then(|reply| reply.awaited())
-            {
-                Ok(Some(awaited)) => next = awaited,
-                Ok(None) | Err(_) => break,
-            }
-        }
-        if next != *id {
-            return Ok(());
-        }
-        Err(SqlError::new(SqlState::DEADLOCK_DETECTED, "deadlock detected").detail(format!(
-            "{} transactions each wait for a key that the next has inserted.",
-            seen.len() + 1
-        )))
-    }
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.cluster.coordinator.set_awaited(self.0.id.sequence, None);
     }
 }

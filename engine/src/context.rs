@@ -13,7 +13,7 @@ use kindred_planner::sql::{BoundQuery, Parameters, Relations, Scope, bind_query}
 use kindred_planner::{PlacedPlan, StoredTable};
 
 use crate::host::ClusterLayout;
-use crate::names::{SYSTEM_SCHEMA, USER_SCHEMA};
+use crate::names::{SYSTEM_SCHEMA, USER_SCHEMA, find_table};
 use crate::settings::Settings;
 use crate::{Engine, system_views};
 
@@ -54,6 +54,7 @@ impl Context<'_> {
     }
 
     pub async fn plan(&self, query: &BoundQuery) -> Result<PlacedPlan> {
+        self.statement.share_writes().await?;
         let mut layout = self.layout();
         let planned = self.engine.planner.plan(&query.plan, &layout).await;
         if planned.is_err() && layout.refresh().await {
@@ -94,8 +95,9 @@ impl Relations for Context<'_> {
             let name = schema.map_or_else(|| name.to_owned(), |schema| format!("{schema}.{name}"));
             SqlError::new(SqlState::UNDEFINED_TABLE, format!("relation \"{name}\" does not exist"))
         };
-        match (schema, self.statement.catalog().get(name)) {
+        match (schema, find_table(self.statement.catalog(), name)) {
             (None | Some(USER_SCHEMA), Some(table)) => {
+                self.statement.note_read(table);
                 Ok(Arc::new(StoredTable::new(table.clone(), self.statement.view, self.estimated_rows(table))))
             }
             (Some(SYSTEM_SCHEMA), _) => {

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use kindred_catalog::{Result, SqlError};
-use kindred_cluster::{TableWriter, Transaction};
+use kindred_cluster::TableWriter;
+use kindred_storage::{Chunk, Intent};
 use kindred_wire::{CopySink, Outcome};
 use tokio::task::JoinHandle;
 
@@ -16,10 +17,10 @@ use crate::Engine;
 use crate::context::Context;
 use crate::copy::{Block, BlockParser, CopyFrom, ParsedBlock, Splitter};
 use crate::deadline::Deadline;
-use crate::names::table_name;
+use crate::names::{require_table, table_name};
 
-pub fn start(context: &Context, transaction: &mut Transaction, copy: &CopyFrom, deadline: Deadline) -> Result<Outcome> {
-    let table = context.statement.catalog().require(&table_name(&copy.table)?)?;
+pub async fn start(context: &Context<'_>, copy: &CopyFrom, deadline: Deadline) -> Result<Outcome> {
+    let table = require_table(context.statement.catalog(), &table_name(&copy.table)?)?;
     let zone = context.settings.zone();
     let (splitter, parser) = copy.open(table, zone.clone(), context.now)?;
     let columns = parser.column_count();
@@ -28,7 +29,7 @@ pub fn start(context: &Context, transaction: &mut Transaction, copy: &CopyFrom, 
         splitter,
         parser: Arc::new(parser),
         parsing: VecDeque::new(),
-        writer: transaction.writer(table, zone)?,
+        writer: context.statement.writer(table, Intent::Insert, zone).await?,
         deadline,
     };
     Ok(Outcome::CopyIn { columns, sink: Box::new(sink) })
@@ -55,7 +56,8 @@ impl Sink {
             && let Some(parsing) = self.parsing.pop_front()
         {
             let ParsedBlock { batch, lines } = parsing.await.map_err(SqlError::internal)??;
-            self.writer.write(batch, Some(lines)).await?;
+            let (_, columns, rows) = batch.into_parts();
+            self.writer.write(Chunk { columns, rows }, Some(lines)).await?;
         }
         Ok(())
     }

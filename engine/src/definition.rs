@@ -10,8 +10,9 @@ use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 use kindred_catalog::keys::KeyBytes;
 use kindred_catalog::{
-    Column, ColumnId, Placement, PrimaryKey, Result, SqlError, SqlState, SqlType, Table, TableId,
+    Column, ColumnId, ObjectId, Placement, PrimaryKey, Result, SqlError, SqlState, SqlType, Table, TableId,
 };
+use kindred_cluster::fresh_id;
 use kindred_planner::sql::{identifier, sql_type};
 
 use crate::names::{option_text, repeated_column, syntax_error, table_name};
@@ -21,7 +22,7 @@ const COLUMNS_MAX: usize = 1600;
 const KEY_COLUMNS_MAX: usize = 32;
 pub const BACKUPS_DEFAULT: u8 = 1;
 
-/// `selected` holds the columns of the query in `CREATE TABLE ... AS`. The cluster picks the id.
+/// `selected` holds the columns of the query in `CREATE TABLE ... AS`.
 pub fn define(
     create: &CreateTable,
     selected: Option<&[(String, SqlType)]>,
@@ -29,12 +30,12 @@ pub fn define(
 ) -> Result<Table> {
     refuse_unbuilt_clauses(create)?;
     let mut table = Table {
-        id: TableId::default(),
+        object: ObjectId(fresh_id()),
+        schema: ObjectId::FIRST_SCHEMA,
         name: table_name(&create.name)?,
-        columns: Vec::new(),
-        primary_key: None,
-        placement: Placement::Spread,
+        id: TableId(fresh_id()),
         backups: BACKUPS_DEFAULT,
+        ..Table::default()
     };
     match selected {
         Some(_) if !create.columns.is_empty() || !create.constraints.is_empty() => {
@@ -50,6 +51,9 @@ pub fn define(
         return Err(SqlError::unsupported("a table with no columns"));
     }
     place(&mut table, &create.table_options, default_affinity)?;
+    if table.primary_key.is_none() {
+        table.columns.push(Column::row_id());
+    }
     // Refuses now a type that the first row would be refused for.
     let schema = table.schema();
     for column in table.sort_columns() {
@@ -85,7 +89,7 @@ fn add_column(table: &mut Table, name: String, sql_type: SqlType) -> Result<()> 
     if table.position(&name).is_some() {
         return Err(repeated_column(&name));
     }
-    table.columns.push(Column { id: ColumnId(table.columns.len() as u32), name, sql_type, nullable: true });
+    table.columns.push(Column::new(ColumnId(table.columns.len() as u32), name, sql_type));
     Ok(())
 }
 

@@ -7,7 +7,7 @@ use datafusion_distributed::grpc::BoxCloneSyncChannel;
 use kindred_catalog::{MemberId, PartitionId, ReadView, Result, Table, TableId};
 use kindred_cluster::{Cluster, ClusterState};
 use kindred_planner::{Host, Layout};
-use kindred_storage::Segment;
+use kindred_storage::Visible;
 
 pub struct ClusterHost(pub Arc<Cluster>);
 
@@ -21,7 +21,7 @@ impl Host for ClusterHost {
         self.0.wait_applied(view.version).await
     }
 
-    fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Arc<Segment>>> {
+    fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Visible>> {
         self.0.store().read(table, partition, view)
     }
 

@@ -1,7 +1,9 @@
 //! Names and plain values, as statements other than queries spell them.
 
+use std::sync::Arc;
+
 use datafusion::sql::sqlparser::ast::{self, Expr, ObjectName, UnaryOperator, Value};
-use kindred_catalog::{Result, SqlError, SqlState, Table};
+use kindred_catalog::{Catalog, ObjectId, Result, SqlError, SqlState, Table};
 use kindred_planner::sql::identifier;
 
 pub const DATABASE: &str = "kindred";
@@ -29,10 +31,19 @@ pub fn table_name(name: &ObjectName) -> Result<String> {
     }
 }
 
+pub fn find_table<'a>(catalog: &'a Catalog, name: &str) -> Option<&'a Arc<Table>> {
+    catalog.find(ObjectId::FIRST_SCHEMA, name)?.as_table()
+}
+
+pub fn require_table<'a>(catalog: &'a Catalog, name: &str) -> Result<&'a Arc<Table>> {
+    find_table(catalog, name)
+        .ok_or_else(|| SqlError::new(SqlState::UNDEFINED_TABLE, format!("relation \"{name}\" does not exist")))
+}
+
 /// The positions of the columns that an INSERT or COPY lists; of all, if it lists none.
 pub fn listed_columns(table: &Table, names: &[String]) -> Result<Vec<usize>> {
     if names.is_empty() {
-        return Ok((0..table.columns.len()).collect());
+        return Ok((0..table.visible_columns().len()).collect());
     }
     let mut positions = Vec::with_capacity(names.len());
     for name in names {

@@ -14,7 +14,7 @@ use datafusion::sql::sqlparser::parser::Parser;
 use futures::StreamExt;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
-use kindred_cluster::Transaction;
+use kindred_cluster::{ClientId, Transaction};
 use kindred_planner::semantics::to_sql_error;
 use kindred_planner::sql::{self, Parameters, identifier};
 use kindred_wire::{
@@ -48,6 +48,7 @@ fn read_statement(parser: &mut Parser<'_>) -> Result<Statement> {
 
 pub struct Connection {
     engine: Arc<Engine>,
+    client: ClientId,
     user: String,
     settings: Settings,
     status: TransactionStatus,
@@ -60,7 +61,7 @@ impl Connection {
     pub fn new(engine: Arc<Engine>, startup: Startup) -> Result<Self> {
         let settings = Settings::new(&startup.settings)?;
         let status = TransactionStatus::Idle;
-        Ok(Self { engine, user: startup.user, settings, status, transaction: None, notices: Vec::new() })
+        Ok(Self { engine, client: ClientId::fresh(), user: startup.user, settings, status, transaction: None, notices: Vec::new() })
     }
 
     /// Checks that the statement may run now, and starts a transaction if there is none.
@@ -71,7 +72,7 @@ impl Connection {
         }
         if self.transaction.is_none() {
             let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
-            self.transaction = Some((self.engine.cluster.begin(), now));
+            self.transaction = Some((self.engine.cluster.begin(self.client), now));
             self.settings.begin();
         }
         statement
@@ -81,7 +82,7 @@ impl Connection {
     }
 
     /// Takes the statement's snapshot.
-    async fn start(&mut self) -> Result<(Context<'_>, &mut Transaction, &mut Vec<Notice>)> {
+    async fn start(&mut self) -> Result<(Context<'_>, &mut Vec<Notice>)> {
         let (transaction, now) =
             self.transaction.as_mut().ok_or_else(|| SqlError::internal("no transaction is open"))?;
         let statement = transaction.statement().await?;
@@ -92,7 +93,7 @@ impl Connection {
             user: &self.user,
             now: *now,
         };
-        Ok((context, transaction, &mut self.notices))
+        Ok((context, &mut self.notices))
     }
 
     async fn run(&mut self, sql: &Sql, mut parameters: Parameters, deadline: Deadline) -> Result<Outcome> {
@@ -108,16 +109,16 @@ impl Connection {
                 return Ok(Outcome::Rows(Rows { columns: bound.columns, batches, tag: None }));
             }
             Sql::Insert(insert) => {
-                let (context, transaction, _) = self.start_writing("INSERT").await?;
-                BoundInsert::new(&context, insert, &mut parameters)?.run(&context, transaction).await?
+                let (context, _) = self.start_writing("INSERT").await?;
+                BoundInsert::new(&context, insert, &mut parameters)?.run(&context).await?
             }
             Sql::CreateTable(create) => {
-                let (context, transaction, notices) = self.start_writing("CREATE TABLE").await?;
-                writes::create_table(&context, transaction, create, &mut parameters, notices).await?
+                let (mut context, notices) = self.start_writing("CREATE TABLE").await?;
+                writes::create_table(&mut context, create, &mut parameters, notices).await?
             }
             Sql::Drop { object_type: ObjectType::Table, if_exists, names, .. } => {
-                let (context, transaction, notices) = self.start_writing("DROP TABLE").await?;
-                writes::drop_tables(&context, transaction, names, *if_exists, notices)?
+                let (mut context, notices) = self.start_writing("DROP TABLE").await?;
+                writes::drop_tables(&mut context, names, *if_exists, notices).await?
             }
             _ => return self.run_on_session(sql),
         };
@@ -127,7 +128,7 @@ impl Connection {
     async fn start_writing(
         &mut self,
         command: &str,
-    ) -> Result<(Context<'_>, &mut Transaction, &mut Vec<Notice>)> {
+    ) -> Result<(Context<'_>, &mut Vec<Notice>)> {
         if self.settings.is_read_only() {
             let message = format!("cannot execute {command} in a read-only transaction");
             return Err(SqlError::new(SqlState::READ_ONLY_SQL_TRANSACTION, message));
@@ -241,8 +242,8 @@ impl Session for Connection {
         let sql = match self.admit(statement)? {
             Parsed::Sql(sql) => sql,
             Parsed::Copy(copy) => {
-                let (context, transaction, _) = deadline.bound(self.start_writing("COPY FROM")).await?;
-                return copy_in::start(&context, transaction, copy, deadline);
+                let (context, _) = deadline.bound(self.start_writing("COPY FROM")).await?;
+                return deadline.bound(copy_in::start(&context, copy, deadline)).await;
             }
         };
         if statement.ends_transaction {

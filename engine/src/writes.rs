@@ -2,18 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, new_null_array};
+use arrow::array::{ArrayRef, new_null_array};
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::sql::sqlparser::ast::{CreateTable, Insert, ObjectName, TableObject};
 use futures::TryStreamExt;
-use kindred_catalog::{Column, Result, SqlError, SqlState, Table};
-use kindred_cluster::{TableWriter, Transaction};
+use kindred_catalog::{Column, Object, Result, SqlError, SqlState, Table};
+use kindred_cluster::TableWriter;
+use kindred_storage::{Chunk, Intent};
 use kindred_planner::sql::{BoundQuery, Parameters};
 use kindred_wire::Notice;
 
 use crate::context::{Batches, Context};
 use crate::definition::define;
-use crate::names::{listed_columns, parts, syntax_error, table_name};
+use crate::names::{find_table, listed_columns, parts, require_table, syntax_error, table_name};
 
 /// Takes rows that have some of a table's columns, in any order, and fills the others with NULL.
 struct Loader {
@@ -24,17 +25,15 @@ struct Loader {
 }
 
 impl Loader {
-    fn new(
-        context: &Context,
-        transaction: &mut Transaction,
+    async fn new(context: &Context<'_>,
         table: &Arc<Table>,
         listed: &[usize],
     ) -> Result<Self> {
         // The writer checks for NULLs, and names the row.
         let fields =
-            table.columns.iter().map(|column| Field::new(&column.name, column.sql_type.arrow(), true));
+            table.visible_columns().iter().map(|column| Field::new(&column.name, column.sql_type.arrow(), true));
         Ok(Self {
-            writer: transaction.writer(table, context.settings.zone())?,
+            writer: context.statement.writer(table, Intent::Insert, context.settings.zone()).await?,
             schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
             sources: (0..table.columns.len())
                 .map(|column| listed.iter().position(|&at| at == column))
@@ -49,7 +48,7 @@ impl Loader {
                 None => new_null_array(field.data_type(), rows),
             };
         let columns = self.schema.fields().iter().zip(&self.sources).map(column).collect();
-        self.writer.write(RecordBatch::try_new(self.schema.clone(), columns)?, None).await
+        self.writer.write(Chunk { columns, rows }, None).await
     }
 
     /// Returns the number of rows.
@@ -84,7 +83,7 @@ impl BoundInsert {
             TableObject::TableName(name) if !is_foreign && !has_foreign_clause => table_name(name)?,
             _ => return Err(syntax_error("syntax error in INSERT")),
         };
-        let table = context.statement.catalog().require(&name)?.clone();
+        let table = require_table(context.statement.catalog(), &name)?.clone();
         let names = insert.columns.iter().map(|name| Ok(parts(name)?.join(".")));
         let listed = listed_columns(&table, &names.collect::<Result<Vec<_>>>()?)?;
         let target: Vec<Column> = listed.iter().map(|&column| table.columns[column].clone()).collect();
@@ -96,8 +95,8 @@ impl BoundInsert {
         Ok(Self { table, listed, source })
     }
 
-    pub async fn run(self, context: &Context<'_>, transaction: &mut Transaction) -> Result<String> {
-        let mut loader = Loader::new(context, transaction, &self.table, &self.listed)?;
+    pub async fn run(self, context: &Context<'_>) -> Result<String> {
+        let mut loader = Loader::new(context, &self.table, &self.listed).await?;
         let rows = match &self.source {
             Some(source) => loader.load(context.run(source).await?).await?,
             None => {
@@ -110,8 +109,7 @@ impl BoundInsert {
 }
 
 pub async fn create_table(
-    context: &Context<'_>,
-    transaction: &mut Transaction,
+    context: &mut Context<'_>,
     create: &CreateTable,
     parameters: &mut Parameters,
     notices: &mut Vec<Notice>,
@@ -120,20 +118,20 @@ pub async fn create_table(
     let selected = source.as_ref().map(|source| source.columns.as_slice());
     let table =
         define(create, selected, context.settings.get("kindred.default_affinity").unwrap_or_default())?;
-    if create.if_not_exists && context.statement.catalog().get(&table.name).is_some() {
+    if create.if_not_exists && find_table(context.statement.catalog(), &table.name).is_some() {
         let message = format!("relation \"{}\" already exists, skipping", table.name);
         notices.push(Notice::Notice(SqlError::new(SqlState::DUPLICATE_TABLE, message)));
         return Ok(if source.is_some() { "CREATE TABLE AS" } else { "CREATE TABLE" }.to_owned());
     }
-    let table = transaction.create_table(table)?;
+    let table = Arc::new(table);
+    context.statement.put(Object::Table(table.clone()))?;
     let Some(source) = source else { return Ok("CREATE TABLE".to_owned()) };
-    let loader = Loader::new(context, transaction, &table, &listed_columns(&table, &[])?)?;
+    let loader = Loader::new(context, &table, &listed_columns(&table, &[])?).await?;
     Ok(format!("SELECT {}", loader.load(context.run(&source).await?).await?))
 }
 
-pub fn drop_tables(
-    context: &Context,
-    transaction: &mut Transaction,
+pub async fn drop_tables(
+    context: &mut Context<'_>,
     names: &[ObjectName],
     if_exists: bool,
     notices: &mut Vec<Notice>,
@@ -142,8 +140,11 @@ pub fn drop_tables(
     let mut dropped = std::collections::HashSet::new();
     for name in names.iter().filter(|name| dropped.insert(*name)) {
         let missing = format!("table \"{name}\" does not exist");
-        match context.statement.catalog().get(name) {
-            Some(_) => transaction.drop_table(name)?,
+        match find_table(context.statement.catalog(), name).cloned() {
+            Some(table) => {
+                context.statement.lock_table(&table).await?;
+                context.statement.remove(table.object);
+            }
             None if if_exists => {
                 notices.push(Notice::Notice(SqlError::new(
                     SqlState::SUCCESSFUL_COMPLETION,

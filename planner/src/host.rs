@@ -1,11 +1,9 @@
 //! What the planner asks of the member that it runs on. The engine implements both traits.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
 use datafusion_distributed::grpc::BoxCloneSyncChannel;
 use kindred_catalog::{MemberId, PartitionId, ReadView, Result, Table, TableId};
-use kindred_storage::Segment;
+use kindred_storage::Visible;
 
 /// This member's rows, and its ways to the others.
 #[async_trait]
@@ -15,7 +13,7 @@ pub trait Host: Send + Sync {
     /// Returns once this member holds every commit that `view` sees.
     async fn catch_up(&self, view: &ReadView) -> Result<()>;
 
-    fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Arc<Segment>>>;
+    fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Visible>>;
 
     fn channel(&self, member: MemberId) -> Result<BoxCloneSyncChannel>;
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{Constraint, Constraints, Result, internal_err};
@@ -27,7 +27,13 @@ impl StoredTable {
     pub fn new(table: Arc<Table>, view: ReadView, estimated_rows: usize) -> Self {
         let key = table.primary_key.iter().map(|key| Constraint::PrimaryKey(key.columns.clone()));
         let constraints = Constraints::new_unverified(key.collect());
-        Self { schema: table.schema(), constraints, table, view, estimated_rows }
+        let schema = Arc::new(Schema::new(&table.schema().fields()[..table.visible_columns().len()]));
+        Self { schema, constraints, table, view, estimated_rows }
+    }
+
+    /// With the row id too, as a statement that changes rows needs.
+    pub fn whole(self) -> Self {
+        Self { schema: self.table.schema(), ..self }
     }
 }
 
@@ -54,7 +60,7 @@ impl TableProvider for StoredTable {
     ) -> Result<Plan> {
         let scan = TableScan {
             table: self.table.clone(),
-            columns: projection.cloned().unwrap_or_else(|| (0..self.table.columns.len()).collect()),
+            columns: projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect()),
             view: self.view,
             partitions: Vec::new(),
             estimated_rows: self.estimated_rows,

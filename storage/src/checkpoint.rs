@@ -1,228 +1,151 @@
-//! Checkpoints: moving rows that only the log holds into files, so that the log can be purged.
+//! Checkpoints: a picture of the committed rows, so that the log before it can be purged.
+//!
+//! A checkpoint writes the segments that no file holds yet, and lists every segment with its deleted
+//! rows. A restart reads them back as they were, and sorts and replays nothing.
 //!
 //! Invariant: the files of the last saved manifest, with the log after it and the staged files that
-//! the log names, hold every committed row once. A file goes only after a manifest without it is saved.
+//! the log names, hold every committed row. A file goes only after a manifest without it is saved.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use kindred_catalog::{CommitVersion, PartitionId, Result, Table, TableId};
+use arrow::buffer::BooleanBuffer;
+use bytes::Bytes;
+use kindred_catalog::{CommitVersion, PartitionId, Result, SqlError, TableId};
 use serde::{Deserialize, Serialize};
 
-use crate::files::{self, Frames};
-use crate::layers::worth_merging;
-use crate::rows::group_by_partition;
-use crate::store::TableCopies;
-use crate::{Chunk, Segment, Store, parallel};
+use crate::layer::{Layer, Visible};
+use crate::row_file::{Part, RowFile};
+use crate::store::Life;
+use crate::{Store, files};
 
-/// Larger files are never rewritten.
-const MERGED_FILE_BYTES_MAX: u64 = 16 << 20;
-/// The most that one checkpoint reads back of one table's files.
-const MERGE_BYTES_MAX: u64 = 128 << 20;
 /// A checkpoint is due after this many staged files, so that small ones get merged.
 const NEW_FILES_MAX: usize = 64;
-/// And after this many segments from the log, each of which is kept aside until then.
-const UNSAVED_SEGMENTS_MAX: usize = 1 << 15;
+/// And once this much of the files is known to be of no more use.
+const WASTED_BYTES_MAX: usize = 16 << 20;
 
-/// A file of one table's rows, with a sorted segment in each frame.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct RowFile {
-    pub(crate) name: String,
-    bytes: u64,
-}
-
-impl RowFile {
-    pub(crate) fn write<'a>(
-        folder: &Path,
-        name: String,
-        sorted: impl Iterator<Item = (PartitionId, &'a Chunk)>,
-    ) -> Result<Self> {
-        let frames = sorted.map(|(partition, chunk)| {
-            let mut frame = Vec::with_capacity(chunk.encoded_bytes_guess());
-            frame.extend(partition.0.to_le_bytes());
-            chunk.encode(&mut frame).map(|()| frame)
-        });
-        Ok(Self { bytes: files::write_frames(&folder.join(&name), frames)?, name })
-    }
-
-    pub(crate) fn find(folder: &Path, name: String) -> Result<Self> {
-        let path = folder.join(&name);
-        Ok(Self {
-            bytes: path.metadata().map_err(|error| files::io_error("read", &path, &error))?.len(),
-            name,
-        })
-    }
-
-    pub(crate) fn read(&self, folder: &Path, table: &Arc<Table>) -> Result<Vec<(PartitionId, Arc<Segment>)>> {
-        let path = folder.join(&self.name);
-        parallel::map(Frames::open(&path)?, self.bytes as usize, |frame| {
-            let frame = frame?;
-            let (partition, stream) =
-                frame.split_first_chunk().ok_or_else(|| files::damaged(&path, "a frame is too short"))?;
-            let chunk = Chunk::decode(stream).map_err(|error| files::damaged(&path, error))?;
-            let types = chunk.columns.iter().map(|column| column.data_type().clone());
-            if !types.eq(table.columns.iter().map(|column| column.sql_type.arrow())) {
-                return Err(files::damaged(&path, "its columns are not those of its table"));
-            }
-            Ok((PartitionId(u16::from_le_bytes(*partition)), Arc::new(Segment::from_sorted(table, chunk)?)))
-        })
-    }
-}
-
-/// The files that hold every row committed up to some version.
+/// Every segment at some version. Those of one copy come oldest first.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Manifest(BTreeMap<TableId, Vec<RowFile>>);
+pub struct Manifest(Vec<Entry>);
 
-/// Where each committed row is on disk.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Entry {
+    file: Arc<str>,
+    frame: usize,
+    /// A bit for each row that has not been deleted, if any has.
+    live: Option<Bytes>,
+}
+
+/// The files that the saved manifest or the log names.
 #[derive(Default)]
 pub(crate) struct Ledger {
-    tables: BTreeMap<TableId, OnDisk>,
-    /// Files of dropped tables, which the saved manifest or the log still names.
-    obsolete: Vec<RowFile>,
+    /// With their sizes.
+    files: BTreeMap<Arc<str>, u64>,
     new_files: usize,
-    unsaved_segments: usize,
-}
-
-#[derive(Default)]
-struct OnDisk {
-    files: Vec<RowFile>,
-    /// Rows that only the log holds.
-    unsaved: Vec<(PartitionId, Chunk)>,
+    wasted_bytes: usize,
 }
 
 impl Ledger {
-    pub(crate) fn add_table(&mut self, table: TableId) {
-        self.tables.entry(table).or_default();
-    }
-
-    pub(crate) fn remove_table(&mut self, table: TableId) {
-        self.obsolete.extend(self.tables.remove(&table).into_iter().flat_map(|on_disk| on_disk.files));
-    }
-
-    pub(crate) fn add_file(&mut self, table: TableId, file: RowFile) {
+    pub(crate) fn add_file(&mut self, RowFile { name, bytes }: RowFile) {
         self.new_files += 1;
-        self.tables.entry(table).or_default().files.push(file);
+        self.files.insert(name, bytes);
     }
 
-    pub(crate) fn add_unsaved(&mut self, table: TableId, partition: PartitionId, chunk: Chunk) {
-        self.unsaved_segments += 1;
-        self.tables.entry(table).or_default().unsaved.push((partition, chunk));
+    pub(crate) fn add_waste(&mut self, bytes: usize) {
+        self.wasted_bytes += bytes;
+    }
+
+    /// The rows of a dropped table should leave the disk soon, however few they are.
+    pub(crate) fn note_dropped_rows(&mut self) {
+        self.add_waste(WASTED_BYTES_MAX);
     }
 }
 
-/// The store at one version, on its way to disk. Only one may exist at a time, and if it is not
-/// saved the member must stop: the store no longer tracks the rows that it took.
+/// The store at one version, on its way to disk. Only one may be saved at a time.
 pub struct Checkpoint {
     store: Arc<Store>,
     version: CommitVersion,
-    tables: Vec<(Arc<TableCopies>, OnDisk)>,
-    obsolete: Vec<RowFile>,
+    segments: Vec<(TableId, PartitionId, Visible)>,
+    files: BTreeMap<Arc<str>, u64>,
 }
 
 impl Checkpoint {
-    /// Writes the files, has `save_manifest` make their list durable, and removes those it replaces.
-    pub fn save(mut self, save_manifest: impl FnOnce(Manifest) -> Result<()>) -> Result<()> {
-        let folder = &self.store.folder;
-        let (mut manifest, mut changes) = (Manifest::default(), Vec::new());
-        for (copies, OnDisk { mut files, unsaved }) in self.tables {
-            let table = &copies.table;
-            let inputs = files_to_merge(&files);
-            if !unsaved.is_empty() || !inputs.is_empty() {
-                let name = format!("{:016x}-{}.rows", table.id.0, self.version);
-                let output = merge(folder, name, table, &inputs, unsaved)?;
-                files.retain(|file| !inputs.contains(file));
-                files.push(output.clone());
-                changes.push((table.id, inputs, output));
-            }
-            manifest.0.insert(table.id, files);
+    /// Writes one file, has `save_manifest` make the list durable, and removes the files it replaces.
+    pub fn save(self, save_manifest: impl FnOnce(Manifest) -> Result<()>) -> Result<()> {
+        let home_of = |rows: &Visible| rows.segment.home.lock().clone();
+        let mut used: BTreeMap<Arc<str>, u64> = BTreeMap::new();
+        for home in self.segments.iter().filter_map(|(.., rows)| home_of(rows)) {
+            *used.entry(home.file).or_default() += home.bytes;
         }
-        save_manifest(manifest)?;
+        // A file that is mostly waste gives up its last segments, so files take under twice what rows do.
+        used.retain(|name, used| self.files.get(name).is_some_and(|&bytes| 2 * *used > bytes));
+        let homeless = self.segments.iter().filter(|(.., rows)| home_of(rows).is_none_or(|home| !used.contains_key(&home.file)));
+        let part = |&(table, partition, ref rows): &(_, _, Visible)| Part { table, partition, is_deleted: false, segment: rows.segment.clone() };
+        let parts: Vec<Part> = homeless.map(part).collect();
+        if !parts.is_empty() {
+            let file = RowFile::write(&self.store.folder, format!("checkpoint-{}.rows", self.version).into(), &parts)?;
+            self.store.ledger.lock().files.insert(file.name, file.bytes);
+        }
+        let entry = |(.., rows): &(_, _, Visible)| {
+            let home = home_of(rows).ok_or_else(|| SqlError::internal("a segment was not written"))?;
+            Ok(Entry { file: home.file, frame: home.frame, live: rows.live.as_ref().map(|live| live.sliced().to_vec().into()) })
+        };
+        save_manifest(Manifest(self.segments.iter().map(entry).collect::<Result<_>>()?))?;
 
-        let mut ledger = self.store.ledger.lock();
-        for (table, inputs, output) in changes {
-            match ledger.tables.get_mut(&table) {
-                Some(OnDisk { files, .. }) => {
-                    files.retain(|file| !inputs.contains(file));
-                    files.push(output);
-                }
-                None => ledger.obsolete.push(output),
-            }
-            self.obsolete.extend(inputs);
+        for name in self.files.keys().filter(|name| !used.contains_key(*name)) {
+            self.store.ledger.lock().files.remove(name);
+            files::remove(&self.store.folder.join(&**name));
         }
-        drop(ledger);
-        self.obsolete.iter().for_each(|file| files::remove(&folder.join(&file.name)));
         Ok(())
     }
 }
 
-fn files_to_merge(files: &[RowFile]) -> Vec<RowFile> {
-    let small = files.iter().filter(|file| file.bytes <= MERGED_FILE_BYTES_MAX).cloned().collect();
-    let mut chosen = worth_merging(small, |file| file.bytes as usize, 0);
-    let mut bytes = 0;
-    chosen.retain(|file| {
-        bytes += file.bytes;
-        bytes <= MERGE_BYTES_MAX
-    });
-    chosen
-}
-
-fn merge(
-    folder: &Path,
-    name: String,
-    table: &Arc<Table>,
-    inputs: &[RowFile],
-    mut chunks: Vec<(PartitionId, Chunk)>,
-) -> Result<RowFile> {
-    for input in inputs {
-        let segments = input.read(folder, table)?;
-        chunks.extend(segments.into_iter().map(|(partition, segment)| (partition, segment.chunk().clone())));
-    }
-    let mut segments = Vec::new();
-    for (partition, chunks) in group_by_partition(chunks) {
-        for group in crate::segment::segment_groups(chunks, Chunk::bytes) {
-            segments.push((partition, Segment::from_rows(table, group)?));
-        }
-    }
-    RowFile::write(folder, name, segments.iter().map(|(partition, segment)| (*partition, segment.chunk())))
-}
-
 impl Store {
-    /// Whether a checkpoint would free files or much memory.
+    /// Whether a checkpoint would free files.
     pub fn wants_checkpoint(&self) -> bool {
         let ledger = self.ledger.lock();
-        !ledger.obsolete.is_empty()
-            || ledger.new_files >= NEW_FILES_MAX
-            || ledger.unsaved_segments >= UNSAVED_SEGMENTS_MAX
+        ledger.new_files >= NEW_FILES_MAX || ledger.wasted_bytes >= WASTED_BYTES_MAX
     }
 
-    /// Starts a checkpoint. Call it between commits, at a later `version` than any earlier checkpoint's.
+    /// Starts a checkpoint of the applied `version`, which is later than any earlier checkpoint's.
     pub fn checkpoint(self: &Arc<Self>, version: CommitVersion) -> Result<Checkpoint> {
-        let mut ledger = self.ledger.lock();
-        (ledger.new_files, ledger.unsaved_segments) = (0, 0);
-        let capture = |(&table, OnDisk { files, unsaved }): (&TableId, &mut OnDisk)| {
-            Ok((self.table(table)?, OnDisk { files: files.clone(), unsaved: std::mem::take(unsaved) }))
+        let files = {
+            let mut ledger = self.ledger.lock();
+            (ledger.new_files, ledger.wasted_bytes) = (0, 0);
+            ledger.files.clone()
         };
-        let tables = ledger.tables.iter_mut().map(capture).collect::<Result<_>>()?;
-        Ok(Checkpoint {
-            store: self.clone(),
-            version,
-            tables,
-            obsolete: std::mem::take(&mut ledger.obsolete),
-        })
+        let mut segments = Vec::new();
+        for copies in self.all_tables().iter().filter(|copies| *copies.life.lock() == Life::Committed) {
+            for (&partition, copy) in &copies.copies {
+                let mut all = Vec::new();
+                copy.lock().committed.read(&copies.shapes.rows, version.0, self.horizon(), &mut all)?;
+                segments.extend(all.into_iter().map(|rows| (copies.shapes.rows.id, partition, rows)));
+            }
+        }
+        Ok(Checkpoint { store: self.clone(), version, segments, files })
     }
 
     /// Loads the checkpoint taken at `version`, whose tables must have been created again.
-    pub fn restore(&self, manifest: Manifest, version: CommitVersion) -> Result<()> {
-        for (table, files) in manifest.0 {
-            let copies = self.table(table)?;
-            for file in files {
-                for (partition, segment) in file.read(&self.folder, &copies.table)? {
-                    copies.install(partition, segment, version)?;
-                }
-                self.ledger.lock().add_file(table, file);
-            }
+    pub fn restore(&self, Manifest(entries): Manifest, version: CommitVersion) -> Result<()> {
+        let mut wanted: BTreeMap<&Arc<str>, BTreeSet<usize>> = BTreeMap::new();
+        for entry in &entries {
+            wanted.entry(&entry.file).or_default().insert(entry.frame);
+        }
+        let mut parts = BTreeMap::new();
+        for (name, frames) in wanted {
+            let (file, read) = RowFile::read(self, name.clone(), |frame| frames.contains(&frame))?;
+            self.ledger.lock().files.insert(file.name, file.bytes);
+            parts.insert(name, read);
+        }
+        for Entry { file, frame, live } in &entries {
+            let fits = |part: &Part| live.as_ref().is_none_or(|live| 8 * live.len() >= part.segment.rows());
+            let part = parts.get_mut(file).and_then(|parts| parts.remove(frame)).filter(fits);
+            let Part { table, partition, segment, .. } =
+                part.ok_or_else(|| files::damaged(&self.folder.join(&**file), "it is not the file that the checkpoint names"))?;
+            let live = live.as_ref().map(|live| BooleanBuffer::new(live.to_vec().into(), 0, segment.rows()));
+            let layer = Layer::restored(Visible { segment, live }, version.0);
+            self.table(table)?.change(partition, |committed| committed.push(layer, version.0))?;
         }
         self.horizon.store(version.0, SeqCst);
         self.set_applied(version);
@@ -233,10 +156,7 @@ impl Store {
     /// removes the files that such runs left behind. Call it before any write or checkpoint.
     pub fn finish_recovery(&self, version: CommitVersion) -> Result<()> {
         self.started.store(version.0, SeqCst);
-        let ledger = self.ledger.lock();
-        let named = ledger.tables.values().flat_map(|on_disk| &on_disk.files).chain(&ledger.obsolete);
-        let named: BTreeSet<_> = named.map(|file| self.folder.join(&file.name)).collect();
-        drop(ledger);
+        let named: BTreeSet<_> = self.ledger.lock().files.keys().map(|name| self.folder.join(&**name)).collect();
         let failed = |error| files::io_error("read", &self.folder, &error);
         for entry in self.folder.read_dir().map_err(failed)? {
             let path = entry.map_err(failed)?.path();

@@ -3,18 +3,29 @@
 //! The store decides nothing. The log tells it what was committed and at which version, and it
 //! answers what any recent version looked like. Calls that sort, merge or touch files block.
 
+mod bulk;
 mod checkpoint;
+mod contents;
 pub mod files;
+mod layer;
 mod layers;
+mod named_locks;
 mod order;
 mod parallel;
 mod pending;
+mod row;
+mod row_file;
 mod rows;
 mod segment;
 mod store;
 
+pub use bulk::{Duplicate, LoadId, LoadOutcome};
 pub use checkpoint::{Checkpoint, Manifest};
-pub use pending::{Duplicate, LockOutcome};
+pub use contents::{Claim, Found, Intent, LockMode};
+pub use layer::Visible;
+pub use named_locks::LockName;
+pub use pending::Progress;
+pub use row::Row;
 pub use rows::{Chunk, Rows};
 pub use segment::Segment;
 pub use store::Store;

@@ -2,16 +2,10 @@
 //!
 //! Invariant: every comparison here agrees with the order of `KeyBytes`.
 
-use std::cmp::Ordering;
-
-use arrow::array::{ArrayRef, AsArray, DynComparator, make_comparator};
+use arrow::array::ArrayRef;
 use arrow::buffer::ScalarBuffer;
-use arrow::compute::SortOptions;
-use arrow::datatypes::{ArrowPrimitiveType, DataType, Float32Type, Float64Type};
+use kindred_catalog::Result;
 use kindred_catalog::keys::{KeyBytes, as_integers};
-use kindred_catalog::{Result, numeric};
-
-use crate::Segment;
 
 /// The keys of some rows, in the quickest form that their types allow.
 pub(crate) enum Keys {
@@ -30,7 +24,7 @@ impl Keys {
         integers.map_or_else(|| KeyBytes::encode(columns).map(Self::Bytes), Ok)
     }
 
-    /// Row numbers in key order. The sort finds stretches that are in order already, so joining
+    /// Row numbers in key order, with equal keys as they came. The sort finds stretches that are in order already, so joining
     /// sorted segments costs a merge.
     pub(crate) fn order(&self) -> Vec<u32> {
         fn sorted<K: Ord>(keys: impl Iterator<Item = K>) -> Vec<u32> {
@@ -106,66 +100,21 @@ fn shared_prefix_bytes(keys: &KeyBytes) -> usize {
     shared.map_or(0, <[u8]>::len)
 }
 
-/// The rows of `new` whose primary key is also in `old`. It walks the smaller and gallops through
-/// the larger, which is a binary search for one row and a merge for many.
-pub(crate) fn shared_keys(new: &Segment, old: &Segment) -> Result<Vec<usize>> {
-    let new_is_smaller = new.rows() <= old.rows();
-    let (small, large) = if new_is_smaller { (new, old) } else { (old, new) };
-    let comparator_of =
-        |column: usize| comparator(&large.chunk().columns[column], &small.chunk().columns[column]);
-    let comparators =
-        new.table().sort_columns().into_iter().map(comparator_of).collect::<Result<Vec<_>>>()?;
-    let compare = |large_row, small_row| {
-        let mut orderings = comparators.iter().map(|compare| compare(large_row, small_row));
-        orderings.find(|ordering| ordering.is_ne()).unwrap_or(Ordering::Equal)
-    };
-    let (mut shared, mut at) = (Vec::new(), 0);
-    for row in 0..small.rows() {
-        at = gallop(at, large.rows(), |candidate| compare(candidate, row).is_lt());
-        while at < large.rows() && compare(at, row).is_eq() {
-            shared.push(if new_is_smaller { row } else { at });
-            if new_is_smaller {
-                break;
-            }
-            at += 1;
+/// The first place before `end` that is not `before`, or `end`. If it is known not to lie before
+/// `from`, it is sought there first, so that a series of ascending searches costs a merge.
+pub(crate) fn partition_point(from: Option<usize>, end: usize, mut before: impl FnMut(usize) -> bool) -> usize {
+    let (mut low, mut high) = (from.unwrap_or(0), end);
+    if from.is_some() {
+        let mut step = 1;
+        while low + step <= end && before(low + step - 1) {
+            low += step;
+            step *= 2;
         }
+        high = end.min(low + step - 1);
     }
-    Ok(shared)
-}
-
-/// The first place in `low..end` that is not `before`, or `end`.
-fn gallop(mut low: usize, end: usize, before: impl Fn(usize) -> bool) -> usize {
-    let mut step = 1;
-    while low + step <= end && before(low + step - 1) {
-        low += step;
-        step *= 2;
-    }
-    let mut high = end.min(low + step - 1);
     while low < high {
         let middle = low.midpoint(high);
         if before(middle) { low = middle + 1 } else { high = middle }
     }
     low
-}
-
-/// Compares values of a primary key's column, which has no NULL.
-fn comparator(left: &ArrayRef, right: &ArrayRef) -> Result<DynComparator> {
-    /// Unlike Arrow's order, SQL's has one zero and one NaN.
-    fn floats<T: ArrowPrimitiveType<Native: Into<f64>>>(left: &ArrayRef, right: &ArrayRef) -> DynComparator {
-        let (left, right) =
-            (left.as_primitive::<T>().values().clone(), right.as_primitive::<T>().values().clone());
-        Box::new(move |a, b| {
-            let (a, b): (f64, f64) = (left[a].into(), right[b].into());
-            a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
-        })
-    }
-    Ok(match left.data_type() {
-        DataType::Float32 => floats::<Float32Type>(left, right),
-        DataType::Float64 => floats::<Float64Type>(left, right),
-        DataType::LargeBinary => {
-            let (left, right) = (left.as_binary::<i64>().clone(), right.as_binary::<i64>().clone());
-            Box::new(move |a, b| numeric::key(left.value(a)).cmp(numeric::key(right.value(b))))
-        }
-        _ => make_comparator(left, right, SortOptions::default())?,
-    })
 }

@@ -1,75 +1,62 @@
-//! Writes that are not committed yet.
+//! A transaction's work on this member: claiming rows one by one, taking statements back, and ending.
 //!
-//! A statement's rows are appended as they come, sorted into one segment per partition, and then
-//! made pending. On a partition's primary the pending segment is also the lock on its keys.
-//!
-//! Invariant: on a primary, no key is in two segments, whether committed or pending. A commit adds
-//! its rows before its pending segments go, so its keys are never free in between.
+//! Locks are taken in this order: a transaction's work, then one copy's contents.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use arrow::buffer::ScalarBuffer;
-use kindred_catalog::{
-    CommitVersion, PartitionId, Result, SqlError, SqlState, Table, TableId, TransactionId,
-};
+use kindred_catalog::{PartitionId, Result, SqlError, SqlState, Table, TableId, TransactionId};
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 
-use crate::checkpoint::RowFile;
-use crate::order::{Keys, shared_keys};
-use crate::segment::segment_groups;
-use crate::store::{Life, TableCopies};
-use crate::{Chunk, Rows, Segment, Store, files, parallel};
+use crate::bulk::{Load, LoadId, Staged};
+use crate::store::Life;
+use crate::{Claim, Found, Intent, LockName, Row, Store, files};
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum LockOutcome {
-    Locked,
-    /// That transaction has written one of the keys. Lock again once it has ended.
-    Blocked(TransactionId),
-    Duplicate(Duplicate),
+#[derive(Default)]
+pub(crate) struct Slot {
+    work: Mutex<Work>,
+    freed_locks: Notify,
 }
 
-/// The earliest row of a statement whose key was taken.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Duplicate {
-    /// The tag that the row was appended with.
-    pub position: u64,
-    pub row: Chunk,
-}
-
-/// What one transaction has on this member. Its lock is never held across long work.
 #[derive(Default)]
 pub(crate) struct Work {
     ended: bool,
+    /// Statements up to this one were taken back or have ended, so their late requests are refused.
+    closed_statement: u32,
     created: Vec<TableId>,
-    unsorted: BTreeMap<(TableId, PartitionId), Vec<Chunk>>,
-    /// In partition order: statements that all lock in one order cannot deadlock each other.
-    unlocked: VecDeque<Sorted>,
-    pending: BTreeSet<(TableId, PartitionId)>,
-    staged: BTreeMap<TableId, RowFile>,
+    pub(crate) loads: HashMap<LoadId, Load>,
+    pub(crate) pending: BTreeSet<(TableId, PartitionId)>,
+    pub(crate) named_locks: Vec<LockName>,
+    pub(crate) staged: Option<Staged>,
 }
 
-struct Sorted {
-    partition: PartitionId,
-    statement: u32,
-    segment: Arc<Segment>,
-    /// Where each row came in its statement, if its key is to be checked here.
-    positions: Option<ScalarBuffer<u64>>,
-    /// The earliest row that repeats a key of the same segment.
-    repeat: Option<usize>,
+impl Slot {
+    /// The work, unless it was released, or `statement` was taken back, while the caller was busy.
+    pub(crate) fn open(&self, statement: u32) -> Result<MutexGuard<'_, Work>> {
+        let work = self.work.lock();
+        if work.ended || statement <= work.closed_statement {
+            return Err(SqlError::new(SqlState::SERIALIZATION_FAILURE, "could not write in an aborted transaction"));
+        }
+        Ok(work)
+    }
+}
+
+/// How far a claim on some rows got.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Progress {
+    /// For each of the leading rows.
+    pub found: Vec<Found>,
+    /// The transaction that has the next one, unless all are claimed.
+    pub blocker: Option<TransactionId>,
 }
 
 impl Store {
     /// Makes room for rows of a table that `transaction` is creating.
-    pub fn prepare_table(
-        &self,
-        transaction: TransactionId,
-        table: &Arc<Table>,
-        held: &[PartitionId],
-    ) -> Result<()> {
-        let work = self.work(transaction);
-        let mut work = live(&work)?;
+    pub fn prepare_table(&self, transaction: TransactionId, table: &Arc<Table>, held: &[PartitionId]) -> Result<()> {
+        let slot = self.slot(transaction);
+        let mut work = slot.open(u32::MAX)?;
         if !work.created.contains(&table.id) {
             work.created.push(table.id);
             self.table_or_new(table, held);
@@ -77,147 +64,72 @@ impl Store {
         Ok(())
     }
 
-    /// Takes some of a statement's rows. Those of a table with a primary key are tagged with their
-    /// positions in the statement.
-    pub fn append(&self, transaction: TransactionId, table: TableId, rows: &Rows) -> Result<()> {
-        // Each partition gets memory of its own, to give back as soon as it is sorted.
-        let copy = |(partition, chunk)| Ok((partition, Chunk::concat(&[chunk])?));
-        let chunks = rows.by_partition(|_| true).map(copy).collect::<Result<Vec<_>>>()?;
-        let work = self.work(transaction);
-        let mut work = live(&work)?;
-        for (partition, chunk) in chunks {
-            work.unsorted.entry((table, partition)).or_default().push(chunk);
-        }
-        Ok(())
-    }
-
-    /// Sorts what was appended to `table`. The rows become pending at once, except those whose keys
-    /// this member guards as their primary: they wait for `lock`.
-    pub fn sort(
-        &self,
-        transaction: TransactionId,
-        statement: u32,
-        table: TableId,
-        is_primary: &(dyn Fn(&Table, PartitionId) -> bool + Sync),
-    ) -> Result<()> {
-        let (copies, work) = (self.table(table)?, self.work(transaction));
-        let unsorted: Vec<_> = live(&work)?.unsorted.extract_if(.., |key, _| key.0 == table).collect();
-        let bytes = unsorted.iter().flat_map(|(_, chunks)| chunks).map(Chunk::bytes).sum();
-        let groups = unsorted.into_iter().flat_map(|((_, partition), chunks)| {
-            segment_groups(chunks, Chunk::bytes).into_iter().map(move |group| (partition, group))
-        });
-        let mut sorted = parallel::map(groups, bytes, |(partition, chunks)| {
-            let (segment, positions) = Segment::with_tags(&copies.table, chunks)?;
-            let positions = positions.filter(|_| is_primary(&copies.table, partition));
-            let repeat = positions.as_ref().map(|positions| first_repeat(&segment, positions)).transpose()?;
-            Ok(Sorted {
-                partition,
-                statement,
-                segment: Arc::new(segment),
-                positions,
-                repeat: repeat.flatten(),
-            })
-        })?;
-        sorted.sort_by_key(|sorted| sorted.partition);
-        for sorted in sorted {
-            match sorted.positions {
-                Some(_) => live(&work)?.unlocked.push_back(sorted),
-                None => make_pending(transaction, &work, &copies, sorted)?,
-            }
-        }
-        Ok(())
-    }
-
-    /// Checks the keys of the sorted rows and makes them pending. After a `Duplicate` the
-    /// transaction can only be released.
-    pub fn lock(&self, transaction: TransactionId) -> Result<LockOutcome> {
-        let work = self.work(transaction);
-        let mut earliest: Option<Duplicate> = None;
-        loop {
-            let Some(sorted) = live(&work)?.unlocked.pop_front() else {
-                return Ok(earliest.map_or(LockOutcome::Locked, LockOutcome::Duplicate));
+    /// Claims `rows` in order, as their primary. A row to insert whose key is taken is left out.
+    pub fn claim_rows(&self, claim: &Claim, table: TableId, rows: &[Row], wants_values: bool) -> Result<Progress> {
+        let (copies, slot) = (self.table(table)?, self.slot(claim.transaction));
+        let mut work = slot.open(claim.statement)?;
+        let mut progress = Progress { found: Vec::with_capacity(rows.len()), blocker: None };
+        for row in rows {
+            let mut contents = copies.copy(row.partition)?.lock();
+            let found = match contents.checker(claim, false).check(&row.key, wants_values) {
+                Ok(found) => found,
+                Err(blocker) => {
+                    progress.blocker = Some(blocker);
+                    break;
+                }
             };
-            let copies = self.table(sorted.segment.table().id)?;
-            let copy = copies.copy(sorted.partition)?;
-            let _admission = copy.admission.lock();
-            let contents = copy.contents.read();
-            let committed = contents.committed.segments().map(|segment| (transaction, segment.clone()));
-            let pending = contents.pending.iter().flat_map(|(&writer, layers)| {
-                layers.segments().map(move |segment| (writer, segment.clone()))
-            });
-            let existing: Vec<_> = committed.chain(pending).collect();
-            drop(contents);
-
-            let (mut taken, mut blocker) = (Vec::from_iter(sorted.repeat), None);
-            for (writer, segment) in existing {
-                let shared = shared_keys(&sorted.segment, &segment)?;
-                if writer == transaction {
-                    taken.extend(shared);
-                } else if !shared.is_empty() {
-                    blocker = Some(writer);
-                }
+            if claim.intent != Intent::Insert || found.row.is_none() {
+                work.pending.insert((table, row.partition));
+                contents.pending.entry(claim.transaction).or_default().add_row(&copies.shapes, claim, row)?;
             }
-            let positions = sorted.positions.as_deref().unwrap_or_default();
-            if let Some((position, row)) = taken.into_iter().map(|row| (positions[row], row)).min() {
-                if earliest.as_ref().is_none_or(|earliest| position < earliest.position) {
-                    earliest = Some(Duplicate { position, row: sorted.segment.chunk().slice(row, 1) });
-                }
-            } else if earliest.is_none() {
-                if let Some(blocker) = blocker {
-                    live(&work)?.unlocked.push_front(sorted);
-                    return Ok(LockOutcome::Blocked(blocker));
-                }
-                make_pending(transaction, &work, &copies, sorted)?;
-            }
+            progress.found.push(found);
         }
+        claim.since.map_or(Ok(()), |since| self.check_horizon(since))?;
+        Ok(progress)
     }
 
-    /// Writes the transaction's pending rows of `table` to one file, and waits for the disk.
-    pub fn stage(&self, transaction: TransactionId, table: TableId) -> Result<()> {
-        let (copies, work) = (self.table(table)?, self.work(transaction));
-        let segments = pending_segments(&copies, transaction);
-        let chunks = segments.iter().map(|(partition, segment)| (*partition, segment.chunk()));
-        let file = RowFile::write(&self.folder, staged_name(transaction, table), chunks)?;
-        match live(&work) {
-            Ok(mut work) => drop(work.staged.insert(table, file)),
-            Err(ended) => {
-                files::remove(&self.folder.join(file.name));
-                return Err(ended);
+    /// Notes, on a backup, what the primary has granted.
+    pub fn copy_rows(&self, claim: &Claim, table: TableId, rows: &[Row]) -> Result<()> {
+        let (copies, slot) = (self.table(table)?, self.slot(claim.transaction));
+        // A statement before a savepoint may reach a backup only after the rollback to it.
+        let mut work = slot.open(u32::MAX)?;
+        rows.iter().try_for_each(|row| {
+            work.pending.insert((table, row.partition));
+            let mut contents = copies.copy(row.partition)?.lock();
+            contents.pending.entry(claim.transaction).or_default().add_row(&copies.shapes, claim, row)
+        })
+    }
+
+    /// Takes back the statements after `kept`, up to `last`, which is the last that has begun.
+    pub fn roll_back(&self, transaction: TransactionId, kept: u32, last: u32, keeps_locks: bool) -> Result<()> {
+        let slot = self.slot(transaction);
+        let mut work = slot.open(u32::MAX)?;
+        work.closed_statement = last;
+        work.loads.clear();
+        for &(table, partition) in &work.pending {
+            if let Ok(copies) = self.table(table)
+                && let Some(pending) = copies.copy(partition)?.lock().pending.get_mut(&transaction)
+            {
+                pending.truncate(kept, keeps_locks)?;
             }
         }
+        if !keeps_locks {
+            self.named_locks.release(transaction, &work.named_locks, Some(kept));
+        }
+        slot.freed_locks.notify_waiters();
         Ok(())
-    }
-
-    /// Applies the commit of rows that `stage` wrote: from memory, or from the file after a restart.
-    pub fn commit_staged(
-        &self,
-        transaction: TransactionId,
-        table: TableId,
-        version: CommitVersion,
-    ) -> Result<()> {
-        let copies = self.table(table)?;
-        let staged = self.work(transaction).lock().staged.remove(&table);
-        let (file, segments) = match staged {
-            Some(file) => (file, pending_segments(&copies, transaction)),
-            None => {
-                let file = RowFile::find(&self.folder, staged_name(transaction, table))?;
-                let segments = file.read(&self.folder, &copies.table)?;
-                (file, segments)
-            }
-        };
-        self.ledger.lock().add_file(table, file);
-        segments.into_iter().try_for_each(|(partition, segment)| copies.install(partition, segment, version))
     }
 
     /// Frees whatever a transaction still has here: its locks, its memory and its uncommitted files.
     pub fn release(&self, transaction: TransactionId) {
-        let Some(work) = self.transactions.lock().get(&transaction).cloned() else { return };
-        let work = std::mem::replace(&mut *work.lock(), Work { ended: true, ..Work::default() });
+        let Some(slot) = self.transactions.lock().get(&transaction).cloned() else { return };
+        let work = std::mem::replace(&mut *slot.work.lock(), Work { ended: true, ..Work::default() });
         for &(table, partition) in &work.pending {
             if let Ok(copies) = self.table(table)
                 && let Ok(copy) = copies.copy(partition)
             {
-                copy.contents.write().pending.remove(&transaction);
+                let pending = copy.lock().pending.remove(&transaction);
+                drop(pending);
             }
         }
         for &table in &work.created {
@@ -225,9 +137,16 @@ impl Store {
                 self.tables.write().remove(&table);
             }
         }
-        work.staged.values().for_each(|file| files::remove(&self.folder.join(&file.name)));
+        self.named_locks.release(transaction, &work.named_locks, None);
+        work.staged.iter().for_each(|staged| files::remove(&self.folder.join(&*staged.file.name)));
         self.transactions.lock().remove(&transaction);
-        self.transaction_ended.notify_waiters();
+        slot.freed_locks.notify_waiters();
+    }
+
+    /// Whether releasing the transaction could take long.
+    pub fn is_large(&self, transaction: TransactionId) -> bool {
+        let slot = self.transactions.lock().get(&transaction).cloned();
+        slot.is_some_and(|slot| slot.work.try_lock().is_none_or(|work| work.pending.len() > 8 || !work.loads.is_empty()))
     }
 
     /// The transactions that have something here.
@@ -235,70 +154,16 @@ impl Store {
         self.transactions.lock().keys().copied().collect()
     }
 
-    /// Waits until `transaction` has nothing here.
-    pub async fn released(&self, transaction: TransactionId) {
-        loop {
-            let ended = self.transaction_ended.notified();
-            if !self.transactions.lock().contains_key(&transaction) {
-                return;
-            }
-            ended.await;
+    /// Waits until `transaction` ends or gives up some locks.
+    pub async fn freed_locks(&self, transaction: TransactionId) {
+        let Some(slot) = self.transactions.lock().get(&transaction).cloned() else { return };
+        let freed = slot.freed_locks.notified();
+        if self.transactions.lock().contains_key(&transaction) {
+            freed.await;
         }
     }
 
-    fn work(&self, transaction: TransactionId) -> Arc<Mutex<Work>> {
+    pub(crate) fn slot(&self, transaction: TransactionId) -> Arc<Slot> {
         self.transactions.lock().entry(transaction).or_default().clone()
     }
-}
-
-/// Locks a transaction's work, unless it was released while the caller was busy.
-fn live(work: &Mutex<Work>) -> Result<MutexGuard<'_, Work>> {
-    let work = work.lock();
-    if work.ended {
-        return Err(SqlError::new(
-            SqlState::SERIALIZATION_FAILURE,
-            "could not write in an aborted transaction",
-        ));
-    }
-    Ok(work)
-}
-
-fn make_pending(
-    transaction: TransactionId,
-    work: &Mutex<Work>,
-    copies: &TableCopies,
-    sorted: Sorted,
-) -> Result<()> {
-    let mut work = live(work)?;
-    work.pending.insert((copies.table.id, sorted.partition));
-    let mut contents = copies.copy(sorted.partition)?.contents.write();
-    contents.pending.entry(transaction).or_default().push(sorted.segment, sorted.statement.into())
-}
-
-fn pending_segments(copies: &TableCopies, transaction: TransactionId) -> Vec<(PartitionId, Arc<Segment>)> {
-    let mut segments = Vec::new();
-    for (&partition, copy) in &copies.copies {
-        if let Some(layers) = copy.contents.read().pending.get(&transaction) {
-            segments.extend(layers.segments().map(|segment| (partition, segment.clone())));
-        }
-    }
-    segments
-}
-
-/// The row at which inserting the segment's rows in order of position would first repeat a key.
-fn first_repeat(segment: &Segment, positions: &[u64]) -> Result<Option<usize>> {
-    let ends = Keys::of(&segment.chunk().project(segment.table().key_columns()))?.run_ends();
-    let starts = std::iter::once(&0).chain(&ends);
-    let repeats = starts.zip(&ends).filter(|(start, end)| *end - *start > 1).map(|(&start, &end)| {
-        let mut rows: Vec<usize> = (start as usize..end as usize).collect();
-        *rows.select_nth_unstable_by_key(1, |&row| positions[row]).1
-    });
-    Ok(repeats.min_by_key(|&row| positions[row]))
-}
-
-fn staged_name(
-    TransactionId { coordinator, incarnation, sequence }: TransactionId,
-    table: TableId,
-) -> String {
-    format!("{:016x}-{:016x}-{incarnation}-{sequence}.rows", table.0, coordinator.0)
 }

@@ -1,9 +1,10 @@
 //! Rows on their way into the store, and their form in messages, log records and files.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array};
+use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, UInt32Array};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::FilterBuilder;
 use arrow::datatypes::{Field, Schema};
 use arrow::ipc::MetadataVersion;
 use arrow::ipc::reader::StreamReader;
@@ -50,7 +51,15 @@ impl Chunk {
         self.columns.iter().map(bytes_of).sum::<usize>().max(self.rows)
     }
 
-    pub(crate) fn take(&self, rows: Vec<u32>) -> Result<Self> {
+    /// The rows in `kept`, or with none all of them.
+    pub(crate) fn filter(&self, kept: Option<BooleanBuffer>) -> Result<Self> {
+        let Some(kept) = kept else { return Ok(self.clone()) };
+        let filter = FilterBuilder::new(&BooleanArray::new(kept, None)).optimize().build();
+        let columns = self.columns.iter().map(|column| filter.filter(column)).collect::<Result<_, _>>()?;
+        Ok(Self { columns, rows: filter.count() })
+    }
+
+    pub fn take(&self, rows: Vec<u32>) -> Result<Self> {
         let rows = UInt32Array::from(rows);
         let columns = self.columns.iter().map(|column| take(column, &rows)).collect::<Result<_>>()?;
         Ok(Self { columns, rows: rows.len() })
@@ -132,17 +141,6 @@ impl Rows {
         Ok(Self { chunk: chunk.take(order)?, stretches })
     }
 
-    /// Joins one or more sets of rows, keeping their first `columns` columns.
-    pub fn concat(sets: Vec<Self>, columns: usize) -> Result<Self> {
-        let (mut chunks, mut stretches) = (Vec::new(), Vec::new());
-        for mut set in sets {
-            set.chunk.columns.truncate(columns);
-            chunks.push(set.chunk);
-            stretches.extend(set.stretches);
-        }
-        Ok(Self { chunk: Chunk::concat(&chunks)?, stretches })
-    }
-
     /// The rows of the wanted partitions, if there are any.
     pub fn select(&self, wanted: impl Fn(PartitionId) -> bool) -> Result<Option<Self>> {
         let stretches: Vec<_> = self.stretches.iter().copied().filter(|stretch| wanted(stretch.0)).collect();
@@ -176,10 +174,3 @@ impl Rows {
     }
 }
 
-pub(crate) fn group_by_partition(
-    chunks: impl IntoIterator<Item = (PartitionId, Chunk)>,
-) -> BTreeMap<PartitionId, Vec<Chunk>> {
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    chunks.into_iter().for_each(|(partition, chunk)| groups.entry(partition).or_default().push(chunk));
-    groups
-}

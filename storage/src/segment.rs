@@ -5,15 +5,19 @@
 //! rows with one affinity value.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::UInt64Type;
+use bytes::Bytes;
+use kindred_catalog::keys::KeyEncoder;
 use kindred_catalog::{ColumnId, Result, Table};
 use parking_lot::Mutex;
 
-use crate::order::Keys;
+use crate::order::{Keys, partition_point};
+use crate::row::RowEncoder;
+use crate::row_file::Home;
 use crate::rows::{Chunk, take};
 
 /// Keeps text offsets and row numbers well within 32 bits.
@@ -26,15 +30,15 @@ pub struct Segment {
     run_keys: Vec<ArrayRef>,
     run_ends: ScalarBuffer<u32>,
     memory_bytes: usize,
+    keys: KeyEncoder,
+    /// Made when a row is first read alone.
+    rows: OnceLock<RowEncoder>,
+    pub(crate) home: Mutex<Option<Home>>,
 }
 
 impl Segment {
-    /// Sorts rows, of which there must be at least one, into a segment.
-    pub fn from_rows(table: &Arc<Table>, chunks: Vec<Chunk>) -> Result<Self> {
-        Ok(Self::with_tags(table, chunks)?.0)
-    }
-
-    /// As `from_rows`. A column of tags after the table's own comes back in the segment's order.
+    /// Sorts rows, of which there must be at least one, into a segment. A column of tags after the
+    /// table's own comes back in the segment's order.
     pub(crate) fn with_tags(
         table: &Arc<Table>,
         chunks: Vec<Chunk>,
@@ -42,7 +46,7 @@ impl Segment {
         let mut chunk = Chunk::concat(&chunks)?;
         drop(chunks);
         let sort_columns = chunk.project(&table.sort_columns());
-        if !sort_columns.is_empty() && chunk.rows > 1 {
+        if chunk.rows > 1 {
             let order = UInt32Array::from(Keys::of(&sort_columns)?.order());
             drop(sort_columns);
             if !order.values().is_sorted() {
@@ -73,7 +77,9 @@ impl Segment {
             }
         }
         let memory_bytes = allocated_bytes(chunk.columns.iter().chain(&run_keys)) + run_ends_bytes;
-        Ok(Self { table: table.clone(), chunk, run_keys, run_ends, memory_bytes })
+        let keys = KeyEncoder::new(&chunk.project(&table.sort_columns()))?;
+        let (rows, home) = Default::default();
+        Ok(Self { table: table.clone(), chunk, run_keys, run_ends, memory_bytes, keys, rows, home })
     }
 
     pub fn rows(&self) -> usize {
@@ -82,8 +88,7 @@ impl Segment {
 
     /// The values of a column, which must be one of the table's.
     pub fn column(&self, id: ColumnId) -> &ArrayRef {
-        let position = self.table.columns.iter().position(|column| column.id == id);
-        &self.chunk.columns[position.expect("the column belongs to the segment's table")]
+        &self.chunk.columns[self.table.position_of(id).expect("the column belongs to the segment's table")]
     }
 
     /// For each affinity column, its value in each run, ascending. Empty without an affinity.
@@ -99,6 +104,25 @@ impl Segment {
     /// The size of the allocations that this segment keeps alive.
     pub fn memory_bytes(&self) -> usize {
         self.memory_bytes
+    }
+
+    /// The canonical bytes of a row's stored key, written in `scratch`.
+    pub(crate) fn key<'a>(&self, row: usize, scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        scratch.clear();
+        self.keys.write(row, scratch);
+        scratch
+    }
+
+    /// How many rows have a key that is at most `key`. It may be known to be at least `from`.
+    pub(crate) fn rows_up_to(&self, key: &[u8], from: Option<usize>, scratch: &mut Vec<u8>) -> usize {
+        partition_point(from, self.rows(), |row| self.key(row, scratch) <= key)
+    }
+
+    /// As `Row::values`.
+    pub(crate) fn values(&self, row: usize) -> Bytes {
+        let mut values = Vec::with_capacity(128);
+        self.rows.get_or_init(|| RowEncoder::new(&self.chunk.columns)).write(row, &mut values);
+        values.into()
     }
 
     pub(crate) fn table(&self) -> &Arc<Table> {

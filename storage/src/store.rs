@@ -9,23 +9,23 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use kindred_catalog::{
-    CommitVersion, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId,
-};
+use bytes::Bytes;
+use kindred_catalog::{CommitVersion, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId};
 use parking_lot::{Mutex, RwLock};
-use tokio::sync::Notify;
 
 use crate::checkpoint::Ledger;
-use crate::layers::Layers;
-use crate::pending::Work;
-use crate::rows::group_by_partition;
-use crate::{Rows, Segment, files};
+use crate::contents::{Contents, Shapes};
+use crate::layer::{Merger, Visible};
+use crate::layers::{Cursor, LATEST, Layers};
+use crate::named_locks::NamedLocks;
+use crate::pending::Slot;
+use crate::{Row, files};
 
 pub struct Store {
     pub(crate) folder: PathBuf,
     pub(crate) tables: RwLock<HashMap<TableId, Arc<TableCopies>>>,
-    pub(crate) transactions: Mutex<HashMap<TransactionId, Arc<Mutex<Work>>>>,
-    pub(crate) transaction_ended: Notify,
+    pub(crate) transactions: Mutex<BTreeMap<TransactionId, Arc<Slot>>>,
+    pub(crate) named_locks: NamedLocks,
     pub(crate) ledger: Mutex<Ledger>,
     applied: AtomicU64,
     pub(crate) horizon: AtomicU64,
@@ -36,8 +36,8 @@ pub struct Store {
 }
 
 pub(crate) struct TableCopies {
-    pub(crate) table: Arc<Table>,
-    pub(crate) copies: BTreeMap<PartitionId, PartitionCopy>,
+    pub(crate) shapes: Shapes,
+    pub(crate) copies: BTreeMap<PartitionId, Mutex<Contents>>,
     pub(crate) life: Mutex<Life>,
     /// Whether compaction may find something to do.
     unsettled: AtomicBool,
@@ -50,54 +50,39 @@ pub(crate) enum Life {
     Dropped(CommitVersion),
 }
 
-#[derive(Default)]
-pub(crate) struct PartitionCopy {
-    pub(crate) contents: RwLock<Contents>,
-    /// Held from checking a segment's keys until it is pending, so that no other slips between.
-    pub(crate) admission: Mutex<()>,
-}
-
-#[derive(Default)]
-pub(crate) struct Contents {
-    pub(crate) committed: Layers,
-    pub(crate) pending: BTreeMap<TransactionId, Layers>,
-}
-
 impl TableCopies {
-    pub(crate) fn copy(&self, partition: PartitionId) -> Result<&PartitionCopy> {
+    pub(crate) fn copy(&self, partition: PartitionId) -> Result<&Mutex<Contents>> {
         self.copies.get(&partition).ok_or_else(|| {
-            let name = &self.table.name;
+            let name = &self.shapes.rows.name;
             SqlError::internal(format_args!("this member has no copy of partition {partition} of \"{name}\""))
         })
     }
 
-    pub(crate) fn install(
-        &self,
-        partition: PartitionId,
-        segment: Arc<Segment>,
-        at: CommitVersion,
-    ) -> Result<()> {
-        self.copy(partition)?.contents.write().committed.push(segment, at.0)?;
+    /// Changes the committed rows of one copy.
+    pub(crate) fn change(&self, partition: PartitionId, change: impl FnOnce(&mut Layers) -> Result<()>) -> Result<()> {
+        change(&mut self.copy(partition)?.lock().committed)?;
         self.unsettled.store(true, SeqCst);
         Ok(())
     }
 
-    fn compact(&self, horizon: u64) -> Result<()> {
-        for PartitionCopy { contents, .. } in self.copies.values() {
-            if !contents.write().committed.settle(horizon) {
+    /// Returns about how many bytes of rows it found dead.
+    fn compact(&self, horizon: u64) -> Result<usize> {
+        let mut dead_bytes = 0;
+        for copy in self.copies.values() {
+            let merge = copy.lock().committed.start_merge(horizon);
+            if let Some((places, inputs)) = merge {
+                let merger = Merger::new(&inputs, LATEST, horizon)?;
+                copy.lock().committed.finish_merge(places, merger);
+                self.unsettled.store(true, SeqCst);
+                for input in inputs.iter().filter(|input| input.segment.home.lock().is_some()) {
+                    dead_bytes += input.segment.memory_bytes() / input.segment.rows() * input.dead_rows(horizon);
+                }
+            }
+            if !copy.lock().committed.settle(horizon) {
                 self.unsettled.store(true, SeqCst);
             }
-            loop {
-                let inputs = contents.read().committed.due_for_merge(horizon);
-                if inputs.is_empty() {
-                    break;
-                }
-                let chunks = inputs.iter().map(|segment| segment.chunk().clone()).collect();
-                let merged = Segment::from_rows(&self.table, chunks)?;
-                contents.write().committed.replace(&inputs, merged, horizon);
-            }
         }
-        Ok(())
+        Ok(dead_bytes)
     }
 }
 
@@ -109,7 +94,7 @@ impl Store {
             folder: folder.to_owned(),
             tables: RwLock::default(),
             transactions: Mutex::default(),
-            transaction_ended: Notify::new(),
+            named_locks: NamedLocks::default(),
             ledger: Mutex::default(),
             applied: AtomicU64::new(0),
             horizon: AtomicU64::new(0),
@@ -118,78 +103,81 @@ impl Store {
         })
     }
 
-    /// Every row of one copy that `view` sees, in a few segments, none of them empty.
+    /// Every row of one copy that `view` sees, in a few segments.
     ///
     /// Fails if this member has no such copy, has not applied the view's version yet (wait for it
     /// first), or no longer has that version (40001).
-    pub fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Arc<Segment>>> {
-        let version = view.version.0;
-        if version > self.applied.load(SeqCst) {
-            return Err(SqlError::internal(format_args!(
-                "version {version} is not applied on this member yet"
-            )));
-        }
-        let mut segments = Vec::new();
-        let copies = self.tables.read().get(&table).cloned();
-        if let Some(copies) = &copies {
-            let contents = copies.copy(partition)?.contents.read();
-            contents.committed.read(version, &mut segments)?;
-            if let Some((transaction, statement @ 1..)) = view.own_writes
-                && let Some(pending) = contents.pending.get(&transaction)
-            {
-                pending.read(u64::from(statement) - 1, &mut segments)?;
-            }
-        }
-        // The horizon moves before anything is merged or freed, so it is checked after reading.
-        let lost_own_writes = view.own_writes.is_some() && version < self.started.load(SeqCst);
-        if version < self.horizon.load(SeqCst) || lost_own_writes {
-            return Err(SqlError::new(
-                SqlState::SERIALIZATION_FAILURE,
-                "could not read a snapshot that is too old",
-            )
-            .detail("A member restarted or was out of reach while the statement ran."));
-        }
-        // A member hears of a table that the reader is creating only when it is sent rows.
-        if copies.is_none() && view.own_writes.is_none() {
-            return Err(SqlError::internal(format_args!("this member does not know table {table}")));
-        }
-        Ok(segments)
+    pub fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Visible>> {
+        self.look(table, view, |copies| copies.copy(partition)?.lock().read(&copies.shapes, view, self.horizon()))
     }
 
-    /// The memory of all segments, committed and pending.
+    /// The row with a stored key that `view` sees, as `Row::values`. It fails as `read` does.
+    pub fn get(&self, table: TableId, key: &Row, view: &ReadView) -> Result<Option<Bytes>> {
+        self.look(table, view, |copies| Ok(copies.copy(key.partition)?.lock().get(&key.key, view)))
+    }
+
+    fn look<T: Default>(&self, table: TableId, view: &ReadView, look: impl FnOnce(&TableCopies) -> Result<T>) -> Result<T> {
+        let version = view.version;
+        if version.0 > self.applied.load(SeqCst) {
+            return Err(SqlError::internal(format_args!("version {version} is not applied on this member yet")));
+        }
+        let copies = self.tables.read().get(&table).cloned();
+        let seen = copies.as_deref().map(look).transpose()?;
+        self.check_horizon(version)?;
+        match (seen, view.own_writes) {
+            (_, Some(_)) if version.0 < self.started.load(SeqCst) => Err(too_old()),
+            (None, None) => Err(SqlError::internal(format_args!("this member does not know table {table}"))),
+            // A member hears of a table that the reader is creating only when it is sent rows.
+            (seen, _) => Ok(seen.unwrap_or_default()),
+        }
+    }
+
+    /// The horizon moves before anything is merged or freed, so it is checked after reading.
+    pub(crate) fn check_horizon(&self, version: CommitVersion) -> Result<()> {
+        if version.0 < self.horizon() { Err(too_old()) } else { Ok(()) }
+    }
+
+    pub(crate) fn horizon(&self) -> u64 {
+        self.horizon.load(SeqCst)
+    }
+
+    /// The memory of all rows and keys, committed and pending.
     pub fn memory_bytes(&self) -> usize {
-        let bytes_of = |copy: &PartitionCopy| {
-            let contents = copy.contents.read();
-            let layers = contents.pending.values().chain([&contents.committed]);
-            layers.flat_map(Layers::segments).map(|segment| segment.memory_bytes()).sum::<usize>()
+        let bytes_of = |copy: &Mutex<Contents>| {
+            let contents = copy.lock();
+            contents.committed.memory_bytes() + contents.pending.values().map(|pending| pending.memory_bytes()).sum::<usize>()
         };
         self.all_tables().iter().flat_map(|table| table.copies.values()).map(bytes_of).sum()
     }
 
-    /// Applies a committed `CREATE TABLE`, of which this member holds the partitions `held`.
+    /// Applies the creation of a table's storage, of which this member holds the partitions `held`.
     pub fn create_table(&self, table: &Arc<Table>, held: &[PartitionId]) {
         *self.table_or_new(table, held).life.lock() = Life::Committed;
-        self.ledger.lock().add_table(table.id);
     }
 
-    /// Applies a committed `DROP TABLE`. Its memory goes once the horizon reaches `version`, and
-    /// its files at the next checkpoint.
+    /// Applies the end of a table's storage. Its memory goes once the horizon reaches `version`,
+    /// and its files at the next checkpoint.
     pub fn drop_table(&self, table: TableId, version: CommitVersion) -> Result<()> {
-        *self.table(table)?.life.lock() = Life::Dropped(version);
-        self.ledger.lock().remove_table(table);
-        Ok(())
-    }
-
-    /// Applies rows that came inside a commit record, leaving out partitions held elsewhere.
-    pub fn commit_rows(&self, table: TableId, rows: &Rows, version: CommitVersion) -> Result<()> {
         let copies = self.table(table)?;
-        let held = rows.by_partition(|partition| copies.copies.contains_key(&partition));
-        for (partition, chunks) in group_by_partition(held) {
-            let segment = Arc::new(Segment::from_rows(&copies.table, chunks)?);
-            self.ledger.lock().add_unsaved(table, partition, segment.chunk().clone());
-            copies.install(partition, segment, version)?;
+        *copies.life.lock() = Life::Dropped(version);
+        if copies.copies.values().any(|copy| copy.lock().committed.is_on_disk()) {
+            self.ledger.lock().note_dropped_rows();
         }
         Ok(())
+    }
+
+    /// Applies rows or deleted keys that came inside a commit record, leaving out partitions held elsewhere.
+    pub fn commit_rows(&self, table: TableId, rows: &[Row], is_deleted: bool, version: CommitVersion) -> Result<()> {
+        let (copies, cursor) = (self.table(table)?, &mut Cursor::default());
+        rows.iter().filter(|row| copies.copies.contains_key(&row.partition)).try_for_each(|row| {
+            copies.change(row.partition, |committed| {
+                if is_deleted {
+                    committed.delete(&row.key, version.0, cursor);
+                    return Ok(());
+                }
+                committed.insert(&copies.shapes.rows, row.clone(), version.0, self.horizon())
+            })
+        })
     }
 
     /// Lets reads ask for `version`, once every commit up to it is applied.
@@ -197,7 +185,8 @@ impl Store {
         self.applied.store(version.0, SeqCst);
     }
 
-    /// Merges large segments and frees dropped tables, given that no reader is older than `horizon`.
+    /// Merges large segments, and frees dead rows and dropped tables, given that no reader is older
+    /// than `horizon`.
     pub fn compact(&self, horizon: CommitVersion) -> Result<()> {
         let _alone = self.compacting.lock();
         let horizon = horizon.0.min(self.applied.load(SeqCst));
@@ -205,8 +194,11 @@ impl Store {
         for copies in self.all_tables() {
             let life = *copies.life.lock();
             match life {
-                Life::Dropped(at) if at.0 <= horizon => drop(self.tables.write().remove(&copies.table.id)),
-                Life::Committed if copies.unsettled.swap(false, SeqCst) => copies.compact(horizon)?,
+                Life::Dropped(at) if at.0 <= horizon => drop(self.tables.write().remove(&copies.shapes.rows.id)),
+                Life::Committed if copies.unsettled.swap(false, SeqCst) => {
+                    let dead_bytes = copies.compact(horizon)?;
+                    self.ledger.lock().add_waste(dead_bytes);
+                }
                 _ => {}
             }
         }
@@ -214,19 +206,15 @@ impl Store {
     }
 
     pub(crate) fn table(&self, table: TableId) -> Result<Arc<TableCopies>> {
-        self.tables.read().get(&table).cloned().ok_or_else(|| {
-            SqlError::new(
-                SqlState::SERIALIZATION_FAILURE,
-                "could not write to a table that was dropped meanwhile",
-            )
-        })
+        let copies = self.tables.read().get(&table).cloned();
+        copies.ok_or_else(|| SqlError::conflict("The table was dropped or rewritten meanwhile."))
     }
 
     pub(crate) fn table_or_new(&self, table: &Arc<Table>, held: &[PartitionId]) -> Arc<TableCopies> {
         let new = || {
             Arc::new(TableCopies {
-                table: table.clone(),
-                copies: held.iter().map(|&partition| (partition, PartitionCopy::default())).collect(),
+                shapes: Shapes { rows: table.clone(), keys: Arc::new(table.key_shape()) },
+                copies: held.iter().map(|&partition| (partition, Mutex::default())).collect(),
                 life: Mutex::new(Life::Uncommitted),
                 unsettled: AtomicBool::new(false),
             })
@@ -234,7 +222,12 @@ impl Store {
         self.tables.write().entry(table.id).or_insert_with(new).clone()
     }
 
-    fn all_tables(&self) -> Vec<Arc<TableCopies>> {
+    pub(crate) fn all_tables(&self) -> Vec<Arc<TableCopies>> {
         self.tables.read().values().cloned().collect()
     }
+}
+
+fn too_old() -> SqlError {
+    SqlError::new(SqlState::SERIALIZATION_FAILURE, "could not read a snapshot that is too old")
+        .detail("A member restarted or was out of reach while the statement ran.")
 }

@@ -1,27 +1,31 @@
 //! What members ask of each other, and who answers each request.
 
-use std::sync::Arc;
+use std::time::Duration;
 
+use bytes::Bytes;
 use futures::future::BoxFuture;
 use kindred_catalog::{
     CommitVersion, MemberId, PartitionId, ReadView, Result, SqlError, TableId, TransactionId,
 };
-use kindred_storage::LockOutcome;
+use kindred_storage::{LoadOutcome, LockName, Progress, Row};
 use openraft::raft::{AppendEntriesRequest, SnapshotResponse, StreamAppendResult, VoteRequest, VoteResponse};
 use openraft::type_config::alias::{SnapshotMetaOf, VoteOf};
 use serde::{Deserialize, Serialize};
 
+use crate::counters::{Counter, Turn};
 use crate::holder::Write;
 use crate::liveness::Report;
 use crate::record::{Record, Types};
-use crate::{Cluster, ClusterState, CopySize, Member, offload};
+use crate::state::Image;
+use crate::waiting::Edge;
+use crate::{Cluster, CopySize, Member, offload};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     Append(AppendEntriesRequest<Types>),
     Vote(VoteRequest<Types>),
     PreVote(VoteRequest<Types>),
-    InstallState(VoteOf<Types>, SnapshotMetaOf<Types>, Arc<ClusterState>),
+    InstallState(VoteOf<Types>, SnapshotMetaOf<Types>, Image),
     Ping { report: Report, measure_memory: bool },
 
     // To the leader.
@@ -29,15 +33,27 @@ pub(crate) enum Request {
     ReadIndex,
     Admit(Member),
     Promote(MemberId),
+    Turn(Counter, Turn),
 
     // To a holder.
     Write(Write),
-    Stage { transaction: TransactionId, table: TableId, incarnation: u64 },
+    Get { view: ReadView, table: TableId, keys: Vec<Row> },
+    LockName {
+        transaction: TransactionId,
+        statement: u32,
+        incarnation: u64,
+        version: CommitVersion,
+        name: LockName,
+        is_exclusive: bool,
+        patience: Duration,
+    },
+    RollBack { transaction: TransactionId, kept: u32, last: u32, keeps_locks: bool },
+    Stage { transaction: TransactionId, tables: Vec<TableId>, incarnation: u64 },
     Release(TransactionId),
     Sizes { view: ReadView, copies: Vec<(TableId, Vec<PartitionId>)> },
 
     // To a coordinator.
-    Awaited(TransactionId),
+    WaitOf(TransactionId),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,9 +66,13 @@ pub(crate) enum Reply {
     Version(CommitVersion),
     /// Ask again: at this address, if the leader is known.
     NotAdmitted(Option<String>),
-    Lock(LockOutcome),
+    Value(i128),
+    Progress(Progress),
+    Load(LoadOutcome),
+    Rows(Vec<Option<Bytes>>),
+    Blocker(Option<TransactionId>),
     Sizes(Vec<CopySize>),
-    Awaited(Option<TransactionId>),
+    Wait(Option<Edge>),
 }
 
 macro_rules! accessors {
@@ -74,9 +94,13 @@ accessors! {
     installed: Installed(SnapshotResponse<Types>),
     pong: Pong((Report, u64)),
     version: Version(CommitVersion),
-    lock: Lock(LockOutcome),
+    value: Value(i128),
+    progress: Progress(Progress),
+    load: Load(LoadOutcome),
+    rows: Rows(Vec<Option<Bytes>>),
+    blocker: Blocker(Option<TransactionId>),
     sizes: Sizes(Vec<CopySize>),
-    awaited: Awaited(Option<TransactionId>),
+    wait: Wait(Option<Edge>),
 }
 
 impl Cluster {
@@ -121,16 +145,27 @@ impl Cluster {
             Request::Admit(member) => self.admit(member).await?,
             Request::Promote(member) => self.promote(member).await.map(|()| Reply::Done)?,
             Request::Write(write) => self.write(write).await?,
-            Request::Stage { transaction, table, incarnation } => {
+            Request::Turn(counter, turn) => Reply::Value(self.turn_as_leader(counter, turn).await?),
+            Request::Get { view, table, keys } => Reply::Rows(self.get(view, table, keys).await?),
+            Request::LockName { transaction, statement, incarnation, version, name, is_exclusive, patience } => {
+                self.admit_claim(incarnation, version).await?;
+                Reply::Blocker(self.lock_name(transaction, statement, (name, is_exclusive), patience).await?)
+            }
+            Request::RollBack { transaction, kept, last, keeps_locks } => {
+                let store = self.store().clone();
+                let is_heavy = store.is_large(transaction);
+                offload(is_heavy, move || store.roll_back(transaction, kept, last, keeps_locks).map(|()| Reply::Done)).await?
+            }
+            Request::Stage { transaction, tables, incarnation } => {
                 self.check_incarnation(incarnation)?;
                 let store = self.store().clone();
-                offload(true, move || store.stage(transaction, table).map(|()| Reply::Done)).await?
+                offload(true, move || store.stage(transaction, &tables).map(|()| Reply::Done)).await?
             }
             Request::Release(transaction) => self.release(transaction).await.map(|()| Reply::Done)?,
             Request::Sizes { view, copies } => Reply::Sizes(self.sizes(view, copies).await?),
-            Request::Awaited(transaction) => {
+            Request::WaitOf(transaction) => {
                 let is_current = transaction.incarnation == self.me.incarnation;
-                Reply::Awaited(self.coordinator.awaited(transaction.sequence).filter(|_| is_current))
+                Reply::Wait(self.coordinator.wait_of(transaction.sequence).filter(|_| is_current))
             }
         })
     }

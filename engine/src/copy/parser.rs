@@ -44,7 +44,7 @@ pub struct ParsedBlock {
 impl BlockParser {
     pub(super) fn new(table: &Table, columns: Vec<FileColumn>, format: Format, zone: Zone, now: i64) -> Self {
         let fields: Vec<_> =
-            table.columns.iter().map(|column| column.sql_type.field(&column.name, true)).collect();
+            table.visible_columns().iter().map(|column| column.sql_type.field(&column.name, true)).collect();
         Self { table: table.name.clone(), schema: Arc::new(Schema::new(fields)), columns, format, zone, now }
     }
 

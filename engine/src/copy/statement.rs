@@ -62,7 +62,7 @@ impl CopyFrom {
     /// `zone` and `now` (microseconds since 1970) give dates and times their meaning.
     pub fn open(&self, table: &Table, zone: Zone, now: i64) -> Result<(Splitter, BlockParser)> {
         let positions = match self.columns.as_slice() {
-            [] => (0..table.columns.len()).collect(),
+            [] => (0..table.visible_columns().len()).collect(),
             names => positions_of(names, table)?,
         };
         let forced = |option: &str, argument: &Argument| match argument {

@@ -58,6 +58,7 @@ impl<'a> Sizes<'a> {
     async fn ask(cluster: &'a Arc<Cluster>, statement: &'a Statement) -> Result<Self> {
         let state = statement.state();
         let tables: Vec<Arc<Table>> = state.catalog.tables().cloned().collect();
+        statement.share_writes().await?;
         let copies = cluster.copy_sizes(state, &tables, statement.view).await?;
         let copies =
             copies.into_iter().map(|copy| ((copy.table, copy.partition, copy.member), copy)).collect();

@@ -9,12 +9,13 @@ use arrow::datatypes::DataType;
 use async_trait::async_trait;
 use datafusion::common::Result;
 use kindred_catalog::{ColumnId, Placement};
-use kindred_storage::Segment;
+use kindred_storage::{Segment, Visible};
 
 use super::keys::Merged;
 use super::piece::{Columns, Piece, Pieces, RunList, Runs, piece_ranges};
 use super::{Operator, Request};
 use crate::explain::{counted, quoted};
+use crate::kernels::ranges;
 use crate::semantics::to_engine_error;
 use crate::table_scan::TableScan;
 
@@ -43,12 +44,11 @@ impl Operator for Scan {
         }
 
         // The largest segment most often has every key already, and then nothing is rebuilt.
-        segments.sort_by_key(|segment| std::cmp::Reverse(segment.rows()));
+        segments.sort_by_key(|rows| std::cmp::Reverse(rows.segment.rows()));
         let Merged { keys, numbers } = self.merge_keys(&segments)?;
         let key_count = keys[0].len();
         if table.affinity_is_unique() && !segments.is_empty() {
-            let per_key = one_row_per_key(&segments, &numbers, &ids, key_count)?;
-            return Ok(Runs { keys, key_count, per_key, pieces: None });
+            return one_row_per_key(&segments, &numbers, &ids, keys);
         }
         for (position, column) in columns.iter().enumerate() {
             if let Some(part) = table.affinity().iter().position(|part| part == column)
@@ -85,15 +85,15 @@ impl Operator for Scan {
 }
 
 impl Scan {
-    fn merge_keys(&self, segments: &[Arc<Segment>]) -> Result<Merged> {
+    fn merge_keys(&self, segments: &[Visible]) -> Result<Merged> {
         let Some((first, rest)) = segments.split_first() else {
             let table = &self.0.table;
             let empty =
                 table.affinity().iter().map(|&part| new_empty_array(&table.columns[part].sql_type.arrow()));
             return Ok(Merged { keys: empty.collect(), numbers: Vec::new() });
         };
-        let mut merged = Merged::new(first.run_keys());
-        rest.iter().try_for_each(|segment| merged.add(segment.run_keys()))?;
+        let mut merged = Merged::new(first.segment.run_keys());
+        rest.iter().try_for_each(|rows| merged.add(rows.segment.run_keys()))?;
         Ok(merged)
     }
 }
@@ -104,14 +104,18 @@ fn has_one_spelling(data_type: &DataType) -> bool {
 }
 
 fn pieces(
-    segment: Arc<Segment>,
+    Visible { segment, live }: Visible,
     ids: Vec<Option<ColumnId>>,
     runs: impl Fn(&Segment, Range<usize>) -> RunList + Send + 'static,
 ) -> Pieces {
     Box::new(piece_ranges(segment.rows()).map(move |rows| {
         let slice = |id| segment.column(id).slice(rows.start, rows.len());
         let columns = ids.iter().map(|id| id.map(slice)).collect();
-        Ok(Piece { runs: runs(&segment, rows), columns })
+        let piece = Piece { runs: runs(&segment, rows.clone()), columns };
+        match &live {
+            Some(live) => piece.retain_rows(&live.slice(rows.start, rows.len())),
+            None => Ok(piece),
+        }
     }))
 }
 
@@ -132,23 +136,31 @@ fn runs_within(segment: &Segment, numbers: Option<&[u32]>, rows: Range<usize>) -
 
 /// The columns in key order, for a table whose rows each have a key of their own.
 fn one_row_per_key(
-    segments: &[Arc<Segment>],
+    segments: &[Visible],
     numbers: &[Option<Vec<u32>>],
     ids: &[Option<ColumnId>],
-    key_count: usize,
-) -> Result<Columns> {
-    if let [segment] = segments {
-        return Ok(ids.iter().map(|id| id.map(|id| segment.column(id).clone())).collect());
+    keys: Vec<ArrayRef>,
+) -> Result<Runs> {
+    let key_count = keys[0].len();
+    if let [Visible { segment, live: None }] = segments {
+        let per_key = ids.iter().map(|id| id.map(|id| segment.column(id).clone())).collect();
+        return Ok(Runs { keys, key_count, per_key, pieces: None });
     }
-    let mut sources = vec![(0, 0); key_count];
-    for (source, (segment, numbers)) in segments.iter().zip(numbers).enumerate() {
-        for row in 0..segment.rows() {
-            sources[numbers.as_ref().map_or(row, |numbers| numbers[row] as usize)] = (source, row);
+    // A run holds the versions of one row, of which the reader sees at most one.
+    let mut sources = vec![None; key_count];
+    for (source, (Visible { segment, live }, numbers)) in segments.iter().zip(numbers).enumerate() {
+        for (run, mut rows) in ranges(segment.run_ends()).enumerate() {
+            if let Some(row) = rows.rfind(|&row| live.as_ref().is_none_or(|live| live.value(row))) {
+                sources[numbers.as_ref().map_or(run, |numbers| numbers[run] as usize)] = Some((source, row));
+            }
         }
     }
+    let runs = Runs { keys, key_count, per_key: Vec::new(), pieces: None };
+    let runs = runs.retain_keys(&sources.iter().map(Option::is_some).collect())?;
+    let sources: Vec<_> = sources.into_iter().flatten().collect();
     let merged = |id: ColumnId| -> Result<ArrayRef> {
-        let columns: Vec<&dyn Array> = segments.iter().map(|segment| segment.column(id).as_ref()).collect();
+        let columns: Vec<&dyn Array> = segments.iter().map(|rows| rows.segment.column(id).as_ref()).collect();
         Ok(interleave(&columns, &sources)?)
     };
-    ids.iter().map(|id| id.map(merged).transpose()).collect()
+    Ok(Runs { per_key: ids.iter().map(|id| id.map(merged).transpose()).collect::<Result<_>>()?, ..runs })
 }

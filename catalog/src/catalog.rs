@@ -1,0 +1,119 @@
+//! The objects that exist at one commit version, and the edits that lead to the next.
+//!
+//! Invariant: no two objects share a name in one place, and a committed catalog holds everything
+//! that its objects depend on.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Database, Object, ObjectId, Result, Schema, SqlError, SqlState, Table};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Catalog {
+    objects: BTreeMap<ObjectId, Object>,
+    /// For each database and schema, and for the root, the names in it.
+    names: BTreeMap<ObjectId, BTreeMap<String, ObjectId>>,
+}
+
+/// One object before and after a transaction. It holds only if nobody has changed the object meanwhile.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Edit {
+    pub before: Option<Object>,
+    pub after: Option<Object>,
+}
+
+impl Default for Catalog {
+    /// Database `kindred` with its schema `public`.
+    fn default() -> Self {
+        let (database, schema) = (ObjectId::FIRST_DATABASE, ObjectId::FIRST_SCHEMA);
+        let mut catalog = Self { objects: BTreeMap::new(), names: BTreeMap::new() };
+        catalog.insert(Object::Database(Arc::new(Database { object: database, name: "kindred".to_owned() })));
+        catalog.insert(Object::Schema(Arc::new(Schema { object: schema, database, name: "public".to_owned() })));
+        catalog
+    }
+}
+
+impl Catalog {
+    pub fn get(&self, id: ObjectId) -> Option<&Object> {
+        self.objects.get(&id)
+    }
+
+    /// The object of that name in a schema, a database or the root.
+    pub fn find(&self, parent: ObjectId, name: &str) -> Option<&Object> {
+        self.get(*self.names.get(&parent)?.get(name)?)
+    }
+
+    /// What lies in a schema, a database or the root, in order of name.
+    pub fn children(&self, parent: ObjectId) -> impl Iterator<Item = &Object> {
+        self.names.get(&parent).into_iter().flat_map(|names| names.values()).filter_map(|&id| self.get(id))
+    }
+
+    pub fn objects(&self) -> impl Iterator<Item = &Object> {
+        self.objects.values()
+    }
+
+    pub fn table(&self, id: ObjectId) -> Option<&Arc<Table>> {
+        self.get(id)?.as_table()
+    }
+
+    /// Every table of every database, hidden ones too.
+    pub fn tables(&self) -> impl Iterator<Item = &Arc<Table>> {
+        self.objects().filter_map(Object::as_table)
+    }
+
+    /// Adds an object, or replaces the one with its id. Fails if another has its name.
+    pub fn put(&mut self, object: Object) -> Result<()> {
+        let (id, parent, name) = object.identity();
+        if self.find(parent, name).is_some_and(|other| other.id() != id) {
+            let (state, kind) = match object {
+                Object::Database(_) => (SqlState::DUPLICATE_DATABASE, "database"),
+                Object::Schema(_) => (SqlState::DUPLICATE_SCHEMA, "schema"),
+                Object::Enum(_) => (SqlState::DUPLICATE_OBJECT, "type"),
+                Object::Table(_) | Object::View(_) | Object::Sequence(_) => (SqlState::DUPLICATE_TABLE, "relation"),
+            };
+            return Err(SqlError::new(state, format!("{kind} \"{name}\" already exists")));
+        }
+        self.remove(id);
+        self.insert(object);
+        Ok(())
+    }
+
+    fn insert(&mut self, object: Object) {
+        let (id, parent, name) = object.identity();
+        self.names.entry(parent).or_default().insert(name.to_owned(), id);
+        self.objects.insert(id, object);
+    }
+
+    pub fn remove(&mut self, id: ObjectId) -> Option<Object> {
+        let object = self.objects.remove(&id)?;
+        let (_, parent, name) = object.identity();
+        let names = self.names.get_mut(&parent)?;
+        names.remove(name);
+        if names.is_empty() {
+            self.names.remove(&parent);
+        }
+        Some(object)
+    }
+
+    /// The catalog after one transaction's edits, unless another's got in their way.
+    pub fn edited<'a>(&self, edits: impl Iterator<Item = &'a Edit> + Clone) -> Result<Self> {
+        let mut catalog = self.clone();
+        for before in edits.clone().flat_map(|edit| &edit.before) {
+            if catalog.remove(before.id()).as_ref() != Some(before) {
+                return Err(SqlError::conflict(format!("Another transaction changed \"{}\" first.", before.name())));
+            }
+        }
+        edits.flat_map(|edit| &edit.after).try_for_each(|after| catalog.put(after.clone()))?;
+        Ok(catalog)
+    }
+
+    /// Fails if an object needs one that is gone, which two transactions can bring about together.
+    pub fn check_dependencies(&self) -> Result<()> {
+        let is_whole = |object: &&Object| object.dependencies().iter().all(|id| self.objects.contains_key(id));
+        self.objects().find(|object| !is_whole(object)).map_or(Ok(()), |object| {
+            Err(SqlError::conflict(format!("\"{}\" depends on something that was dropped meanwhile.", object.name())))
+        })
+    }
+}

@@ -1,0 +1,145 @@
+//! The things that the catalog names, and what each of them depends on.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ColumnDefault, ColumnId, ObjectId, SqlType, Table};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Object {
+    Database(Arc<Database>),
+    Schema(Arc<Schema>),
+    Table(Arc<Table>),
+    View(Arc<View>),
+    Sequence(Arc<Sequence>),
+    Enum(Arc<EnumType>),
+}
+
+impl Object {
+    /// Its id, the id of the database or schema that it lies in, and its name there.
+    pub fn identity(&self) -> (ObjectId, ObjectId, &str) {
+        match self {
+            Self::Database(database) => (database.object, ObjectId::ROOT, &database.name),
+            Self::Schema(schema) => (schema.object, schema.database, &schema.name),
+            Self::Table(table) => (table.object, table.schema, &table.name),
+            Self::View(view) => (view.object, view.schema, &view.name),
+            Self::Sequence(sequence) => (sequence.object, sequence.schema, &sequence.name),
+            Self::Enum(enumeration) => (enumeration.object, enumeration.schema, &enumeration.name),
+        }
+    }
+
+    pub fn id(&self) -> ObjectId {
+        self.identity().0
+    }
+
+    pub fn name(&self) -> &str {
+        self.identity().2
+    }
+
+    pub fn as_table(&self) -> Option<&Arc<Table>> {
+        if let Self::Table(table) = self { Some(table) } else { None }
+    }
+
+    /// The objects that must exist for as long as this one does.
+    pub fn dependencies(&self) -> Vec<ObjectId> {
+        let mut needed = Vec::from_iter(Some(self.identity().1).filter(|&parent| parent != ObjectId::ROOT));
+        match self {
+            Self::Table(table) => {
+                for default in table.columns.iter().flat_map(|column| &column.default) {
+                    match default {
+                        ColumnDefault::Expression(sql) => needed.extend(sql.objects()),
+                        ColumnDefault::Sequence(sequence, _) => needed.push(*sequence),
+                    }
+                }
+                needed.extend(table.checks.iter().flat_map(|check| check.condition.objects()));
+                needed.extend(table.unique_keys.iter().map(|key| key.hidden_table));
+                needed.extend(table.foreign_keys.iter().map(|key| key.parent).chain(table.owner));
+            }
+            Self::View(view) => needed.extend(view.query.objects()),
+            Self::Sequence(sequence) => needed.extend(sequence.owner.map(|(table, _)| table)),
+            Self::Database(_) | Self::Schema(_) | Self::Enum(_) => {}
+        }
+        needed
+    }
+}
+
+impl ObjectId {
+    /// What databases lie in.
+    pub const ROOT: Self = Self(0);
+    pub const FIRST_DATABASE: Self = Self(1);
+    /// Schema `public` of the first database.
+    pub const FIRST_SCHEMA: Self = Self(2);
+    /// The counter that row ids come from.
+    pub const ROW_IDS: Self = Self(3);
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Database {
+    pub object: ObjectId,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schema {
+    pub object: ObjectId,
+    pub database: ObjectId,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub object: ObjectId,
+    pub schema: ObjectId,
+    pub name: String,
+    pub columns: Vec<(String, SqlType)>,
+    pub query: StoredSql,
+}
+
+/// Its position is a counter of the cluster's, which no transaction rolls back.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sequence {
+    pub object: ObjectId,
+    pub schema: ObjectId,
+    pub name: String,
+    pub start: i64,
+    pub increment: i64,
+    pub least: i64,
+    pub greatest: i64,
+    pub cycles: bool,
+    /// The column that it goes with.
+    pub owner: Option<(ObjectId, ColumnId)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EnumType {
+    pub object: ObjectId,
+    pub schema: ObjectId,
+    pub name: String,
+    pub labels: Vec<String>,
+}
+
+/// An expression or a query, with what its names meant when it was written. Renames leave it valid.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredSql {
+    pub text: String,
+    /// The columns of its own table that it reads.
+    pub columns: Vec<(String, ColumnId)>,
+    pub references: Vec<Reference>,
+}
+
+impl StoredSql {
+    pub fn objects(&self) -> impl Iterator<Item = ObjectId> {
+        self.references.iter().map(|reference| reference.object)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reference {
+    /// As written.
+    pub schema: Option<String>,
+    pub name: String,
+    pub object: ObjectId,
+    /// A table's columns at the time.
+    pub columns: Vec<(String, ColumnId)>,
+}
