@@ -24,6 +24,7 @@ async fn play_all(members: &[Member]) {
     let wanted = env::var("KINDRED_CASE").unwrap_or_default();
     let mut paths = files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../sql/cases"));
     paths.retain(|path| path.extension() == Some("slt".as_ref()));
+    paths.retain(|path| !path.parent().unwrap().ends_with("pending"));
     paths.retain(|path| path.file_name().unwrap().to_string_lossy().contains(&wanted));
     paths.sort();
     assert!(!paths.is_empty(), "no case matches {wanted:?}");

@@ -206,7 +206,13 @@ fn multiply(span: Span, factor: f64) -> Result<Span> {
     scale(span, |part| part * factor)
 }
 
-pub(crate) fn divide(span: Span, divisor: f64) -> Result<Span> {
+/// The interval that lies `share` of the way from `low` to `high`.
+pub(super) fn interpolate(low: Span, high: Span, share: f64) -> Result<Span> {
+    let step = multiply(high.checked_sub(low).ok_or_else(interval_overflow)?, share)?;
+    low.checked_add(step).ok_or_else(interval_overflow)
+}
+
+fn divide(span: Span, divisor: f64) -> Result<Span> {
     if divisor == 0.0 { Err(division_by_zero()) } else { scale(span, |part| part / divisor) }
 }
 

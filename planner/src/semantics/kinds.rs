@@ -106,6 +106,7 @@ primitive_kinds! {
     SmallInt: Int16Type, std::convert::identity;
     Integer: Int32Type, std::convert::identity;
     BigInt: Int64Type, std::convert::identity;
+    Real: Float32Type, std::convert::identity;
     Double: Float64Type, super::arithmetic::canonical;
     Date: Date32Type, std::convert::identity;
     Timestamp: TimestampMicrosecondType, std::convert::identity;

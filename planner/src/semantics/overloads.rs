@@ -8,7 +8,7 @@ use arrow::datatypes::DataType;
 use datafusion::logical_expr::ColumnarValue;
 use kindred_catalog::{Result, SqlType};
 
-use super::{datetime, extract, math, patterns, text};
+use super::{date_format, datetime, extract, math, number_format, patterns, text};
 
 pub(crate) struct Overload {
     pub name: &'static str,
@@ -56,8 +56,15 @@ macro_rules! overloads {
 pub(super) use overloads;
 
 static BY_NAME: LazyLock<HashMap<&str, Vec<&Overload>>> = LazyLock::new(|| {
-    let tables =
-        [datetime::OVERLOADS, extract::OVERLOADS, math::OVERLOADS, patterns::OVERLOADS, text::OVERLOADS];
+    let tables = [
+        date_format::OVERLOADS,
+        number_format::OVERLOADS,
+        datetime::OVERLOADS,
+        extract::OVERLOADS,
+        math::OVERLOADS,
+        patterns::OVERLOADS,
+        text::OVERLOADS,
+    ];
     let mut by_name = HashMap::<_, Vec<_>>::new();
     for overload in tables.into_iter().flatten() {
         by_name.entry(overload.name).or_default().push(overload);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction, WindowFunctionParams};
 use datafusion::logical_expr::{AggregateUDF, Cast, Expr, SortExpr, lit};
+use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use super::binder::{Binder, Clause, Typed};
@@ -18,20 +19,21 @@ use crate::semantics::function::call;
 /// Sums of wider decimals could pass 38 digits within a few million rows.
 const SUMMED_DIGITS_MAX: u16 = 31;
 
+const PLAIN: &str = "count sum avg min max any_value bool_and bool_or every string_agg";
+const OF_PAIRS: &str = "corr covar_pop covar_samp regr_avgx regr_avgy regr_count regr_intercept regr_r2 regr_slope \
+    regr_sxx regr_sxy regr_syy";
+
+fn is_among(names: &str, name: &str) -> bool {
+    names.split(' ').any(|known| known == name)
+}
+
 pub(super) fn is_aggregate(name: &str) -> bool {
-    matches!(
-        name,
-        "count"
-            | "sum"
-            | "avg"
-            | "min"
-            | "max"
-            | "any_value"
-            | "bool_and"
-            | "bool_or"
-            | "every"
-            | "string_agg"
-    ) || spread_of(name).is_some()
+    is_among(PLAIN, name) || is_among(OF_PAIRS, name) || is_ordered_set(name) || spread_of(name).is_some()
+}
+
+/// Whether the aggregate is written with `WITHIN GROUP`.
+pub(super) fn is_ordered_set(name: &str) -> bool {
+    matches!(name, "percentile_cont" | "percentile_disc" | "mode")
 }
 
 /// For a measure of spread: whether it is of a sample, and whether it is the square root.
@@ -83,8 +85,18 @@ impl<'a> Binder<'a> {
             Clause::AggregateArgument => Some("aggregate function calls cannot be nested".to_owned()),
             Clause::Other(clause) => Some(format!("aggregate functions are not allowed in {clause}")),
         };
+        // The fraction of a percentile belongs to the group, and its sort key to the rows.
+        let (of_group, of_rows) = match (call.within_group, &call.arguments[..]) {
+            ([], [ast::Expr::Tuple(row)]) if name == "count" && call.distinct => {
+                (Vec::new(), row.iter().collect())
+            }
+            ([], _) => (Vec::new(), call.arguments.clone()),
+            (keys, _) => {
+                (self.expressions(call.arguments.clone())?, keys.iter().map(|key| &key.expr).collect())
+            }
+        };
         let (arguments, order, filter) = self.in_clause(Clause::AggregateArgument, |binder| {
-            let arguments = binder.expressions(call.arguments.iter().copied())?;
+            let arguments = binder.expressions(of_rows)?;
             let order = call.order_by.iter().map(|key| binder.order_key(key)).collect::<Result<Vec<_>>>()?;
             Ok((arguments, order, call.filter.map(|filter| binder.condition(filter, "FILTER")).transpose()?))
         })?;
@@ -102,6 +114,18 @@ impl<'a> Binder<'a> {
             return Err(SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, message));
         }
         let mut input = Input { filter, ..Input::default() };
+        if let Some(key) = call.within_group.first() {
+            return self.ordered_set(
+                name,
+                [of_group, arguments].concat(),
+                key.options.asc == Some(false),
+                &input,
+            );
+        }
+        if arguments.len() > call.arguments.len() {
+            self.skip_repeats(&arguments, &mut input)?;
+            return self.aggregate(name, true, Vec::new(), &input);
+        }
         if name == "string_agg" {
             input.order_by = self.sort_exprs(&order);
         }
@@ -109,7 +133,7 @@ impl<'a> Binder<'a> {
             match name {
                 "count" => input.distinct = true,
                 "min" | "max" | "any_value" | "bool_and" | "bool_or" | "every" => {}
-                _ => self.skip_repeats(first, &mut input)?,
+                _ => self.skip_repeats(&arguments, &mut input)?,
             }
             if name == "string_agg" && order.is_empty() {
                 input.order_by = vec![first.expr.clone().sort(true, false)];
@@ -119,9 +143,9 @@ impl<'a> Binder<'a> {
     }
 
     /// Narrows the input to the first row with each value in its group.
-    fn skip_repeats(&mut self, value: &Typed, input: &mut Input) -> Result<()> {
-        let identity: Vec<_> =
-            [sort_key(value.expr.clone(), value.sql_type)].into_iter().chain(input.filter.clone()).collect();
+    fn skip_repeats(&mut self, values: &[Typed], input: &mut Input) -> Result<()> {
+        let keys = values.iter().map(|value| sort_key(value.expr.clone(), value.sql_type));
+        let identity: Vec<_> = keys.chain(input.filter.clone()).collect();
         if identity.iter().any(Expr::is_volatile) {
             return Err(SqlError::unsupported("DISTINCT on a volatile argument of this aggregate"));
         }
@@ -181,8 +205,52 @@ impl<'a> Binder<'a> {
             (_, 1, None | Some(Category::Number)) if let Some((sample, root)) = spread_of(name) => {
                 self.spread(arguments.remove(0), sample, root, input)
             }
+            (_, 2, _) if is_among(OF_PAIRS, name) && arguments.iter().all(is_number) => {
+                let pair = arguments.into_iter().map(|value| self.convert(value, SqlType::Double));
+                let pair = pair.collect::<Result<_>>()?;
+                Ok(match name {
+                    "regr_count" => self.reduce("count", call("point", pair), SqlType::BigInt, input),
+                    _ => self.statistic(name, pair, input),
+                })
+            }
             _ => Err(no_function(name, &arguments)),
         }
+    }
+
+    /// Gathers each group's values in a list, which percentiles of the same value share.
+    fn ordered_set(
+        &mut self,
+        name: &str,
+        arguments: Vec<Typed>,
+        is_descending: bool,
+        input: &Input,
+    ) -> Result<Typed> {
+        let (fraction, value) = match (name, &arguments[..]) {
+            ("mode", [value]) => (None, self.settled(value.clone())?),
+            ("percentile_disc", [fraction, value]) if is_number(fraction) => {
+                (Some(fraction), self.settled(value.clone())?)
+            }
+            ("percentile_cont", [fraction, value])
+                if is_number(fraction) && value.sql_type == SqlType::Interval =>
+            {
+                (Some(fraction), value.clone())
+            }
+            ("percentile_cont", [fraction, value]) if is_number(fraction) && is_number(value) => {
+                (Some(fraction), self.cast(value.clone(), SqlType::Double, Context::Implicit)?)
+            }
+            _ => return Err(no_function(name, &arguments)),
+        };
+        let list = self.result_column(aggregates::named("array_agg"), vec![value.expr], input);
+        let mut operands = vec![list.into(), lit(is_descending)];
+        operands
+            .extend(fraction.map(|fraction| self.convert(fraction.clone(), SqlType::Double)).transpose()?);
+        Ok(Typed::new(call(name, operands), value.sql_type))
+    }
+
+    fn statistic(&mut self, name: &str, coordinates: Vec<Expr>, input: &Input) -> Typed {
+        let moments =
+            self.result_column(aggregates::named("moments"), vec![call("point", coordinates)], input);
+        Typed::new(call("statistic", vec![moments.into(), lit(name)]), SqlType::Double)
     }
 
     fn sum(&mut self, value: Typed, input: &Input) -> Result<Typed> {
@@ -216,8 +284,7 @@ impl<'a> Binder<'a> {
     fn spread(&mut self, value: Typed, sample: bool, root: bool, input: &Input) -> Result<Typed> {
         if matches!(value.known_type(), None | Some(SqlType::Real | SqlType::Double)) {
             let value = self.convert(value, SqlType::Double)?;
-            let variance =
-                self.reduce(if sample { "var_samp" } else { "var_pop" }, value, SqlType::Double, input);
+            let variance = self.statistic(if sample { "var_samp" } else { "var_pop" }, vec![value], input);
             return if root { self.function("sqrt", vec![variance]) } else { Ok(variance) };
         }
         if value.expr.is_volatile() {
@@ -296,4 +363,8 @@ impl<'a> Binder<'a> {
 /// The calls under the names of their columns.
 pub(super) fn named_calls(calls: Vec<(Expr, Column)>) -> Vec<Expr> {
     calls.into_iter().map(|(call, column)| plans::named(call, &column)).collect()
+}
+
+fn is_number(value: &Typed) -> bool {
+    value.is_unknown() || category(value.sql_type) == Category::Number
 }

@@ -115,6 +115,8 @@ pub(super) struct Level<'a> {
     pub windows: Vec<(Expr, Column)>,
     /// What `DISTINCT` aggregates tell rows apart by, with the column that numbers the repeats.
     pub repeats: Vec<(Vec<Expr>, Column)>,
+    /// The arguments of each `GROUPING`, with the column that will hold its result.
+    pub groupings: Vec<(Vec<Expr>, Column)>,
     pub subqueries: Vec<Subquery>,
     pub named_windows: Vec<(String, Window<'a>)>,
 }
@@ -226,6 +228,7 @@ impl<'a> Binder<'a> {
             aggregates: Vec::new(),
             windows: Vec::new(),
             repeats: Vec::new(),
+            groupings: Vec::new(),
             subqueries: Vec::new(),
             named_windows: Vec::new(),
         });

@@ -11,7 +11,7 @@ use super::expressions::choose;
 use super::operators::{ambiguous_operator, no_operator, operand_type};
 use super::parse::{qualified_name, syntax_error_near};
 use super::plans::{self, fold};
-use super::{aggregates, type_names, windows};
+use super::{aggregates, identifier, type_names, windows};
 use crate::semantics::arithmetic::Arithmetic;
 use crate::semantics::function::{call, can_fail};
 use crate::semantics::overloads::{self, Overload};
@@ -20,13 +20,13 @@ pub(super) const DATABASE: &str = "kindred";
 const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
-const UNBUILT: &str = "acosd acosh age any_value array* asind asinh atan2d atand atanh bit_* casefold \
-    clock_timestamp col_description convert* corr cosd cotd covar_* crc32* current_query current_schemas \
-    current_time currval cardinality date_add date_subtract decode encode enum_* erf* format format_type gamma \
-    generate_* get_b* grouping has_* inet_* json* lastval lgamma lo_* localtime make_* mode nextval normalize \
-    obj_description overlaps parse_ident percentile_* pg_* quote_* random_normal range_* regexp_* regr_* row \
-    row_to_json set_* setseed setval sha* sind statement_timestamp string_to_* substring tand time timeofday timezone \
-    to_* trim_array ts_* txid_* unistr unnest uuid* xml*";
+const UNBUILT: &str = "acosd acosh age array* asind asinh atan2d atand atanh bit_* casefold \
+    clock_timestamp col_description convert* cosd cotd crc32* current_query current_schemas current_time currval \
+    cardinality date_add date_subtract decode encode enum_* erf* factorial format_type gamma gcd generate_* get_b* \
+    has_* inet_* json* lastval lcm lgamma lo_* localtime make_time make_timestamptz nextval normalize \
+    obj_description overlaps parse_ident pg_* quote_* random random_normal range_* regexp_* row row_to_json set_* \
+    setseed setval sha* sind statement_timestamp string_to_* substring tand time timeofday timezone to_ascii to_bin \
+    to_json* to_number to_oct to_reg* to_ts* trim_array ts_* txid_* unistr unnest uuid* xml*";
 
 fn is_unbuilt(name: &str) -> bool {
     UNBUILT
@@ -63,6 +63,7 @@ pub(super) struct Call<'a> {
     pub star: bool,
     pub distinct: bool,
     pub order_by: &'a [ast::OrderByExpr],
+    pub within_group: &'a [ast::OrderByExpr],
     pub filter: Option<&'a ast::Expr>,
 }
 
@@ -88,9 +89,6 @@ impl<'a> Call<'a> {
         if !is_plain || function.null_treatment.is_some() {
             return Err(syntax_error_near(&function.name));
         }
-        if !function.within_group.is_empty() {
-            return Err(SqlError::unsupported("WITHIN GROUP"));
-        }
         let mut call = match &function.args {
             ast::FunctionArguments::None => Self::default(),
             ast::FunctionArguments::Subquery(_) => return Err(SqlError::unsupported("an array")),
@@ -104,6 +102,7 @@ impl<'a> Call<'a> {
                 ..Self::of_arguments(&list.args)?
             },
         };
+        call.within_group = &function.within_group;
         call.filter = function.filter.as_deref();
         Ok(call)
     }
@@ -116,7 +115,19 @@ impl<'a> Binder<'a> {
             None | Some("pg_catalog") => name,
             Some(schema) => format!("{schema}.{name}"),
         };
+        if name == "make_interval" {
+            return self.make_interval(function);
+        }
         let call = Call::of(function)?;
+        match (aggregates::is_ordered_set(&name), call.within_group.is_empty()) {
+            (true, true) => {
+                return Err(wrong_object(format!(
+                    "WITHIN GROUP is required for ordered-set aggregate {name}"
+                )));
+            }
+            (false, false) => return Err(SqlError::unsupported(format_args!("WITHIN GROUP for {name}"))),
+            _ => {}
+        }
         if let Some(over) = &function.over {
             return self.window_call(&name, &call, over);
         }
@@ -163,6 +174,9 @@ impl<'a> Binder<'a> {
                 call("type_name", vec![value.expr.clone(), lit(value.type_name())]),
                 SqlType::Text,
             )),
+            ("grouping", [_, ..]) => self.grouping(arguments),
+            ("date_trunc", [_, _, _]) => self.function("date_trunc at", arguments),
+            ("format", [_, ..]) => self.format(arguments),
             ("coalesce", [_, ..]) => self.coalesce(arguments),
             ("greatest" | "least", [_, ..]) => {
                 let (exprs, unified) = self.unify(&name.to_uppercase(), arguments)?;
@@ -300,12 +314,84 @@ impl<'a> Binder<'a> {
     fn concat(&mut self, separator: Typed, parts: Vec<Typed>) -> Result<Typed> {
         let mut exprs = vec![self.convert(separator, SqlType::Text)?];
         for part in parts {
-            // Unlike a cast, this spells booleans as `t` and `f`.
-            let is_boolean = part.sql_type == SqlType::Boolean;
-            let text = self.convert(part, SqlType::Text)?;
-            exprs.push(if is_boolean { fold(call("left", vec![text, lit(1)])) } else { text });
+            exprs.push(self.output_text(part)?);
         }
         Ok(Typed::new(fold(call("concat_ws", exprs)), SqlType::Text))
+    }
+
+    /// Unlike a cast, this spells booleans as `t` and `f`.
+    fn output_text(&mut self, value: Typed) -> Result<Expr> {
+        let is_boolean = value.sql_type == SqlType::Boolean;
+        let text = self.convert(value, SqlType::Text)?;
+        Ok(if is_boolean { fold(call("left", vec![text, lit(1)])) } else { text })
+    }
+
+    /// Expands a constant format into the parts of a `concat`.
+    fn format(&mut self, arguments: Vec<Typed>) -> Result<Typed> {
+        let invalid = |message| SqlError::new(SqlState::INVALID_PARAMETER_VALUE, message);
+        let format = self.require(arguments[0].clone(), SqlType::Text, "format")?;
+        let ScalarValue::Utf8(Some(format)) = self.constant(&format, "a format")? else {
+            return Ok(Typed::new(plans::null(SqlType::Text), SqlType::Text));
+        };
+        let (mut rest, mut parts, mut position) = (format.as_str(), Vec::new(), 0);
+        while let Some((text, after)) = rest.split_once('%') {
+            parts.push(Typed::text(text));
+            let numbered =
+                after.split_once('$').and_then(|(digits, after)| Some((digits.parse().ok()?, after)));
+            let (next, after) = numbered.unwrap_or((position + 1, after));
+            let value = arguments
+                .get(next)
+                .filter(|_| next > 0)
+                .ok_or_else(|| invalid("too few arguments for format()"));
+            parts.push(match after.chars().next() {
+                Some('%') => Typed::text("%"),
+                Some('s') => self.copy(value?)?,
+                Some('L') => {
+                    let value = self.copy(value?)?;
+                    let text = Typed::new(self.output_text(value)?, SqlType::Text);
+                    let quoted = self.function("quote_literal", vec![text])?;
+                    self.coalesce(vec![quoted, Typed::text("NULL")])?
+                }
+                Some('I' | '-' | '*' | '0'..='9') => {
+                    return Err(SqlError::unsupported("%I or a width in a format"));
+                }
+                _ => return Err(invalid("unrecognized format() type specifier")),
+            });
+            (rest, position) = (&after[1..], if after.starts_with('%') { position } else { next });
+        }
+        parts.push(Typed::text(rest));
+        self.concat(Typed::text(""), parts)
+    }
+
+    /// The one function whose arguments may be named or left out.
+    fn make_interval(&mut self, function: &'a ast::Function) -> Result<Typed> {
+        const NAMES: [&str; 7] = ["years", "months", "weeks", "days", "hours", "mins", "secs"];
+        let (ast::FunctionArguments::List(list), None) = (&function.args, &function.over) else {
+            return Err(syntax_error_near(&function.name));
+        };
+        let mut values = vec![None; NAMES.len()];
+        for (position, argument) in list.args.iter().enumerate() {
+            let (position, value) = match argument {
+                ast::FunctionArg::Unnamed(value) => (Some(position), value),
+                ast::FunctionArg::Named { name, arg, .. }
+                | ast::FunctionArg::ExprNamed { name: ast::Expr::Identifier(name), arg, .. } => {
+                    (NAMES.iter().position(|known| *known == identifier(name)), arg)
+                }
+                _ => return Err(syntax_error_near(argument)),
+            };
+            match (position.and_then(|position| values.get_mut(position)), value) {
+                (Some(slot @ None), ast::FunctionArgExpr::Expr(expr)) => *slot = Some(self.expression(expr)?),
+                _ => {
+                    let message = format!(
+                        "function make_interval has no place for argument {:.60}",
+                        argument.to_string()
+                    );
+                    return Err(SqlError::new(SqlState::UNDEFINED_FUNCTION, message));
+                }
+            }
+        }
+        let or_zero = |value: Option<Typed>| value.unwrap_or_else(|| Typed::new(lit(0), SqlType::Integer));
+        self.function("make_interval", values.into_iter().map(or_zero).collect())
     }
 
     fn current_setting(&mut self, mut arguments: Vec<Typed>) -> Result<Typed> {

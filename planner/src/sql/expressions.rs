@@ -220,9 +220,6 @@ impl<'a> Binder<'a> {
             Syntax::CompoundFieldAccess { .. } => {
                 return Err(SqlError::unsupported("a subscript or field selection"));
             }
-            Syntax::GroupingSets(_) | Syntax::Cube(_) | Syntax::Rollup(_) => {
-                return Err(SqlError::unsupported("grouping by sets, ROLLUP or CUBE"));
-            }
             _ => return Err(SqlError::unsupported(format_args!("the expression {:.60}", expr.to_string()))),
         };
         self.function(name, arguments)

@@ -7,13 +7,22 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 use super::aggregates::{count_rows, named_calls, plain_aggregate};
 use super::binder::{Binder, Typed};
 use super::coercion::sort_key;
+use super::grouping_sets::Sets;
 use super::plans;
 use super::windows::number_rows;
 
 /// A value to group by, and the column that holds it afterwards. A plain column keeps its name.
+#[derive(Clone)]
 pub(super) struct Key {
-    value: Typed,
-    column: Column,
+    pub value: Typed,
+    pub column: Column,
+}
+
+/// A level's `aggregates` and `repeats`.
+#[derive(Clone)]
+pub(super) struct Calls {
+    pub aggregates: Vec<(Expr, Column)>,
+    repeats: Vec<(Vec<Expr>, Column)>,
 }
 
 impl Binder<'_> {
@@ -57,42 +66,69 @@ impl Binder<'_> {
     pub fn aggregate_level<'e>(
         &mut self,
         mut plan: LogicalPlan,
-        group_by: Vec<Typed>,
+        sets: Sets,
         later: impl Iterator<Item = &'e mut Expr>,
     ) -> Result<LogicalPlan> {
-        let mut keys = self.keys(group_by);
-        let calls = std::mem::take(&mut self.level().aggregates);
-        let repeats = std::mem::take(&mut self.level().repeats);
-        let inputs = keys.iter().map(|key| &key.value.expr).chain(calls.iter().map(|(call, _)| call));
-        plan = self.attach_subqueries(plan, inputs)?;
-        for (identity, number) in repeats {
-            let groups = keys.iter().map(|key| sort_key(key.value.expr.clone(), key.value.sql_type));
-            plan = number_rows(plan, groups.chain(identity).collect(), Vec::new(), &number)?;
-        }
+        let mut keys = self.keys(sets.iter().flatten().cloned());
+        let has = |set: &[Typed], key: &Key| set.iter().any(|value| value.expr == key.value.expr);
+        let positions =
+            |set: &Vec<Typed>| (0..keys.len()).filter(|&position| has(set, &keys[position])).collect();
+        let (mut positions, listed): (Vec<Vec<_>>, _) = (sets.iter().map(positions).collect(), keys.len());
+        let in_all = keys.iter().filter(|key| sets.iter().all(|set| has(set, key)));
+        let in_all: Vec<_> = in_all.map(|key| key.column.clone()).collect();
+        let level = self.level();
+        let calls = Calls {
+            aggregates: std::mem::take(&mut level.aggregates),
+            repeats: std::mem::take(&mut level.repeats),
+        };
+        let inputs =
+            keys.iter().map(|key| &key.value.expr).chain(calls.aggregates.iter().map(|(call, _)| call));
+        plan = self
+            .attach_subqueries(plan, inputs.chain(calls.repeats.iter().flat_map(|(identity, _)| identity)))?;
         let mut windows = std::mem::take(&mut self.level().windows);
         let mut subqueries = std::mem::take(&mut self.level().subqueries);
         for expr in later {
-            self.read_groups(expr, &mut keys)?;
+            self.read_groups(expr, &mut keys, &in_all)?;
         }
         for (call, _) in &mut windows {
-            self.read_groups(call, &mut keys)?;
+            self.read_groups(call, &mut keys, &in_all)?;
         }
         for subquery in &mut subqueries {
             for column in super::decorrelate::outer_columns(&subquery.plan, plan.schema()) {
-                self.read_groups(&mut Expr::Column(column), &mut keys)?;
+                self.read_groups(&mut Expr::Column(column), &mut keys, &in_all)?;
             }
             subquery
                 .conditions
                 .iter_mut()
-                .try_for_each(|condition| self.read_groups(condition, &mut keys))?;
+                .try_for_each(|condition| self.read_groups(condition, &mut keys, &in_all))?;
         }
         (self.level().windows, self.level().subqueries) = (windows, subqueries);
-        self.group(plan, keys, named_calls(calls))
+        if sets.len() == 1 && self.level().groupings.is_empty() {
+            return self.group_with_calls(plan, keys, calls);
+        }
+        positions.iter_mut().for_each(|set| set.extend(listed..keys.len()));
+        self.group_by_sets(plan, &keys, &positions, &calls)
     }
 
-    /// Replaces grouped values by their columns. A column of a table whose primary key is grouped
-    /// by has one value per group, so it becomes a key too.
-    fn read_groups(&mut self, expr: &mut Expr, keys: &mut Vec<Key>) -> Result<()> {
+    pub fn group_with_calls(
+        &mut self,
+        mut plan: LogicalPlan,
+        keys: Vec<Key>,
+        calls: Calls,
+    ) -> Result<LogicalPlan> {
+        for (identity, number) in calls.repeats {
+            if keys.iter().any(|key| key.value.expr.is_volatile()) {
+                return Err(SqlError::unsupported("this DISTINCT aggregate in groups of a volatile value"));
+            }
+            let groups = keys.iter().map(|key| sort_key(key.value.expr.clone(), key.value.sql_type));
+            plan = number_rows(plan, groups.chain(identity).collect(), Vec::new(), &number)?;
+        }
+        self.group(plan, keys, named_calls(calls.aggregates))
+    }
+
+    /// Replaces grouped values by their columns. A column of a table whose primary key is among
+    /// `in_all`, the keys of every grouping set, has one value per group, so it becomes a key too.
+    fn read_groups(&mut self, expr: &mut Expr, keys: &mut Vec<Key>, in_all: &[Column]) -> Result<()> {
         *expr = plans::replace(std::mem::take(expr), |node| {
             let key = keys.iter().find(|key| key.value.expr == *node && node.as_literal().is_none())?;
             Some(Expr::Column(key.column.clone()))
@@ -102,14 +138,18 @@ impl Binder<'_> {
             expr.column_refs().into_iter().filter(|column| names.schema.has_column(column)).collect();
         columns.sort();
         for column in columns {
-            let is_key = |column: &Column| keys.iter().any(|key| key.column == *column);
-            if is_key(column) {
+            if keys.iter().any(|key| key.column == *column) {
                 continue;
             }
             let determined = names
                 .relations
                 .iter()
-                .filter(|relation| relation.primary_key.as_ref().is_some_and(|key| key.iter().all(is_key)))
+                .filter(|relation| {
+                    relation
+                        .primary_key
+                        .as_ref()
+                        .is_some_and(|key| key.iter().all(|part| in_all.contains(part)))
+                })
                 .flat_map(|relation| &relation.columns)
                 .find(|named| named.value.expr.try_as_col() == Some(column));
             let Some(determined) = determined else {

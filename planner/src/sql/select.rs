@@ -10,7 +10,7 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 use super::binder::{Binder, Clause, Origin, Rows, Typed};
 use super::coercion::sort_key;
 use super::expressions::without_brackets;
-use super::names::{Named, ambiguous, find, missing_relation, output_name};
+use super::names::{Named, ambiguous, missing_relation, output_name};
 use super::parse::{qualified_name, syntax_error, syntax_error_near};
 use super::windows::{add_windows, number_rows};
 use super::{identifier, plans};
@@ -75,12 +75,13 @@ impl<'a> Binder<'a> {
 
         let mut values: Vec<_> = columns.iter_mut().map(|column| &mut column.value).collect();
         values.extend(order.iter_mut().map(|key| &mut key.value).chain(&mut distinct_on));
-        if group_by.is_some() || having.is_some() || !self.level().aggregates.is_empty() {
+        let has_calls = !self.level().aggregates.is_empty() || !self.level().groupings.is_empty();
+        if group_by.is_some() || having.is_some() || has_calls {
             if series.is_some() {
                 return Err(SqlError::unsupported("generate_series in the select list of a grouped query"));
             }
             let later = values.iter_mut().map(|value| &mut value.expr).chain(&mut having);
-            plan = self.aggregate_level(plan, group_by.unwrap_or_default(), later)?;
+            plan = self.aggregate_level(plan, group_by.unwrap_or_else(|| vec![Vec::new()]), later)?;
         }
         if let Some(having) = having {
             plan = self.filter(plan, having)?;
@@ -243,7 +244,7 @@ impl<'a> Binder<'a> {
         Ok(Some(column.value.clone()))
     }
 
-    fn output_or_expression(
+    pub fn output_or_expression(
         &mut self,
         expr: &'a ast::Expr,
         columns: &[Named],
@@ -281,43 +282,6 @@ impl<'a> Binder<'a> {
             }
         }
         exprs
-    }
-
-    fn group_by(&mut self, group_by: &'a ast::GroupByExpr, columns: &[Named]) -> Result<Option<Vec<Typed>>> {
-        let ast::GroupByExpr::Expressions(exprs, _) = group_by else { return Err(syntax_error_near("ALL")) };
-        let items = exprs.iter().flat_map(|expr| match expr {
-            ast::Expr::Tuple(items) => items.as_slice(),
-            _ => std::slice::from_ref(expr),
-        });
-        let mut keys = Vec::new();
-        for expr in items {
-            // Here an input column wins over an output of the same name.
-            let is_input = match without_brackets(expr) {
-                ast::Expr::Identifier(name) => {
-                    find(&self.level().names.columns, &identifier(name))?.is_some()
-                }
-                _ => false,
-            };
-            let outputs = if is_input { &[] } else { columns };
-            let key = self.in_clause(Clause::Other("GROUP BY"), |binder| {
-                binder.output_or_expression(expr, outputs, "GROUP BY")
-            })?;
-            let (level, read) = (self.level(), key.expr.column_refs());
-            if level.aggregates.iter().any(|(_, column)| read.contains(column)) {
-                return Err(SqlError::new(
-                    SqlState::GROUPING_ERROR,
-                    "aggregate functions are not allowed in GROUP BY",
-                ));
-            }
-            if level.windows.iter().any(|(_, column)| read.contains(column)) {
-                return Err(SqlError::new(
-                    SqlState::WINDOWING_ERROR,
-                    "window functions are not allowed in GROUP BY",
-                ));
-            }
-            keys.push(key);
-        }
-        Ok((!exprs.is_empty()).then_some(keys))
     }
 
     fn distinct_on(

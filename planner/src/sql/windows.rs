@@ -9,10 +9,12 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
-use super::aggregates::{Input, is_aggregate, named_calls};
+use super::aggregates::{Input, is_aggregate, is_ordered_set, named_calls};
 use super::binder::{Binder, Clause, Typed};
 use super::calls::{Call, no_function, wrong_object};
-use super::coercion::{Context, can_cast, is_integer, sort_key};
+use super::coercion::{Context, can_cast, sort_key};
+use super::expressions::choose;
+use super::frames::unbounded;
 use super::{identifier, plans};
 
 pub(super) fn is_window_function(name: &str) -> bool {
@@ -20,12 +22,8 @@ pub(super) fn is_window_function(name: &str) -> bool {
         || matches!(name, "lag" | "lead" | "first_value" | "last_value" | "nth_value")
 }
 
-fn windowing_error(message: impl Into<String>) -> SqlError {
+pub(super) fn windowing_error(message: impl Into<String>) -> SqlError {
     SqlError::new(SqlState::WINDOWING_ERROR, message)
-}
-
-fn unbounded() -> ScalarValue {
-    ScalarValue::UInt64(None)
 }
 
 fn parameters(
@@ -147,8 +145,14 @@ impl<'a> Binder<'a> {
                 return Err(windowing_error(format!("window functions are not allowed in {clause}")));
             }
         }
-        if call.distinct || !call.order_by.is_empty() || (call.filter.is_some() && !is_aggregate(name)) {
-            return Err(SqlError::unsupported("DISTINCT, ORDER BY or FILTER in this window function"));
+        if is_ordered_set(name)
+            || call.distinct
+            || !call.order_by.is_empty()
+            || (call.filter.is_some() && !is_aggregate(name))
+        {
+            return Err(SqlError::unsupported(
+                "DISTINCT, ORDER BY, WITHIN GROUP or FILTER in this window function",
+            ));
         }
         let window = match over {
             ast::WindowType::WindowSpec(spec) => self.resolve_window(spec)?,
@@ -204,7 +208,7 @@ impl<'a> Binder<'a> {
             ("nth_value" | "lag" | "lead", [_, count]) | ("lag" | "lead", [_, count, _])
                 if is_count(count) =>
             {
-                let count = arguments.remove(1);
+                let (has_default, count) = (arguments.len() == 3, arguments.remove(1));
                 let count = match name {
                     "nth_value" => {
                         self.positive_count(name, count, SqlState::INVALID_ARGUMENT_FOR_NTH_VALUE)?
@@ -215,8 +219,20 @@ impl<'a> Binder<'a> {
                 let Some(count) = count else { return Ok(unified) };
                 args = values;
                 args.insert(1, lit(count));
-                if let Some(default) = args.get_mut(2) {
-                    *default = lit(self.constant(default, "a default for lag or lead")?);
+                // DataFusion takes only a constant default, so ask separately whether there is a row.
+                if let Some(default) = args.pop_if(|last| has_default && last.as_literal().is_none()) {
+                    let mut shifted = |args| {
+                        let params = WindowFunctionParams { args, ..window.clone() };
+                        Expr::Column(self.column_for_call(
+                            WindowFunction { fun: value_function(name).into(), params }.into(),
+                            name,
+                        ))
+                    };
+                    let is_beyond = shifted(vec![lit(true), lit(count)]).is_null();
+                    return Ok(Typed::new(
+                        choose(None, [(is_beyond, default)], shifted(args)),
+                        unified.sql_type,
+                    ));
                 }
                 (value_function(name), unified.sql_type)
             }
@@ -260,97 +276,8 @@ impl<'a> Binder<'a> {
         if partition_by.iter().chain(order_by.iter().map(|key| &key.expr)).any(Expr::is_volatile) {
             return Err(SqlError::unsupported("a window partitioned or ordered by a volatile value"));
         }
-        use ast::WindowFrameBound::{CurrentRow, Following, Preceding};
-        let (units, start, end) = match window.frame {
-            Some(frame) => (frame.units, &frame.start_bound, frame.end_bound.as_ref().unwrap_or(&CurrentRow)),
-            None => (ast::WindowFrameUnits::Range, &Preceding(None), &CurrentRow),
-        };
-        match (start, end) {
-            (Following(None), _) => return Err(windowing_error("frame start cannot be UNBOUNDED FOLLOWING")),
-            (_, Preceding(None)) => return Err(windowing_error("frame end cannot be UNBOUNDED PRECEDING")),
-            (CurrentRow, Preceding(_)) | (Following(_), Preceding(_) | CurrentRow) => {
-                return Err(windowing_error("frame cannot end before the row it starts from"));
-            }
-            _ => {}
-        }
-        let offset_of = |bound: &'a ast::WindowFrameBound| match bound {
-            Preceding(offset) | Following(offset) => offset.as_deref(),
-            CurrentRow => None,
-        };
-        let has_offset = offset_of(start).or(offset_of(end)).is_some();
-        let mut offset_type = None;
-        let units = match units {
-            ast::WindowFrameUnits::Rows => WindowFrameUnits::Rows,
-            ast::WindowFrameUnits::Groups if keys.is_empty() => {
-                return Err(windowing_error("GROUPS mode requires an ORDER BY clause"));
-            }
-            ast::WindowFrameUnits::Range if has_offset => {
-                let [key] = keys.as_slice() else {
-                    return Err(windowing_error(
-                        "RANGE with offset PRECEDING/FOLLOWING requires exactly one ORDER BY column",
-                    ));
-                };
-                if !is_integer(key.value.sql_type) || order_by.is_empty() {
-                    return Err(SqlError::unsupported(format_args!(
-                        "a RANGE offset over type {}",
-                        key.value.type_name()
-                    )));
-                }
-                // Twenty digits hold any value plus or minus any offset.
-                let wide = SqlType::Numeric(Some((20, 0)));
-                order_by[0].expr = self.convert(key.value.clone(), wide)?;
-                offset_type = Some(wide);
-                WindowFrameUnits::Range
-            }
-            _ if order_by.is_empty() && has_offset => {
-                return Err(SqlError::unsupported("GROUPS over a constant"));
-            }
-            // With no order all rows are peers, so the frame is the whole partition.
-            _ if order_by.is_empty() => {
-                return Ok(parameters(partition_by, order_by, WindowFrame::new(None)));
-            }
-            ast::WindowFrameUnits::Range => WindowFrameUnits::Range,
-            ast::WindowFrameUnits::Groups => WindowFrameUnits::Groups,
-        };
-        let mut bound = |bound: &'a ast::WindowFrameBound| {
-            let offset =
-                offset_of(bound).map_or(Ok(unbounded()), |offset| self.frame_offset(offset, offset_type))?;
-            Ok::<_, SqlError>(match bound {
-                Preceding(_) => WindowFrameBound::Preceding(offset),
-                CurrentRow => WindowFrameBound::CurrentRow,
-                Following(_) => WindowFrameBound::Following(offset),
-            })
-        };
-        let (start, end) = (bound(start)?, bound(end)?);
-        let is_empty = match (&start, &end) {
-            (WindowFrameBound::Preceding(from), WindowFrameBound::Preceding(to)) => {
-                !from.is_null() && from < to
-            }
-            (WindowFrameBound::Following(from), WindowFrameBound::Following(to)) => {
-                !to.is_null() && from > to
-            }
-            _ => false,
-        };
-        if is_empty {
-            return Err(SqlError::unsupported("a frame that ends before it starts"));
-        }
-        Ok(parameters(partition_by, order_by, WindowFrame::new_bounds(units, start, end)))
-    }
-
-    fn frame_offset(&mut self, offset: &'a ast::Expr, range_type: Option<SqlType>) -> Result<ScalarValue> {
-        let offset = self.expression(offset)?;
-        if range_type.is_some() && !offset.known_type().is_none_or(is_integer) {
-            return Err(SqlError::unsupported(format_args!("a RANGE offset of type {}", offset.type_name())));
-        }
-        match self.constant_count(offset, SqlType::BigInt, "a frame offset")? {
-            None if self.parameters.values.is_none() && !self.parameters.types.is_empty() => Ok(unbounded()),
-            None => Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "frame offset must not be null")),
-            Some(..0) => {
-                Err(SqlError::new(SqlState::INVALID_FRAME_OFFSET, "frame offset must not be negative"))
-            }
-            Some(offset) if range_type.is_some() => Ok(ScalarValue::Decimal128(Some(offset.into()), 20, 0)),
-            Some(offset) => Ok(ScalarValue::UInt64(Some(offset.unsigned_abs()))),
-        }
+        let frame = self.frame(window.frame, &keys, &mut order_by)?;
+        Ok(parameters(partition_by, order_by, frame))
     }
 }
 
