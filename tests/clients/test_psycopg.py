@@ -1,3 +1,5 @@
+import resource
+from contextlib import ExitStack
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from uuid import UUID
@@ -55,3 +57,17 @@ def test_default_transactions_pipelines_and_prepared_statements(members):
         for n in range(22):
             owners = connection.execute("SELECT owner FROM account WHERE id = %s", [n]).fetchall()
             assert owners == ([(f"o{n}",)] if n < 20 else [])
+
+
+def test_a_thousand_connections_each_hold_a_transaction(members):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    with members[1].connect() as observer:
+        observer.execute("CREATE TABLE visit (id INTEGER PRIMARY KEY)")
+        # Leaving the block commits each transaction.
+        with ExitStack() as connections:
+            for n in range(1000):
+                connection = connections.enter_context(psycopg.connect(members[0].url))
+                connection.execute("INSERT INTO visit VALUES (%s)", [n])
+            assert observer.execute("SELECT count(*) FROM visit").fetchone() == (0,)
+        assert observer.execute("SELECT count(*) FROM visit").fetchone() == (1000,)
