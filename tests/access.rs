@@ -14,6 +14,7 @@ async fn every_member_demands_the_password_that_created_the_cluster() {
     b.start_with(command).await;
 
     for member in [&a, &b] {
+        assert_eq!(member.data().metadata().unwrap().permissions().mode() & 0o777, 0o700);
         assert_eq!(member.connect().await.row("SELECT current_user").await, "kindred");
         let config = || member.client_config();
         let attempts = [

@@ -2,8 +2,10 @@
 
 use std::cell::Cell;
 
+use rustix::process::Signal;
+
 use crate::harness::{Member, cluster, crash_and_restart, eventually, sessions};
-use crate::session::{COPY_TRADES, trade_lines};
+use crate::session::{COPY_TRADES, Session, trade_lines};
 
 #[tokio::test]
 async fn one_member_keeps_acknowledged_rows_through_kill_9() {
@@ -103,6 +105,28 @@ async fn a_dead_member_gives_errors_never_short_answers_and_its_rows_return_with
         );
     }
     assert_eq!(session.copy(COPY_TRADES, &trade_lines(3000..3300, 300)).await.unwrap(), 300);
+}
+
+#[tokio::test]
+async fn a_frozen_leader_is_given_up_on_and_misses_nothing() {
+    let [a, b, _c] = cluster().await;
+    let (frozen, session) = (a.connect().await, b.connect().await);
+    session.load_trading(300, 3000).await;
+    session.run("CREATE TABLE lone WITH (affinity = 'id', backups = 0) AS SELECT id FROM buyer").await;
+    a.signal(Signal::STOP);
+    assert_eq!(session.failure("SELECT count(*) FROM lone").await, "58000");
+    let count = async |session: &Session, table: &str| {
+        let sql = format!("SELECT count(*) FROM {table}");
+        eventually(&sql, async || session.try_run(&sql).await.is_ok()).await;
+        session.row(&sql).await
+    };
+    assert_eq!(count(&session, "trade").await, "3000");
+    session.run("DROP TABLE buyer").await;
+
+    // It wakes believing that it leads, yet must not answer from its old state.
+    a.signal(Signal::CONT);
+    assert!(["42P01", "58000"].contains(&frozen.failure("SELECT * FROM buyer").await.as_str()));
+    assert_eq!(count(&frozen, "lone").await, "300");
 }
 
 #[tokio::test]

@@ -122,10 +122,13 @@ impl Member {
         self.process = None;
     }
 
+    pub fn signal(&self, sent: Signal) {
+        signal(&self.process.as_ref().unwrap().child, sent);
+    }
+
     pub async fn terminate(&mut self) -> ExitStatus {
-        let child = &mut self.process.as_mut().unwrap().child;
-        signal(child, Signal::TERM);
-        exit_status(child).await
+        self.signal(Signal::TERM);
+        exit_status(&mut self.process.as_mut().unwrap().child).await
     }
 
     pub fn output(&self) -> String {

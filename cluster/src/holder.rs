@@ -6,7 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kindred_catalog::{CommitVersion, PartitionId, ReadView, Result, Table, TableId, TransactionId};
+use kindred_catalog::{
+    CommitVersion, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId,
+};
 use kindred_storage::{LockOutcome, Rows};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
@@ -82,7 +84,14 @@ impl Cluster {
     }
 
     pub(crate) fn check_incarnation(&self, expected: u64) -> Result<()> {
-        if expected == self.me.incarnation { Ok(()) } else { Err(restarted(&self.me.name)) }
+        if expected == self.me.incarnation {
+            Ok(())
+        } else if *self.ready.borrow() {
+            Err(restarted(&self.me.name))
+        } else {
+            let message = format!("could not write to member \"{}\", which is still starting", self.me.name);
+            Err(SqlError::new(SqlState::SYSTEM_ERROR, message))
+        }
     }
 
     pub(crate) async fn release(&self, transaction: TransactionId) -> Result<()> {

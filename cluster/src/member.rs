@@ -37,7 +37,7 @@ pub struct Cluster {
     pub(crate) log: LogStore,
     pub(crate) applier: Arc<Applier>,
     pub(crate) peers: Arc<Peers>,
-    pub(crate) liveness: Liveness,
+    pub(crate) liveness: Arc<Liveness>,
     pub(crate) coordinator: Coordinator,
     /// Whether this run's start is in the log and applied here.
     pub(crate) ready: watch::Sender<bool>,

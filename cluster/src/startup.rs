@@ -23,7 +23,6 @@ use tokio::time::{Instant, sleep};
 use tonic::service::Routes;
 
 use crate::consensus::{Network, raft_config};
-use crate::liveness::Liveness;
 use crate::log_store::LogStore;
 use crate::machine::{Applier, Machine};
 use crate::record::{Command, Node, Raft, Record};
@@ -128,8 +127,8 @@ impl Cluster {
             raft: raft.map_err(|error| files::damaged(&config.data.join(LOG_FOLDER), error))?,
             log,
             applier,
+            liveness: peers.liveness.clone(),
             peers,
-            liveness: Liveness::default(),
             coordinator: Coordinator::default(),
             ready: watch::Sender::new(false),
             admitting: tokio::sync::Mutex::default(),

@@ -1,6 +1,7 @@
 //! The cluster, as the planner wants to see it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use datafusion_distributed::grpc::BoxCloneSyncChannel;
@@ -8,6 +9,9 @@ use kindred_catalog::{MemberId, PartitionId, ReadView, Result, Table, TableId};
 use kindred_cluster::{Cluster, ClusterState};
 use kindred_planner::{Host, Layout};
 use kindred_storage::Segment;
+
+/// A member that has come back answers at once, and a query that lacks one must fail soon.
+const REFRESH_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub struct ClusterHost(pub Arc<Cluster>);
 
@@ -47,9 +51,8 @@ impl<'a> ClusterLayout<'a> {
     pub async fn refresh(&mut self) -> bool {
         let before = self.down.len();
         if before > 0 {
-            let members = self.cluster.members().await;
-            self.down =
-                members.iter().filter(|status| !status.is_up).map(|status| status.member.id).collect();
+            drop(tokio::time::timeout(REFRESH_TIMEOUT, self.cluster.members()).await);
+            *self = Self::new(self.cluster, self.state);
         }
         self.down.len() < before
     }

@@ -16,6 +16,8 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::liveness::Liveness;
+
 pub(crate) use handshake::{Credentials, Refusal};
 pub(crate) use messages::{Reply, Request};
 pub(crate) use service::{call, serve};
@@ -38,6 +40,7 @@ pub(crate) enum Source {
 /// The address of each other member, and the channels to it.
 pub(crate) struct Peers {
     pub(crate) credentials: Arc<Credentials>,
+    pub(crate) liveness: Arc<Liveness>,
     runtime: Handle,
     known: Mutex<HashMap<MemberId, Peer>>,
 }
@@ -51,13 +54,18 @@ struct Peer {
 
 impl Peers {
     pub(crate) fn new(credentials: Credentials) -> Self {
-        Self { credentials: Arc::new(credentials), runtime: Handle::current(), known: Mutex::default() }
+        Self {
+            credentials: Arc::new(credentials),
+            liveness: Arc::default(),
+            runtime: Handle::current(),
+            known: Mutex::default(),
+        }
     }
 
     pub(crate) fn learn(&self, member: MemberId, address: &str, source: Source) {
         let mut known = self.known.lock();
         if known.get(&member).is_none_or(|peer| peer.source < source) {
-            let (control, data) = (self.dial(address, Some(member)), self.dial(address, Some(member)));
+            let (control, data) = (self.dial(address, Some(member)), self.dial_for_rows(address, member));
             known.insert(member, Peer { address: address.to_owned(), source, control, data });
         }
     }
@@ -65,7 +73,7 @@ impl Peers {
     /// Forgets a connection attempt that may have been left to fail while the member was silent.
     pub(crate) fn redial(&self, member: MemberId) {
         if let Some(peer) = self.known.lock().get_mut(&member) {
-            peer.data = self.dial(&peer.address, Some(member));
+            peer.data = self.dial_for_rows(&peer.address, member);
         }
     }
 
@@ -94,11 +102,35 @@ impl Peers {
 
     /// A channel that connects when first used, and only to `member` if one is named.
     pub(crate) fn dial(&self, address: &str, member: Option<MemberId>) -> Channel {
+        self.dial_until(address, member, std::future::pending)
+    }
+
+    /// Queries wait on this channel, so it stops trying to connect as soon as pings fail.
+    fn dial_for_rows(&self, address: &str, member: MemberId) -> Channel {
+        let liveness = self.liveness.clone();
+        self.dial_until(address, Some(member), move || {
+            let liveness = liveness.clone();
+            async move { liveness.lost(member).await }
+        })
+    }
+
+    fn dial_until<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        address: &str,
+        member: Option<MemberId>,
+        give_up: impl Fn() -> F + Send + 'static,
+    ) -> Channel {
         let _runtime = self.runtime.enter();
         let (credentials, address) = (self.credentials.clone(), address.to_owned());
         let connect = move |_| {
-            let (credentials, address) = (credentials.clone(), address.clone());
-            async move { credentials.connect(&address, member).await.map(|(stream, _)| TokioIo::new(stream)) }
+            let (credentials, address, given_up) = (credentials.clone(), address.clone(), give_up());
+            async move {
+                tokio::select! {
+                    biased;
+                    connected = credentials.connect(&address, member) => Ok(TokioIo::new(connected?.0)),
+                    () = given_up => Err(Refusal::NoAnswer(std::io::ErrorKind::TimedOut.into())),
+                }
+            }
         };
         // The connector decides where to go, so the URI is only a label.
         Endpoint::from_static("http://member")
