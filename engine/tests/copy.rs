@@ -182,12 +182,13 @@ fn a_bad_row_is_named_as_postgresql_names_it() {
 
 #[test]
 fn a_hint_names_the_likely_cause() {
-    let cases: [(&str, &[u8], &str); 12] = [
+    let cases: [(&str, &[u8], &str); 13] = [
         (CSV, b"1;a;b\n", "DELIMITER ';'"),
         (CSV, b"1\ta\tb\n", "DELIMITER E'\\t'"),
         (TEXT, b"1,a,b\n", "FORMAT csv"),
         (CSV, b"ID,Name,Note\n1,a,b\n", "Add HEADER"),
         ("FROM STDIN CSV HEADER", b"Report\nid,name,note\n1,a,b\n", "title"),
+        ("FROM STDIN CSV HEADER", b"name,id,note\na,1,b\n", "another order"),
         (CSV, b"1,a,b\nTotal\n", "total"),
         (CSV, b"NA,a,b\n", "NULL 'NA'"),
         (CSV, b"\"\",a,b\n", "FORCE_NULL"),

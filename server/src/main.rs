@@ -4,6 +4,7 @@ mod credentials;
 mod demo;
 mod flags;
 mod http;
+mod memory;
 mod process;
 mod serve;
 mod stop;
@@ -18,9 +19,6 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
 
 use flags::Command;
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Parsing and planning recurse as deeply as a statement nests. Unused stack costs no memory.
 const THREAD_STACK_BYTES: usize = 64 << 20;
@@ -42,6 +40,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     start_logging()?;
     raise_open_file_limit();
+    memory::keep_returning();
     match command {
         Command::Demo(flags) => block_on(demo::run(&flags)),
         Command::Init(flags) => block_on(serve::init(&flags)),

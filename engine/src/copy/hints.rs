@@ -9,6 +9,8 @@ use super::records::Records;
 pub(super) const SAVE_AS_UTF8: &str = "Save the file as UTF-8, or convert it with iconv.";
 pub(super) const UNCLOSED_QUOTE: &str = "A quote on this line is never closed. A quote inside a value is doubled, and the value is put in quotes.";
 
+const COLUMN_ORDER: &str = "HEADER does not read the names. If the file's columns are in another order, list them after the table's name.";
+
 /// What exports commonly write for NULL.
 const NULL_SPELLINGS: [&str; 8] = ["", "NA", "N/A", "#N/A", "NULL", "None", "\\N", "-"];
 
@@ -98,7 +100,7 @@ pub(super) fn for_value(
     {
         "The value may hold an invisible character, such as a no-break space."
     } else {
-        for_spelling(trimmed, sql_type)?
+        for_spelling(trimmed, sql_type).or((format.header == Header::Skip).then_some(COLUMN_ORDER))?
     };
     Some(hint.to_owned())
 }
