@@ -39,7 +39,7 @@ pub struct Cluster {
     pub(crate) log: LogStore,
     pub(crate) applier: Arc<Applier>,
     pub(crate) peers: Arc<Peers>,
-    pub(crate) liveness: Liveness,
+    pub(crate) liveness: Arc<Liveness>,
     pub(crate) coordinator: Coordinator,
     pub(crate) commits: CommitQueue,
     pub(crate) counters: Counters,

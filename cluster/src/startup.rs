@@ -25,7 +25,6 @@ use tonic::service::Routes;
 use crate::commit::CommitQueue;
 use crate::consensus::{Network, raft_config};
 use crate::counters::Counters;
-use crate::liveness::Liveness;
 use crate::log_store::LogStore;
 use crate::machine::{Applier, Machine};
 use crate::record::{Command, Node, Raft, Record};
@@ -130,8 +129,8 @@ impl Cluster {
             raft: raft.map_err(|error| files::damaged(&config.data.join(LOG_FOLDER), error))?,
             log,
             applier,
+            liveness: peers.liveness.clone(),
             peers,
-            liveness: Liveness::default(),
             coordinator: Coordinator::default(),
             commits: CommitQueue::default(),
             counters: Counters::default(),
