@@ -7,13 +7,17 @@ use datafusion::catalog::TableProvider;
 use datafusion::sql::sqlparser::ast::Query;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use kindred_catalog::{Column, Result, SqlError, SqlState, Table};
+use kindred_catalog::{Catalog, Column, Object, ObjectId, Result, SqlError, Table};
 use kindred_cluster::Statement;
 use kindred_planner::sql::{BoundQuery, Parameters, Relations, Scope, bind_query};
 use kindred_planner::{PlacedPlan, StoredTable};
+use parking_lot::Mutex;
 
+use crate::calls::SessionState;
+use crate::deadline::Deadline;
+use crate::dml::Deferred;
 use crate::host::ClusterLayout;
-use crate::names::{SYSTEM_SCHEMA, USER_SCHEMA, find_table};
+use crate::names::{SYSTEM_SCHEMA, missing_relation};
 use crate::settings::Settings;
 use crate::{Engine, system_views};
 
@@ -22,13 +26,23 @@ const SAMPLED_PARTITIONS: usize = 8;
 
 pub type Batches = BoxStream<'static, Result<RecordBatch>>;
 
+#[derive(Clone)]
 pub struct Context<'a> {
     pub engine: &'a Arc<Engine>,
     pub statement: Statement,
     pub settings: &'a Settings,
     pub user: &'a str,
+    pub database: ObjectId,
+    pub temporary: &'a crate::ddl::TemporarySchema,
     /// When the transaction began, in microseconds since 1970.
     pub now: i64,
+    pub database: ObjectId,
+    /// The checks that wait for the transaction's commit.
+    pub deferred: &'a Mutex<Deferred>,
+    pub session: &'a Arc<SessionState>,
+    pub deadline: Deadline,
+    /// Whether it runs after BEGIN, or shares its transaction with other statements.
+    pub is_in_block: bool,
 }
 
 impl Context<'_> {
@@ -38,15 +52,27 @@ impl Context<'_> {
         parameters: &mut Parameters,
         target: Option<&[Column]>,
     ) -> Result<BoundQuery> {
-        let scope = Scope {
-            relations: self,
+        self.in_scope(self, |scope| bind_query(query, scope, parameters, target))
+    }
+
+    /// Hands `bind` this statement's scope, with `relations` to look names up in.
+    ///
+    /// A plan that calls a function of the session, such as `nextval`, serves only this statement.
+    pub fn in_scope<T>(&self, relations: &dyn Relations, bind: impl FnOnce(&Scope) -> T) -> T {
+        bind(&Scope {
+            relations,
+            session: self,
             zone: self.settings.zone(),
             now: self.now,
             partition_count: self.statement.state().partition_map.partition_count(),
             user: self.user,
             setting: &|name| self.settings.get(name).map(str::to_owned),
-        };
-        bind_query(query, &scope, parameters, target)
+        })
+    }
+
+    /// The same context for a further step of the statement, such as `Statement::latest` gives.
+    pub fn at(&self, statement: Statement) -> Self {
+        Self { statement, ..*self }
     }
 
     pub fn layout(&self) -> ClusterLayout<'_> {
@@ -90,24 +116,33 @@ impl Context<'_> {
 }
 
 impl Relations for Context<'_> {
-    fn table(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
-        let missing = || {
-            let name = schema.map_or_else(|| name.to_owned(), |schema| format!("{schema}.{name}"));
-            SqlError::new(SqlState::UNDEFINED_TABLE, format!("relation \"{name}\" does not exist"))
+    fn catalog(&self) -> &Catalog {
+        self.statement.catalog()
+    }
+
+    fn place(&self) -> (&str, Option<&str>) {
+        (self.database_name(), self.search_path().find_map(|name| self.schema(&name)).map(Object::name))
+    }
+
+    fn find(&self, schema: Option<&str>, name: &str) -> Option<Object> {
+        self.lookup(schema, name).cloned()
+    }
+
+    fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
+        self.statement.note_read(table);
+        Arc::new(StoredTable::new(table.clone(), self.statement.view, self.estimated_rows(table)))
+    }
+
+    fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
+        let found = match schema {
+            Some(SYSTEM_SCHEMA) => system_views::find(name, self),
+            Some(schema @ ("pg_catalog" | "information_schema")) => {
+                return Err(SqlError::unsupported(schema).hint("kindred.balance lists the tables."));
+            }
+            None if name.starts_with("pg_") => return self.system_view(Some("pg_catalog"), name),
+            None if self.search_path().any(|schema| schema == SYSTEM_SCHEMA) => system_views::find(name, self),
+            _ => None,
         };
-        match (schema, find_table(self.statement.catalog(), name)) {
-            (None | Some(USER_SCHEMA), Some(table)) => {
-                self.statement.note_read(table);
-                Ok(Arc::new(StoredTable::new(table.clone(), self.statement.view, self.estimated_rows(table))))
-            }
-            (Some(SYSTEM_SCHEMA), _) => {
-                system_views::find(name, &self.engine.cluster, &self.statement).ok_or_else(missing)
-            }
-            (Some(schema @ ("pg_catalog" | "information_schema")), _) => {
-                Err(SqlError::unsupported(schema).hint("kindred.balance lists the tables."))
-            }
-            (None, None) if name.starts_with("pg_") => self.table(Some("pg_catalog"), name),
-            _ => Err(missing()),
-        }
+        found.ok_or_else(|| missing_relation(schema, name))
     }
 }

@@ -3,7 +3,11 @@
 // The types of the nested futures that run a write go deeper than the default allows.
 #![recursion_limit = "256"]
 
+mod advisory;
+mod block;
+mod calls;
 mod context;
+mod control;
 pub mod copy;
 mod copy_in;
 mod deadline;
@@ -11,6 +15,8 @@ mod definition;
 mod explain;
 mod host;
 mod names;
+mod parsed;
+mod sequences;
 mod session;
 mod set;
 mod settings;
@@ -32,6 +38,8 @@ use crate::session::Connection;
 
 /// Plans and expressions are walked by recursion, to the depth that the parser allows.
 const STACK_BYTES: usize = 64 << 20;
+/// A stream that waits inside a function, such as `pg_advisory_lock`, is given a thread of its own.
+const WAITING_THREADS_MAX: usize = 1 << 16;
 
 pub struct Engine {
     cluster: Arc<Cluster>,
@@ -90,6 +98,7 @@ impl Pool {
     fn start(threads: usize) -> Result<Self> {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(threads).thread_name("query").thread_stack_size(STACK_BYTES).enable_all();
+        builder.max_blocking_threads(WAITING_THREADS_MAX);
         let runtime = builder.build().map_err(|error| {
             SqlError::new(SqlState::SYSTEM_ERROR, format!("could not start the query threads: {error}"))
         })?;

@@ -24,7 +24,9 @@ mod plans;
 mod query;
 mod select;
 mod series;
+mod session_calls;
 mod set_operations;
+mod stored;
 mod subqueries;
 mod type_names;
 mod values;
@@ -38,21 +40,50 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{Column, Result, SqlType};
+use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
 
 pub use parse::{identifier, parse, parse_each, parse_error};
+pub use stored::{Recorder, Remembered, stored_query};
+pub(crate) use session_calls::is_session_function;
+pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, name_parts};
 pub use type_names::sql_type;
 
-/// The tables and system views that a statement can see.
+/// The objects and system views that a statement can see.
 pub trait Relations {
+    fn catalog(&self) -> &Catalog;
+
+    /// The names of the current database and schema.
+    fn place(&self) -> (&str, Option<&str>);
+
+    /// The table, view, sequence or type that a name means.
+    fn find(&self, schema: Option<&str>, name: &str) -> Option<Object>;
+
     /// The provider's fields come from `SqlType::field`. A primary key among its `constraints`
     /// lets a query that groups by the key select the table's other columns.
-    fn table(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>>;
+    fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider>;
+
+    /// Fails as for a missing relation if there is none.
+    fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>>;
+
+    /// In stored SQL, what the name meant when it was written.
+    fn reference(&self, _schema: Option<&str>, _name: &str) -> Option<&Reference> {
+        None
+    }
+
+    /// The rows of a table or a system view.
+    fn table(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
+        match self.find(schema, name) {
+            Some(Object::Table(table)) => Ok(self.stored(&table)),
+            Some(Object::Sequence(_)) => Err(SqlError::unsupported("reading a sequence as a table")),
+            _ => self.system_view(schema, name),
+        }
+    }
 }
 
 /// Everything outside a statement's text that its meaning depends on.
 pub struct Scope<'a> {
     pub relations: &'a dyn Relations,
+    pub session: &'a dyn SessionScope,
     pub zone: Zone,
     /// When the transaction began, in microseconds since 1970.
     pub now: i64,

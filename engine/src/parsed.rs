@@ -1,0 +1,84 @@
+//! A statement between parsing and running. A prepared one lasts, so it is the place to cache a plan.
+
+use std::sync::Arc;
+
+use datafusion::sql::sqlparser::ast::Statement as Sql;
+use datafusion::sql::sqlparser::parser::Parser;
+use kindred_catalog::{Result, SqlError};
+use kindred_planner::sql::parse_error;
+use kindred_wire::Statement;
+
+use crate::control::Control;
+use crate::copy::CopyFrom;
+use crate::{ddl, dml};
+
+pub struct Parsed {
+    pub kind: Kind,
+    /// Whether its query text holds other statements too, which makes them a block.
+    pub is_in_batch: bool,
+}
+
+pub enum Kind {
+    Control(Control),
+    /// Runs on a snapshot, and is run again if that proves stale.
+    Work(Work),
+    /// SET, SHOW and whatever else reads no table.
+    Other(Box<Sql>),
+}
+
+pub enum Work {
+    /// A query or an EXPLAIN.
+    Read(Box<Sql>),
+    /// With the name of its command, as the next.
+    Write(Box<Sql>, &'static str),
+    Define(Box<Sql>, &'static str),
+    DefineExtra(Box<ddl::Extra>),
+    Copy(Box<CopyFrom>),
+    SetConstraints(dml::SetConstraints),
+}
+
+impl Kind {
+    pub fn parse(parser: &mut Parser<'_>) -> Result<Self> {
+        if let Some(control) = Control::parse(parser)? {
+            return Ok(Self::Control(control));
+        }
+        Ok(Self::Work(if let Some(copy) = CopyFrom::parse(parser)? {
+            Work::Copy(Box::new(copy))
+        } else if let Some(extra) = ddl::parse(parser)? {
+            Work::DefineExtra(Box::new(extra))
+        } else if let Some(timing) = dml::SetConstraints::parse(parser)? {
+            Work::SetConstraints(timing)
+        } else {
+            let sql = Box::new(parser.parse_statement().map_err(parse_error)?);
+            match (dml::command(&sql), ddl::command(&sql), &*sql) {
+                (Some(command), ..) => Work::Write(sql, command),
+                (_, Some(command), _) => Work::Define(sql, command),
+                (.., Sql::Query(_) | Sql::Explain { .. }) => Work::Read(sql),
+                _ => return Ok(Self::Other(sql)),
+            }
+        }))
+    }
+
+    pub fn into_statement(self, is_in_batch: bool) -> Statement {
+        let ends_transaction = matches!(&self, Self::Control(control) if control.ends_transaction());
+        Statement { ends_transaction, parsed: Arc::new(Parsed { kind: self, is_in_batch }) }
+    }
+}
+
+impl Parsed {
+    pub fn of(statement: &Statement) -> Result<&Self> {
+        statement.parsed.downcast_ref().ok_or_else(|| SqlError::internal("the statement is not this session's"))
+    }
+}
+
+impl Work {
+    /// The name of its command, if a read-only transaction must refuse it.
+    pub fn writing_command(&self) -> Option<&'static str> {
+        match self {
+            Self::Read(_) | Self::SetConstraints(_) => None,
+            Self::Write(_, command) | Self::Define(_, command) => Some(command),
+            Self::DefineExtra(extra) => Some(extra.command()),
+            Self::Copy(_) => Some("COPY FROM"),
+        }
+    }
+}
