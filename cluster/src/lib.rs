@@ -20,7 +20,7 @@ mod state;
 mod statement;
 mod transaction;
 mod transport;
-mod violations;
+pub mod violations;
 mod waiting;
 mod writer;
 

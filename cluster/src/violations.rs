@@ -9,7 +9,7 @@ use kindred_storage::Chunk;
 const SHOWN_VALUE_BYTES_MAX: usize = 64;
 
 /// Checks that `chunk` has the table's types, and reports its first NULL in a column that allows none.
-pub(crate) fn check_rows(table: &Table, chunk: &Chunk, lines: Option<&[u64]>, zone: &Zone) -> Result<()> {
+pub fn check_rows(table: &Table, chunk: &Chunk, lines: Option<&[u64]>, zone: &Zone) -> Result<()> {
     let types = chunk.columns.iter().map(|column| column.data_type().clone());
     let fits = types.eq(table.columns.iter().map(|column| column.sql_type.arrow()));
     if !fits || lines.is_some_and(|lines| lines.len() != chunk.rows) {
@@ -23,16 +23,20 @@ pub(crate) fn check_rows(table: &Table, chunk: &Chunk, lines: Option<&[u64]>, zo
     let Some((row, position)) = chunk.columns.iter().enumerate().filter_map(first_null).min() else {
         return Ok(());
     };
-    let mut values = show(&chunk.slice(row, 1).columns[..table.visible_columns().len()], zone)?;
-    for value in values.iter_mut().filter(|value| value.len() > SHOWN_VALUE_BYTES_MAX) {
-        value.replace_range(value.floor_char_boundary(SHOWN_VALUE_BYTES_MAX).., "...");
-    }
     let (column, name) = (&table.columns[position].name, &table.name);
     let message =
         format!("null value in column \"{column}\" of relation \"{name}\" violates not-null constraint");
     let error = SqlError::new(SqlState::NOT_NULL_VIOLATION, message)
-        .detail(format!("Failing row contains ({}).", values.join(", ")));
+        .detail(failing_row(table, &chunk.slice(row, 1), zone)?);
     Err(at_line(error, table, lines.map(|lines| lines[row])))
+}
+
+pub fn failing_row(table: &Table, row: &Chunk, zone: &Zone) -> Result<String> {
+    let mut values = show(&row.columns[..table.visible_columns().len()], zone)?;
+    for value in values.iter_mut().filter(|value| value.len() > SHOWN_VALUE_BYTES_MAX) {
+        value.replace_range(value.floor_char_boundary(SHOWN_VALUE_BYTES_MAX).., "...");
+    }
+    Ok(format!("Failing row contains ({}).", values.join(", ")))
 }
 
 pub(crate) fn duplicate_key(table: &Table, row: &Chunk, line: Option<u64>, zone: &Zone) -> Result<SqlError> {
@@ -49,7 +53,7 @@ pub(crate) fn duplicate_key(table: &Table, row: &Chunk, line: Option<u64>, zone:
     Ok(at_line(error, table, line))
 }
 
-fn at_line(error: SqlError, table: &Table, line: Option<u64>) -> SqlError {
+pub fn at_line(error: SqlError, table: &Table, line: Option<u64>) -> SqlError {
     match line {
         Some(line) => error.context(format!("COPY {}, line {line}", table.name)),
         None => error,
@@ -57,7 +61,7 @@ fn at_line(error: SqlError, table: &Table, line: Option<u64>) -> SqlError {
 }
 
 /// The text of each column's first value.
-fn show(columns: &[ArrayRef], zone: &Zone) -> Result<Vec<String>> {
+pub fn show(columns: &[ArrayRef], zone: &Zone) -> Result<Vec<String>> {
     let show = |column: &ArrayRef| {
         if column.is_null(0) {
             return Ok("null".to_owned());

@@ -68,7 +68,7 @@ impl OptimizerRule for GuardConditions {
 }
 
 /// With `is_test`, the reader only asks whether the value is true, so NULL may become false.
-fn guarded(expr: Expr, is_test: bool) -> Result<Expr> {
+pub(crate) fn guarded(expr: Expr, is_test: bool) -> Result<Expr> {
     match expr {
         Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) => {
             let (left, right) = (guarded(*left, is_test)?, guarded(*right, is_test)?);

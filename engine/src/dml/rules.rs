@@ -1,0 +1,162 @@
+//! What a table's definition asks of each change, prepared once.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
+use kindred_catalog::codec::Zone;
+use kindred_catalog::{
+    Catalog, Column, ColumnDefault, ColumnId, ForeignKey, ObjectId, Result, SqlError, SqlState, SqlType, Table,
+};
+use kindred_cluster::violations;
+use kindred_planner::sql::writes::{Purpose, RowExpression};
+use kindred_storage::Chunk;
+
+use crate::context::Context;
+
+/// They serve any statement for as long as the catalog and the session's settings stay as they are.
+pub struct TableRules {
+    pub table: Arc<Table>,
+    /// The positions of the stored key.
+    pub(super) stored_key: Vec<usize>,
+    defaults: Vec<DefaultValue>,
+    /// In order of name, as PostgreSQL tests them.
+    checks: Vec<(String, RowExpression)>,
+    pub(super) unique_keys: Vec<UniqueRule>,
+    /// Its own foreign keys.
+    pub(super) references: Vec<Link>,
+    /// The foreign keys that refer to it.
+    pub(super) referrers: Vec<Link>,
+}
+
+enum DefaultValue {
+    Null,
+    Expression(RowExpression),
+    Sequence(ObjectId),
+}
+
+pub(super) struct UniqueRule {
+    pub columns: Vec<usize>,
+    /// Under the names that messages give: those of the table and its columns.
+    pub hidden: Arc<Table>,
+}
+
+/// One end of a foreign key.
+pub(super) struct Link {
+    pub child: ObjectId,
+    pub key: Arc<ForeignKey>,
+    /// The positions of its columns at this end.
+    pub columns: Vec<usize>,
+}
+
+impl TableRules {
+    pub fn new(context: &Context<'_>, table: &Arc<Table>) -> Result<Arc<Self>> {
+        let catalog = context.statement.catalog();
+        let compile = |sql, purpose| context.with_scope(|scope| RowExpression::stored(scope, table, sql, purpose));
+        let mut defaults = Vec::new();
+        for column in table.visible_columns() {
+            defaults.push(match &column.default {
+                None => DefaultValue::Null,
+                Some(ColumnDefault::Sequence(sequence, _)) => DefaultValue::Sequence(*sequence),
+                Some(ColumnDefault::Expression(sql)) => {
+                    DefaultValue::Expression(compile(sql, Purpose::Assignment(column))?)
+                }
+            });
+        }
+        let mut checks = Vec::new();
+        for check in &table.checks {
+            checks.push((check.name.clone(), compile(&check.condition, Purpose::Condition("CHECK"))?));
+        }
+        checks.sort_by(|first, second| first.0.cmp(&second.0));
+        let unique_keys = table.unique_keys.iter().map(|key| {
+            let (columns, hidden) = (positions(table, &key.columns)?, existing(catalog, key.hidden_table)?);
+            let mut hidden = Table { name: table.name.clone(), ..Table::clone(hidden) };
+            for (copy, &original) in hidden.columns.iter_mut().zip(&columns) {
+                copy.name.clone_from(&table.columns[original].name);
+            }
+            Ok(UniqueRule { columns, hidden: Arc::new(hidden) })
+        });
+        let link = |child: &Table, key: &ForeignKey, columns| {
+            Ok(Link { child: child.object, key: Arc::new(key.clone()), columns: positions(table, columns)? })
+        };
+        let all_keys = catalog.tables().flat_map(|child| child.foreign_keys.iter().map(move |key| (child, key)));
+        Ok(Arc::new(Self {
+            table: table.clone(),
+            stored_key: table.sort_columns(),
+            defaults,
+            checks,
+            unique_keys: unique_keys.collect::<Result<_>>()?,
+            references: table.foreign_keys.iter().map(|key| link(table, key, &key.columns)).collect::<Result<_>>()?,
+            referrers: all_keys
+                .filter(|(_, key)| key.parent == table.object)
+                .map(|(child, key)| link(child, key, &key.parent_columns))
+                .collect::<Result<_>>()?,
+        }))
+    }
+
+    /// `rows` default values of a column.
+    pub async fn default(&self, context: &Context<'_>, column: usize, rows: usize) -> Result<ArrayRef> {
+        match &self.defaults[column] {
+            DefaultValue::Expression(value) if rows > 0 => {
+                value.evaluate(&Chunk { columns: Vec::new(), rows }, &[], context.now)
+            }
+            DefaultValue::Sequence(sequence) if rows > 0 => {
+                let (column, values) = (&self.table.columns[column], context.next_values(*sequence, rows).await?);
+                from_sequence(context, Arc::new(values), column)
+            }
+            _ => Ok(new_null_array(&self.table.columns[column].sql_type.arrow(), rows)),
+        }
+    }
+
+    /// New rows from values for some of the visible columns, by position, and defaults for the rest.
+    pub async fn complete(&self, context: &Context<'_>, given: Vec<Option<ArrayRef>>, rows: usize) -> Result<Chunk> {
+        let mut columns = Vec::with_capacity(self.table.columns.len());
+        for (column, values) in given.into_iter().enumerate() {
+            columns.push(match values {
+                Some(values) => values,
+                None => self.default(context, column, rows).await?,
+            });
+        }
+        Ok(Chunk { columns, rows })
+    }
+
+    /// Reports the first row that fails a CHECK, or an earlier one that fails NOT NULL.
+    pub(super) fn check(&self, rows: &Chunk, lines: Option<&[u64]>, zone: &Zone, now: i64) -> Result<()> {
+        let mut first: Option<(usize, &str)> = None;
+        for (name, condition) in &self.checks {
+            let earlier = first.map_or_else(|| rows.clone(), |(row, _)| rows.slice(0, row));
+            let verdicts = condition.evaluate(&earlier, &[], now)?;
+            if verdicts.as_boolean().false_count() > 0 {
+                let row = verdicts.as_boolean().iter().position(|verdict| verdict == Some(false));
+                first = row.map(|row| (row, name.as_str()));
+            }
+        }
+        let Some((row, name)) = first else { return Ok(()) };
+        let table = &self.table;
+        violations::check_rows(table, &rows.slice(0, row + 1), lines.map(|lines| &lines[..=row]), zone)?;
+        let message = format!("new row for relation \"{}\" violates check constraint \"{name}\"", table.name);
+        let error = SqlError::new(SqlState::CHECK_VIOLATION, message);
+        let error = error.detail(violations::failing_row(table, &rows.slice(row, 1), zone)?);
+        Err(violations::at_line(error, table, lines.map(|lines| lines[row])))
+    }
+}
+
+fn from_sequence(context: &Context<'_>, values: ArrayRef, column: &Column) -> Result<ArrayRef> {
+    let to = column.sql_type.arrow();
+    if to.is_integer() {
+        let narrowed = arrow::compute::cast(&values, &to)?;
+        if narrowed.null_count() == 0 {
+            return Ok(narrowed);
+        }
+    }
+    let cast = context.with_scope(|scope| RowExpression::assigned(scope, SqlType::BigInt, column))?;
+    cast.evaluate(&Chunk { columns: Vec::new(), rows: values.len() }, &[values], context.now)
+}
+
+pub(super) fn positions(table: &Table, columns: &[ColumnId]) -> Result<Vec<usize>> {
+    let missing = || SqlError::internal(format_args!("a constraint names a lost column of \"{}\"", table.name));
+    columns.iter().map(|&column| table.position_of(column).ok_or_else(missing)).collect()
+}
+
+pub(super) fn existing(catalog: &Catalog, table: ObjectId) -> Result<&Arc<Table>> {
+    catalog.table(table).ok_or_else(|| SqlError::internal(format_args!("a constraint names lost table {table}")))
+}
