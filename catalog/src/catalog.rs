@@ -30,7 +30,7 @@ impl Default for Catalog {
         let (database, schema) = (ObjectId::FIRST_DATABASE, ObjectId::FIRST_SCHEMA);
         let mut catalog = Self { objects: BTreeMap::new(), names: BTreeMap::new() };
         catalog.insert(Object::Database(Arc::new(Database { object: database, name: "kindred".to_owned() })));
-        catalog.insert(Object::Schema(Arc::new(Schema { object: schema, database, name: "public".to_owned() })));
+        catalog.insert(Object::Schema(Arc::new(Schema { object: schema, database, name: "public".to_owned(), temporary_on: None })));
         catalog
     }
 }

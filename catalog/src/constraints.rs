@@ -31,6 +31,8 @@ pub struct Check {
 pub struct UniqueKey {
     pub columns: Vec<ColumnId>,
     pub hidden_table: ObjectId,
+    /// Whether `CREATE UNIQUE INDEX` made it, so that it is no constraint.
+    pub is_index: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,4 +69,6 @@ pub enum Deferral {
 pub struct Index {
     pub name: String,
     pub columns: Vec<ColumnId>,
+    /// The other columns that its definition names. It is dropped with any of them.
+    pub mentioned: Vec<ColumnId>,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ColumnDefault, ColumnId, ObjectId, SqlType, Table};
+use crate::{ColumnDefault, ColumnId, MemberId, ObjectId, SqlType, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Object {
@@ -52,6 +52,7 @@ impl Object {
                         ColumnDefault::Sequence(sequence, _) => needed.push(*sequence),
                     }
                 }
+                needed.extend(table.columns.iter().filter_map(|column| column.sql_type.enum_id()));
                 needed.extend(table.checks.iter().flat_map(|check| check.condition.objects()));
                 needed.extend(table.unique_keys.iter().map(|key| key.hidden_table));
                 needed.extend(table.foreign_keys.iter().map(|key| key.parent).chain(table.owner));
@@ -85,6 +86,8 @@ pub struct Schema {
     pub object: ObjectId,
     pub database: ObjectId,
     pub name: String,
+    /// For a connection's temporary objects, its member and that member's incarnation.
+    pub temporary_on: Option<(MemberId, u64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +105,8 @@ pub struct Sequence {
     pub object: ObjectId,
     pub schema: ObjectId,
     pub name: String,
+    /// The integer type whose range bounds it.
+    pub sql_type: SqlType,
     pub start: i64,
     pub increment: i64,
     pub least: i64,
@@ -140,6 +145,33 @@ pub struct Reference {
     pub schema: Option<String>,
     pub name: String,
     pub object: ObjectId,
-    /// A table's columns at the time.
-    pub columns: Vec<(String, ColumnId)>,
+    /// A table's or view's columns at the time.
+    pub columns: Vec<ReferencedColumn>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReferencedColumn {
+    /// In a view, its position.
+    pub id: ColumnId,
+    pub name: String,
+    pub sql_type: SqlType,
+    /// Only a column that is not read may be dropped or retyped.
+    pub is_read: bool,
+}
+
+impl Reference {
+    /// With no column of a table marked as read.
+    pub fn new(schema: Option<&str>, name: &str, object: &Object) -> Self {
+        let column = |id, name: &str, sql_type, is_read| ReferencedColumn { id, name: name.to_owned(), sql_type, is_read };
+        let columns = match object {
+            Object::Table(table) => {
+                table.visible_columns().iter().map(|own| column(own.id, &own.name, own.sql_type, false)).collect()
+            }
+            Object::View(view) => {
+                (0..).zip(&view.columns).map(|(at, (name, of))| column(ColumnId(at), name, *of, true)).collect()
+            }
+            _ => Vec::new(),
+        };
+        Self { schema: schema.map(str::to_owned), name: name.to_owned(), object: object.id(), columns }
+    }
 }

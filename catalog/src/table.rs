@@ -46,6 +46,15 @@ pub enum Placement {
     Replicated,
 }
 
+/// What the end of each transaction does to a temporary table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnCommit {
+    #[default]
+    PreserveRows,
+    DeleteRows,
+    Drop,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PrimaryKey {
     /// The constraint's name, for messages.
@@ -67,7 +76,10 @@ pub struct Table {
     pub columns: Vec<Column>,
     pub primary_key: Option<PrimaryKey>,
     pub placement: Placement,
+    /// Otherwise the primary key decides the placement, also one that is added later.
+    pub placement_is_declared: bool,
     pub backups: u8,
+    pub on_commit: OnCommit,
     pub checks: Vec<Check>,
     pub unique_keys: Vec<UniqueKey>,
     pub foreign_keys: Vec<ForeignKey>,

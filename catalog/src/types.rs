@@ -1,7 +1,8 @@
 //! The table of types: each PostgreSQL type with its Arrow type, OID and modifier.
 //!
 //! Invariant: the Arrow type alone says how values compare, hash and print. Field metadata only
-//! adds what limits a column, such as the length of a `VARCHAR(n)`.
+//! adds what limits a column, such as the length of a `VARCHAR(n)`. An enum is text to all but the
+//! binder, which checks and orders its labels.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -9,6 +10,9 @@ use std::fmt;
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, IntervalUnit, TimeUnit};
 use serde::{Deserialize, Serialize};
 
+use crate::ObjectId;
+
+const ENUM_KEY: &str = "kindred.enum";
 const OID_KEY: &str = "kindred.oid";
 const MODIFIER_KEY: &str = "kindred.modifier";
 /// PostgreSQL counts a value's length header in the modifiers of `VARCHAR` and `NUMERIC`.
@@ -32,6 +36,8 @@ pub enum SqlType {
     TimestampTz,
     Interval,
     Uuid,
+    /// Its values are its labels, and clients are told that they are text.
+    Enum(ObjectId),
 }
 
 impl SqlType {
@@ -70,6 +76,7 @@ impl SqlType {
             Self::TimestampTz => (1184, "timestamp with time zone", "timestamptz"),
             Self::Interval => (1186, "interval", "interval"),
             Self::Uuid => (2950, "uuid", "uuid"),
+            Self::Enum(_) => (25, "enum", "text"),
         }
     }
 
@@ -85,6 +92,10 @@ impl SqlType {
     /// The name that `pg_type` uses, such as `int4`.
     pub fn short_name(self) -> &'static str {
         self.entry().2
+    }
+
+    pub fn enum_id(self) -> Option<ObjectId> {
+        if let Self::Enum(id) = self { Some(id) } else { None }
     }
 
     pub fn from_oid(oid: u32) -> Option<Self> {
@@ -130,7 +141,7 @@ impl SqlType {
             }
             // See `crate::numeric` for the bytes.
             Self::Numeric(_) => DataType::LargeBinary,
-            Self::Text | Self::Varchar(_) => DataType::Utf8,
+            Self::Text | Self::Varchar(_) | Self::Enum(_) => DataType::Utf8,
             Self::Date => DataType::Date32,
             Self::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
             Self::TimestampTz => DataType::Timestamp(TimeUnit::Microsecond, Some("+00:00".into())),
@@ -155,6 +166,9 @@ impl SqlType {
         if Self::from_arrow(field.data_type()) == Some(self) {
             return field;
         }
+        if let Self::Enum(id) = self {
+            return field.with_metadata(HashMap::from([(ENUM_KEY.to_owned(), id.to_string())]));
+        }
         field.with_metadata(HashMap::from([
             (OID_KEY.to_owned(), self.oid().to_string()),
             (MODIFIER_KEY.to_owned(), self.modifier().to_string()),
@@ -163,6 +177,9 @@ impl SqlType {
 
     pub fn of_field(field: &Field) -> Option<Self> {
         let declared = || {
+            if let Some(id) = field.metadata().get(ENUM_KEY) {
+                return Some(Self::Enum(ObjectId(id.parse().ok()?)));
+            }
             let base = Self::from_oid(field.metadata().get(OID_KEY)?.parse().ok()?)?;
             Some(base.with_modifier(field.metadata().get(MODIFIER_KEY)?.parse().ok()?))
         };

@@ -36,7 +36,6 @@ pub struct Context<'a> {
     pub temporary: &'a crate::ddl::TemporarySchema,
     /// When the transaction began, in microseconds since 1970.
     pub now: i64,
-    pub database: ObjectId,
     /// The checks that wait for the transaction's commit.
     pub deferred: &'a Mutex<Deferred>,
     pub session: &'a Arc<SessionState>,

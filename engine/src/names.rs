@@ -1,43 +1,136 @@
-//! Names and plain values, as statements other than queries spell them.
+//! Names and plain values, as statements other than queries spell them, and the search path.
 
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::{self, Expr, ObjectName, UnaryOperator, Value};
-use kindred_catalog::{Catalog, ObjectId, Result, SqlError, SqlState, Table};
+use kindred_catalog::{Catalog, Object, ObjectId, Result, SqlError, SqlState, Table};
 use kindred_planner::sql::identifier;
 
-pub const DATABASE: &str = "kindred";
+use crate::context::Context;
+
 pub const SYSTEM_SCHEMA: &str = "kindred";
 pub const USER_SCHEMA: &str = "public";
+/// What a connection calls the schema of its own temporary objects.
+pub const TEMPORARY_SCHEMA: &str = "pg_temp";
 
 pub fn parts(name: &ObjectName) -> Result<Vec<String>> {
     let part = |part: &ast::ObjectNamePart| part.as_ident().map(identifier);
     name.0.iter().map(part).collect::<Option<_>>().ok_or_else(|| syntax_error(format!("invalid name {name}")))
 }
 
-/// The name of a table that a statement creates, drops or writes to.
-pub fn table_name(name: &ObjectName) -> Result<String> {
-    let parts = parts(name)?;
-    let parts: Vec<&str> = parts.iter().map(String::as_str).collect();
-    match parts.as_slice() {
-        [table] | [USER_SCHEMA, table] | [DATABASE, USER_SCHEMA, table] => Ok((*table).to_owned()),
-        [schema @ (SYSTEM_SCHEMA | "pg_catalog"), _] | [DATABASE, schema @ SYSTEM_SCHEMA, _] => Err(
-            SqlError::new(SqlState::INSUFFICIENT_PRIVILEGE, format!("permission denied for schema {schema}")),
-        ),
-        [schema, _] | [DATABASE, schema, _] => {
-            Err(SqlError::new(SqlState::INVALID_SCHEMA_NAME, format!("schema \"{schema}\" does not exist")))
+impl Context<'_> {
+    /// The schema, if one is given, and the name.
+    pub fn split(&self, name: &ObjectName) -> Result<(Option<String>, String)> {
+        match parts(name)?.as_slice() {
+            [name] => Ok((None, name.clone())),
+            [schema, name] => Ok((Some(schema.clone()), name.clone())),
+            [database, schema, name] if database == self.database_name() => {
+                Ok((Some(schema.clone()), name.clone()))
+            }
+            _ => Err(SqlError::unsupported(format_args!("the cross-database reference {name}"))),
         }
-        _ => Err(SqlError::unsupported("a reference to another database")),
+    }
+
+    pub fn database_name(&self) -> &str {
+        self.statement.catalog().get(self.database).map_or("", Object::name)
+    }
+
+    /// The schema of this name in the current database.
+    pub fn schema(&self, name: &str) -> Option<&Object> {
+        match name {
+            TEMPORARY_SCHEMA => self.statement.catalog().get(self.temporary.schema()),
+            // Other connections' temporary schemas are private.
+            _ if name.starts_with("pg_") => None,
+            _ => self.statement.catalog().find(self.database, name),
+        }
+    }
+
+    /// The names in `search_path`.
+    pub fn search_path(&self) -> impl Iterator<Item = String> {
+        let named = |name: String| if name == "$user" { self.user.to_owned() } else { name };
+        path_names(self.settings.get("search_path").unwrap_or(USER_SCHEMA)).map(named)
+    }
+
+    /// The schemas in which to look for a name, in order.
+    pub fn searched(&self, schema: Option<&str>) -> Vec<ObjectId> {
+        let id = |name: &str| self.schema(name).map(Object::id);
+        match schema {
+            Some(schema) => Vec::from_iter(id(schema)),
+            None => {
+                let first = id(TEMPORARY_SCHEMA).filter(|_| self.search_path().all(|name| name != TEMPORARY_SCHEMA));
+                first.into_iter().chain(self.search_path().filter_map(|name| id(&name))).collect()
+            }
+        }
+    }
+
+    /// The table, view, sequence or type that a name means.
+    pub fn lookup(&self, schema: Option<&str>, name: &str) -> Option<&Object> {
+        let found = self.searched(schema).into_iter().find_map(|schema| self.statement.catalog().find(schema, name));
+        found.filter(|object| object.as_table().is_none_or(|table| table.owner.is_none()))
+    }
+
+    /// The table, view or sequence that a name means.
+    pub fn relation(&self, schema: Option<&str>, name: &str) -> Result<Object> {
+        let found = self.lookup(schema, name).filter(|object| !matches!(object, Object::Enum(_)));
+        found.cloned().ok_or_else(|| missing_relation(schema, name))
+    }
+
+    /// A table to write to.
+    pub fn table(&self, name: &ObjectName) -> Result<Arc<Table>> {
+        let (schema, name) = self.split(name)?;
+        refuse_system_schema(schema.as_deref())?;
+        match self.relation(schema.as_deref(), &name)? {
+            Object::Table(table) => Ok(table),
+            Object::View(_) => Err(SqlError::unsupported(format_args!("changing the rows of view \"{name}\""))),
+            _ => Err(SqlError::new(SqlState::WRONG_OBJECT_TYPE, format!("\"{name}\" is not a table"))),
+        }
     }
 }
 
-pub fn find_table<'a>(catalog: &'a Catalog, name: &str) -> Option<&'a Arc<Table>> {
-    catalog.find(ObjectId::FIRST_SCHEMA, name)?.as_table()
+/// The names in a list such as `"$user", Shop`, folded as in SQL.
+fn path_names(path: &str) -> impl Iterator<Item = String> {
+    let mut is_quoted = false;
+    let items = path.split(move |character| {
+        is_quoted ^= character == '"';
+        character == ',' && !is_quoted
+    });
+    items.map(str::trim).map(|item| match item.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(quoted) => quoted.replace("\"\"", "\""),
+        None => item.to_ascii_lowercase(),
+    })
 }
 
-pub fn require_table<'a>(catalog: &'a Catalog, name: &str) -> Result<&'a Arc<Table>> {
-    find_table(catalog, name)
-        .ok_or_else(|| SqlError::new(SqlState::UNDEFINED_TABLE, format!("relation \"{name}\" does not exist")))
+/// A name as SQL spells it, in quotes if it needs them.
+pub fn quoted(name: &str) -> String {
+    let is_plain = name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.chars().all(|character| matches!(character, 'a'..='z' | '0'..='9' | '_'));
+    if is_plain { name.to_owned() } else { ast::Ident::with_quote('"', name).to_string() }
+}
+
+/// Bare in schema `public`, and `schema.name` elsewhere.
+pub fn shown_name(catalog: &Catalog, schema: ObjectId, name: &str) -> String {
+    match catalog.get(schema).map(Object::name) {
+        None | Some(USER_SCHEMA) => name.to_owned(),
+        Some(schema) => format!("{schema}.{name}"),
+    }
+}
+
+pub fn refuse_system_schema(schema: Option<&str>) -> Result<()> {
+    match schema {
+        Some(schema @ (SYSTEM_SCHEMA | "pg_catalog" | "information_schema")) => {
+            Err(SqlError::new(SqlState::INSUFFICIENT_PRIVILEGE, format!("permission denied for schema {schema}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn missing_relation(schema: Option<&str>, name: &str) -> SqlError {
+    let name = schema.map_or_else(|| name.to_owned(), |schema| format!("{schema}.{name}"));
+    SqlError::new(SqlState::UNDEFINED_TABLE, format!("relation \"{name}\" does not exist"))
+}
+
+pub fn missing_column(table: &str, name: &str) -> SqlError {
+    SqlError::new(SqlState::UNDEFINED_COLUMN, format!("column \"{name}\" of relation \"{table}\" does not exist"))
 }
 
 /// The positions of the columns that an INSERT or COPY lists; of all, if it lists none.
@@ -47,10 +140,7 @@ pub fn listed_columns(table: &Table, names: &[String]) -> Result<Vec<usize>> {
     }
     let mut positions = Vec::with_capacity(names.len());
     for name in names {
-        let position = table.position(name).ok_or_else(|| {
-            let message = format!("column \"{name}\" of relation \"{}\" does not exist", table.name);
-            SqlError::new(SqlState::UNDEFINED_COLUMN, message)
-        })?;
+        let position = table.position(name).ok_or_else(|| missing_column(&table.name, name))?;
         if positions.contains(&position) {
             return Err(repeated_column(name));
         }

@@ -108,6 +108,6 @@ fn size_of(sql_type: SqlType) -> i16 {
         SqlType::Integer | SqlType::Real | SqlType::Date => 4,
         SqlType::BigInt | SqlType::Double | SqlType::Timestamp | SqlType::TimestampTz => 8,
         SqlType::Interval | SqlType::Uuid => 16,
-        SqlType::Numeric(_) | SqlType::Text | SqlType::Varchar(_) => -1,
+        SqlType::Numeric(_) | SqlType::Text | SqlType::Varchar(_) | SqlType::Enum(_) => -1,
     }
 }

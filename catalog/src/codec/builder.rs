@@ -69,7 +69,7 @@ impl ColumnBuilder {
             SqlType::Varchar(Some(length)) => {
                 Values::Text { bytes: bytes(), offsets: offsets(capacity), characters_max: length as usize }
             }
-            SqlType::Text | SqlType::Varchar(None) => {
+            SqlType::Text | SqlType::Varchar(None) | SqlType::Enum(_) => {
                 Values::Text { bytes: bytes(), offsets: offsets(capacity), characters_max: usize::MAX }
             }
             SqlType::Date => Values::Date(Vec::with_capacity(capacity)),

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use datafusion::common::ScalarValue;
 use kindred_catalog::SqlType::{self, BigInt, Double, Integer, Text};
 use kindred_catalog::{MemberId, PartitionId, Placement, Result, Table, TableId};
-use kindred_cluster::{Cluster, ClusterState, CopySize, Statement};
+use kindred_cluster::{Cluster, ClusterState, CopySize};
 
-use super::{Definition, Row, bigint, integer, text};
+use super::{Definition, Row, View, bigint, integer, text};
 
 pub static PARTITIONS: Definition = Definition {
     name: "partitions",
@@ -20,19 +20,19 @@ pub static PARTITIONS: Definition = Definition {
         ("rows", BigInt),
         ("bytes", BigInt),
     ]],
-    rows: |cluster, statement| Box::pin(partitions(cluster, statement)),
+    rows: |view| Box::pin(partitions(view)),
 };
 
 pub static BALANCE: Definition = Definition {
     name: "balance",
     columns: &[&[("table_name", Text)], FIGURES],
-    rows: |cluster, statement| Box::pin(balance(cluster, statement)),
+    rows: |view| Box::pin(balance(view)),
 };
 
 pub static CLUSTER_BALANCE: Definition = Definition {
     name: "cluster_balance",
     columns: &[FIGURES],
-    rows: |cluster, statement| Box::pin(cluster_balance(cluster, statement)),
+    rows: |view| Box::pin(cluster_balance(view)),
 };
 
 const FIGURES: &[(&str, SqlType)] = &[
@@ -55,9 +55,9 @@ struct Sizes<'a> {
 }
 
 impl<'a> Sizes<'a> {
-    async fn ask(cluster: &'a Arc<Cluster>, statement: &'a Statement) -> Result<Self> {
+    async fn ask(view @ View { cluster, statement, .. }: &'a View) -> Result<Self> {
         let state = statement.state();
-        let tables: Vec<Arc<Table>> = state.catalog.tables().cloned().collect();
+        let tables: Vec<Arc<Table>> = view.tables().map(|(_, table)| table.clone()).collect();
         statement.share_writes().await?;
         let copies = cluster.copy_sizes(state, &tables, statement.view).await?;
         let copies =
@@ -114,15 +114,15 @@ fn rounded(value: Option<f64>) -> ScalarValue {
 }
 
 /// A copy on a member that cannot be reached has NULL for its size.
-async fn partitions(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {
-    let Sizes { state, copies, .. } = Sizes::ask(cluster, statement).await?;
+async fn partitions(view: &View) -> Result<Vec<Row>> {
+    let Sizes { state, copies, .. } = Sizes::ask(view).await?;
     let mut rows = Vec::new();
-    for table in state.catalog.tables() {
+    for (name, table) in view.tables() {
         for partition in state.partitions(table) {
             for (rank, &member) in state.holders(table, partition).iter().enumerate() {
                 let copy = copies.get(&(table.id, partition, member));
                 rows.push(vec![
-                    text(&table.name),
+                    text(&name),
                     integer(partition.0.into()),
                     text(&state.name_of(member)),
                     text(if rank == 0 { "primary" } else { "backup" }),
@@ -135,16 +135,12 @@ async fn partitions(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec
     Ok(rows)
 }
 
-async fn balance(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {
-    let sizes = Sizes::ask(cluster, statement).await?;
-    statement
-        .catalog()
-        .tables()
-        .map(|table| Ok([vec![text(&table.name)], sizes.figures(&[table])?].concat()))
-        .collect()
+async fn balance(view: &View) -> Result<Vec<Row>> {
+    let sizes = Sizes::ask(view).await?;
+    view.tables().map(|(name, table)| Ok([vec![text(&name)], sizes.figures(&[table])?].concat())).collect()
 }
 
-async fn cluster_balance(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {
-    let tables: Vec<_> = statement.catalog().tables().collect();
-    Ok(vec![Sizes::ask(cluster, statement).await?.figures(&tables)?])
+async fn cluster_balance(view: &View) -> Result<Vec<Row>> {
+    let tables: Vec<_> = view.tables().map(|(_, table)| table).collect();
+    Ok(vec![Sizes::ask(view).await?.figures(&tables)?])
 }

@@ -1,13 +1,11 @@
 //! `kindred.members` and `kindred.health`.
 
-use std::sync::Arc;
-
 use kindred_catalog::SqlType::{BigInt, Boolean, Integer, Text};
 use kindred_catalog::{MemberId, Placement, Result};
-use kindred_cluster::{Cluster, MemberStatus, Statement};
+use kindred_cluster::MemberStatus;
 
-use super::{Definition, Row, bigint, integer, text};
-use crate::definition::BACKUPS_DEFAULT;
+use super::{Definition, Row, View, bigint, integer, text};
+use crate::ddl::BACKUPS_DEFAULT;
 
 pub static MEMBERS: Definition = Definition {
     name: "members",
@@ -20,7 +18,7 @@ pub static MEMBERS: Definition = Definition {
         ("backup_partitions", Integer),
         ("memory_bytes", BigInt),
     ]],
-    rows: |cluster, statement| Box::pin(members(cluster, statement)),
+    rows: |view| Box::pin(members(view)),
 };
 
 pub static HEALTH: Definition = Definition {
@@ -32,10 +30,10 @@ pub static HEALTH: Definition = Definition {
         ("unavailable_partitions", Integer),
         ("survives_member_loss", Boolean),
     ]],
-    rows: |cluster, statement| Box::pin(health(cluster, statement)),
+    rows: |view| Box::pin(health(view)),
 };
 
-async fn members(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {
+async fn members(View { cluster, statement, .. }: &View) -> Result<Vec<Row>> {
     let map = &statement.state().partition_map;
     let backups = statement.catalog().tables().map(|table| table.backups).max().unwrap_or(BACKUPS_DEFAULT);
     let row = |status: MemberStatus| {
@@ -57,7 +55,7 @@ async fn members(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Ro
 }
 
 /// A partition counts once, however many tables it is short of.
-async fn health(cluster: &Arc<Cluster>, statement: &Statement) -> Result<Vec<Row>> {
+async fn health(View { cluster, statement, .. }: &View) -> Result<Vec<Row>> {
     let state = statement.state();
     let up: Vec<MemberId> =
         cluster.members().await.iter().filter(|status| status.is_up).map(|status| status.member.id).collect();

@@ -15,9 +15,12 @@ use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use futures::future::BoxFuture;
-use kindred_catalog::{Result, SqlType};
+use kindred_catalog::{Object, ObjectId, Result, SqlType, Table};
 use kindred_cluster::{Cluster, Statement};
 use kindred_planner::semantics::to_engine_error;
+
+use crate::context::Context;
+use crate::names::shown_name;
 
 type Row = Vec<ScalarValue>;
 
@@ -25,17 +28,18 @@ struct Definition {
     name: &'static str,
     /// In groups, which some views share.
     columns: &'static [&'static [(&'static str, SqlType)]],
-    rows: for<'a> fn(&'a Arc<Cluster>, &'a Statement) -> BoxFuture<'a, Result<Vec<Row>>>,
+    rows: for<'a> fn(&'a View) -> BoxFuture<'a, Result<Vec<Row>>>,
 }
 
 static VIEWS: [&Definition; 5] =
     [&members::MEMBERS, &members::HEALTH, &balance::PARTITIONS, &balance::BALANCE, &balance::CLUSTER_BALANCE];
 
-pub fn find(name: &str, cluster: &Arc<Cluster>, statement: &Statement) -> Option<Arc<dyn TableProvider>> {
+pub fn find(name: &str, context: &Context) -> Option<Arc<dyn TableProvider>> {
     let definition = VIEWS.into_iter().find(|view| view.name == name)?;
     let fields: Vec<_> = definition.columns.concat().iter().map(|(name, of)| of.field(name, true)).collect();
     let schema = Arc::new(Schema::new(fields));
-    Some(Arc::new(View { definition, schema, cluster: cluster.clone(), statement: statement.clone() }))
+    let (cluster, statement) = (context.engine.cluster.clone(), context.statement.clone());
+    Some(Arc::new(View { definition, schema, cluster, statement, database: context.database }))
 }
 
 fn text(value: &str) -> ScalarValue {
@@ -55,6 +59,17 @@ struct View {
     schema: SchemaRef,
     cluster: Arc<Cluster>,
     statement: Statement,
+    database: ObjectId,
+}
+
+impl View {
+    /// Users' tables in the current database, each with its `table_name`.
+    fn tables(&self) -> impl Iterator<Item = (String, &Arc<Table>)> {
+        let catalog = self.statement.catalog();
+        let objects = catalog.children(self.database).flat_map(|schema| catalog.children(schema.id()));
+        let tables = objects.filter_map(Object::as_table).filter(|table| table.owner.is_none());
+        tables.map(|table| (shown_name(catalog, table.schema, &table.name), table))
+    }
 }
 
 impl fmt::Debug for View {
@@ -80,7 +95,7 @@ impl TableProvider for View {
         _: &[Expr],
         _: Option<usize>,
     ) -> datafusion::common::Result<Arc<dyn ExecutionPlan>> {
-        let rows = (self.definition.rows)(&self.cluster, &self.statement).await.map_err(to_engine_error)?;
+        let rows = (self.definition.rows)(self).await.map_err(to_engine_error)?;
         let mut batches = Vec::new();
         if !rows.is_empty() {
             let column = |at: usize| ScalarValue::iter_to_array(rows.iter().map(|row| row[at].clone()));

@@ -1,6 +1,7 @@
 //! The state of binding one statement, and the values that binding passes around.
 
 use std::collections::HashSet;
+use std::mem::swap;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, ScalarValue};
@@ -129,6 +130,7 @@ pub(super) struct Binder<'a> {
     pub common_tables: Vec<CommonTable<'a>>,
     /// Float sums, which are never `-0` and so sort rightly as they are.
     pub float_sums: HashSet<Column>,
+    pub writes: super::writes::Writes,
     qualifiers: HashSet<String>,
     names_made: usize,
     depth: usize,
@@ -144,6 +146,7 @@ impl<'a> Binder<'a> {
             levels: Vec::new(),
             common_tables: Vec::new(),
             float_sums: HashSet::new(),
+            writes: Default::default(),
             qualifiers: HashSet::new(),
             names_made: 0,
             depth: 0,
@@ -194,6 +197,16 @@ impl<'a> Binder<'a> {
             columns.push((name, sql_type));
         }
         Ok(BoundQuery { plan: plans::project(rows.plan, outputs)?, columns, rows: None })
+    }
+
+    /// Swaps the names made and the limits used up, to and from the binder of a view.
+    pub fn trade_counts(&mut self, other: &mut Binder<'_>) {
+        swap(&mut self.float_sums, &mut other.float_sums);
+        swap(&mut self.qualifiers, &mut other.qualifiers);
+        swap(&mut self.names_made, &mut other.names_made);
+        swap(&mut self.depth, &mut other.depth);
+        swap(&mut self.copied_nodes, &mut other.copied_nodes);
+        swap(&mut self.relations, &mut other.relations);
     }
 
     /// A column name that nothing else in the statement has.

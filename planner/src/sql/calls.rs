@@ -16,7 +16,6 @@ use crate::semantics::arithmetic::Arithmetic;
 use crate::semantics::function::{call, can_fail};
 use crate::semantics::overloads::{self, Overload};
 
-pub(super) const DATABASE: &str = "kindred";
 const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
@@ -137,8 +136,10 @@ impl<'a> Binder<'a> {
         if windows::is_window_function(&name) {
             return Err(wrong_object(format!("window function {name} requires an OVER clause")));
         }
-        let arguments = self.expressions(call.arguments)?;
-        let value = self.function(&name, arguments)?;
+        let value = match self.session_call(&name, &call)? {
+            Some(value) => value,
+            None => self.expressions(call.arguments).and_then(|arguments| self.function(&name, arguments))?,
+        };
         if call.star || call.distinct || !call.order_by.is_empty() || call.filter.is_some() {
             return Err(wrong_object(format!("{name} is not an aggregate function")));
         }
@@ -147,7 +148,8 @@ impl<'a> Binder<'a> {
 
     pub fn function(&mut self, name: &str, mut arguments: Vec<Typed>) -> Result<Typed> {
         let now = ScalarValue::TimestampMicrosecond(Some(self.scope.now), Some("+00:00".into()));
-        let now = || Typed::literal(now.clone(), SqlType::TimestampTz);
+        let late = self.writes.late_values.as_ref().map(|late| late.now.clone());
+        let now = || late.clone().unwrap_or_else(|| Typed::literal(now.clone(), SqlType::TimestampTz));
         match (name, arguments.as_slice()) {
             ("now" | "current_timestamp" | "transaction_timestamp", []) => Ok(now()),
             ("current_date", []) => self.cast(now(), SqlType::Date, Context::Explicit),
@@ -158,8 +160,10 @@ impl<'a> Binder<'a> {
             ("current_user" | "session_user" | "current_role" | "user", []) => {
                 Ok(Typed::text(self.scope.user))
             }
-            ("current_database" | "current_catalog", []) => Ok(Typed::text(DATABASE)),
-            ("current_schema", []) => Ok(Typed::text("public")),
+            ("current_database" | "current_catalog", []) => Ok(Typed::text(self.scope.relations.place().0)),
+            ("current_schema", []) => {
+                Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Text))
+            }
             ("version", []) => {
                 let imitated = (self.scope.setting)("server_version").unwrap_or_default();
                 let number = imitated.split(' ').next().unwrap_or_default();

@@ -28,6 +28,7 @@ pub(super) enum Category {
     DateTime,
     Interval,
     Uuid,
+    Enum(kindred_catalog::ObjectId),
 }
 
 /// A type's category and its rank there. A cast to a higher rank is implicit.
@@ -46,6 +47,7 @@ pub(super) fn rank(sql_type: SqlType) -> (Category, u8) {
         SqlType::TimestampTz => (Category::DateTime, 2),
         SqlType::Interval => (Category::Interval, 0),
         SqlType::Uuid => (Category::Uuid, 0),
+        SqlType::Enum(id) => (Category::Enum(id), 0),
     }
 }
 
@@ -184,6 +186,9 @@ impl Binder<'_> {
     }
 
     pub fn parameter(&mut self, position: usize) -> Result<Typed> {
+        if let Some(value) = self.writes.late_values.as_ref().and_then(|late| late.parameters.get(position)) {
+            return Ok(value.clone());
+        }
         let (types, values) = (&mut self.parameters.types, &self.parameters.values);
         if position >= usize::from(u16::MAX) || values.as_ref().is_some_and(|values| position >= values.len())
         {

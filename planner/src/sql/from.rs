@@ -159,10 +159,13 @@ impl<'a> Binder<'a> {
     }
 
     fn table(&mut self, name: &ast::ObjectName, alias: Option<&ast::TableAlias>) -> Result<Source> {
-        let (schema, name) = qualified_name(name)?;
+        let (schema, name) = self.local_name(name)?;
         if schema.is_none()
             && let Some(rows) = self.common_table(&name)?
         {
+            return source(rows, name, alias, None);
+        }
+        if let Some(rows) = self.view(schema.as_deref(), &name)? {
             return source(rows, name, alias, None);
         }
         let provider = self.scope.relations.table(schema.as_deref(), &name)?;
@@ -187,6 +190,7 @@ impl<'a> Binder<'a> {
         }
         let column_at = |position: usize| Column::from(plan.schema().qualified_field(position));
         let primary_key = key_positions.map(|positions| positions.into_iter().map(column_at).collect());
+        let columns = self.as_remembered(schema.as_deref(), &name, columns)?;
         source(Rows { plan, columns }, name, alias, primary_key)
     }
 

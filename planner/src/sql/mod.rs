@@ -31,6 +31,7 @@ mod subqueries;
 mod type_names;
 mod values;
 mod windows;
+pub mod writes;
 
 use std::sync::Arc;
 
@@ -45,7 +46,7 @@ use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlT
 pub use parse::{identifier, parse, parse_each, parse_error};
 pub use stored::{Recorder, Remembered, stored_query};
 pub(crate) use session_calls::is_session_function;
-pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, name_parts};
+pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope};
 pub use type_names::sql_type;
 
 /// The objects and system views that a statement can see.

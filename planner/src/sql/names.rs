@@ -82,7 +82,9 @@ impl Binder<'_> {
             }
             _ => return Err(super::parse::syntax_error("improper qualified name (too many dotted names)")),
         };
-        if let ([.., schema, _, _], Some(table)) = (parts, &alias) {
+        if let ([.., schema, _, _], Some(table)) = (parts, &alias)
+            && self.scope.relations.find(Some(&identifier(schema)), table).is_none()
+        {
             self.scope
                 .relations
                 .table(Some(&identifier(schema)), table)

@@ -55,9 +55,6 @@ pub(super) fn qualified_name(name: &ObjectName) -> Result<(Option<String>, Strin
     match parts.as_deref() {
         Some([name]) => Ok((None, name.clone())),
         Some([schema, name]) => Ok((Some(schema.clone()), name.clone())),
-        Some([database, schema, name]) if database == super::calls::DATABASE => {
-            Ok((Some(schema.clone()), name.clone()))
-        }
         _ => Err(SqlError::unsupported(format_args!("the cross-database reference {name}"))),
     }
 }

@@ -1,0 +1,59 @@
+//! Databases and schemas.
+
+use std::sync::Arc;
+
+use kindred_catalog::{Catalog, Database, Object, ObjectId, Result, Schema, SqlError, SqlState};
+use kindred_cluster::fresh_id;
+
+use super::Job;
+use crate::names::{SYSTEM_SCHEMA, USER_SCHEMA};
+
+/// The database that a client asks to connect to.
+pub fn find_database(catalog: &Catalog, name: &str) -> Result<ObjectId> {
+    let missing = || SqlError::new(SqlState::INVALID_CATALOG_NAME, format!("database \"{name}\" does not exist"));
+    catalog.find(ObjectId::ROOT, name).map(Object::id).ok_or_else(missing)
+}
+
+pub(super) fn missing_schema(name: &str) -> SqlError {
+    SqlError::new(SqlState::INVALID_SCHEMA_NAME, format!("schema \"{name}\" does not exist"))
+}
+
+impl Job<'_, '_> {
+    pub(super) fn create_database(&mut self, name: &str) -> Result<()> {
+        let object = ObjectId(fresh_id());
+        self.put(Object::Database(Arc::new(Database { object, name: name.to_owned() })))?;
+        self.add_schema(object, USER_SCHEMA)
+    }
+
+    pub(super) fn create_schema(&mut self, name: &str, if_not_exists: bool) -> Result<()> {
+        match self.check_schema_name(name) {
+            Ok(()) => self.add_schema(self.context.database, name),
+            Err(error) => self.skip_if(if_not_exists && error.state == SqlState::DUPLICATE_SCHEMA, error),
+        }
+    }
+
+    pub(super) fn check_schema_name(&self, name: &str) -> Result<()> {
+        self.require_database()?;
+        if name.starts_with("pg_") {
+            return Err(SqlError::new(SqlState::RESERVED_NAME, format!("unacceptable schema name \"{name}\""))
+                .detail("Names that start with \"pg_\" are kept for the system."));
+        }
+        if [SYSTEM_SCHEMA, "information_schema"].contains(&name) || self.context.schema(name).is_some() {
+            return Err(SqlError::new(SqlState::DUPLICATE_SCHEMA, format!("schema \"{name}\" already exists")));
+        }
+        Ok(())
+    }
+
+    /// Another connection may have dropped the database under this one.
+    pub(super) fn require_database(&self) -> Result<()> {
+        match self.context.statement.catalog().get(self.context.database) {
+            Some(_) => Ok(()),
+            None => Err(SqlError::new(SqlState::INVALID_CATALOG_NAME, "the current database has been dropped")),
+        }
+    }
+
+    fn add_schema(&mut self, database: ObjectId, name: &str) -> Result<()> {
+        let schema = Schema { object: ObjectId(fresh_id()), database, name: name.to_owned(), temporary_on: None };
+        self.put(Object::Schema(Arc::new(schema))).map(drop)
+    }
+}

@@ -1,0 +1,229 @@
+//! Reads CREATE, ALTER and DROP. sqlparser reads their expressions, types and queries.
+
+use datafusion::sql::sqlparser::parser::Parser;
+use kindred_catalog::{Result, SqlError};
+use kindred_planner::sql::parse_error;
+
+use super::syntax::{Action, Alter, Change, CreateView, DropNamed, Extra, Kind, NewName, SequenceOption};
+use super::words::Words;
+use crate::names::{option_text, syntax_error};
+
+/// The first words of PostgreSQL's other kinds of object.
+const UNBUILT: &str = "access aggregate cast collation constraint conversion default domain event extension foreign \
+    function group language large materialized operator owned policy procedural procedure publication recursive role \
+    routine rule server statistics subscription system tablespace text transform trigger trusted user";
+
+/// Reads the next statement if it starts with CREATE, ALTER or DROP.
+pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Extra>> {
+    let words = &mut Words(parser);
+    let Some(verb) = words.take_any(&["CREATE", "ALTER", "DROP"]) else { return Ok(None) };
+    let (kind, action) = match verb {
+        "CREATE" => words.create()?,
+        "ALTER" => words.alter().map(|alter| (alter.kind, Action::Alter(alter)))?,
+        _ => words.drop_named().map(|drop| (drop.kind, Action::Drop(drop)))?,
+    };
+    Ok(Some(Extra { command: format!("{verb} {}", kind.word().to_uppercase()), action }))
+}
+
+impl Words<'_, '_> {
+    fn kind(&mut self, verb: &str) -> Result<Kind> {
+        if let Some(word) = UNBUILT.split(' ').find(|word| self.sees(word)) {
+            let view = if ["materialized", "recursive"].contains(&word) { " VIEW" } else { "" };
+            return Err(SqlError::unsupported(format_args!("{verb} {}{view}", word.to_uppercase())));
+        }
+        self.choose(&Kind::ALL.map(|kind| (kind.word(), kind)))
+    }
+
+    fn create(&mut self) -> Result<(Kind, Action)> {
+        let (replaces, is_unique) = (self.take("or replace"), self.take("unique"));
+        self.take_any(&["global", "local"]);
+        // An unlogged table may lose its rows in a crash, but need not.
+        let persistence = self.take_any(&["temporary", "temp", "unlogged"]);
+        let kind = self.kind("CREATE")?;
+        let is_relation = matches!(kind, Kind::Table | Kind::View | Kind::Sequence);
+        if replaces && kind != Kind::View || is_unique && kind != Kind::Index || persistence.is_some() && !is_relation
+        {
+            return Err(syntax_error(format!("syntax error at or near \"{}\"", kind.word().to_uppercase())));
+        }
+        let is_temporary = persistence.is_some_and(|word| word != "unlogged");
+        let new_name = |words: &mut Self| {
+            let if_not_exists = kind != Kind::View && words.take("if not exists");
+            words.object_name().map(|name| NewName { name, is_temporary, if_not_exists })
+        };
+        let action = match kind {
+            Kind::Table => {
+                let new = new_name(self)?;
+                Action::CreateTable(Box::new(self.table(new)?))
+            }
+            Kind::View => {
+                let new = new_name(self)?;
+                Action::CreateView(self.view(new, replaces)?)
+            }
+            Kind::Sequence => Action::CreateSequence(new_name(self)?, self.sequence_options()?),
+            Kind::Index => Action::CreateIndex(Box::new(self.0.parse_create_index(is_unique).map_err(parse_error)?)),
+            Kind::Type => self.enumeration()?,
+            Kind::Schema => self.schema()?,
+            Kind::Database => self.database()?,
+        };
+        Ok((kind, action))
+    }
+
+    fn view(&mut self, new: NewName, replaces: bool) -> Result<CreateView> {
+        let column_names = self.optional_names()?;
+        if self.sees("with") {
+            return Err(SqlError::unsupported("a view with options"));
+        }
+        self.expect("as")?;
+        let query = self.0.parse_query().map_err(parse_error)?;
+        self.refuse(&["with check option", "with local check option", "with cascaded check option"])?;
+        Ok(CreateView { new, replaces, column_names, query })
+    }
+
+    fn enumeration(&mut self) -> Result<Action> {
+        let name = self.object_name()?;
+        if !self.take("as enum") {
+            return Err(SqlError::unsupported("creating a type that is not an enum"));
+        }
+        Ok(Action::CreateEnum(name, if self.take("( )") { Vec::new() } else { self.bracketed(Self::text)? }))
+    }
+
+    fn schema(&mut self) -> Result<Action> {
+        let if_not_exists = self.take("if not exists");
+        self.refuse(&["authorization"])?;
+        let name = self.name()?;
+        self.refuse(&["authorization"])?;
+        if self.sees("create") || self.sees("grant") {
+            return Err(SqlError::unsupported("a statement inside CREATE SCHEMA"));
+        }
+        Ok(Action::CreateSchema { name, if_not_exists })
+    }
+
+    /// Takes only the options that describe every database as it is.
+    fn database(&mut self) -> Result<Action> {
+        let name = self.name()?;
+        self.take("with");
+        while !self.is_at_end() {
+            let option = if self.take("connection limit") { "connection limit".to_owned() } else { self.name()? };
+            self.take("=");
+            let value = match option.as_str() {
+                "connection limit" => self.integer()?.to_string(),
+                _ => option_text(&self.0.parse_prefix().map_err(parse_error)?)?,
+            };
+            let accepted: &[&str] = match option.as_str() {
+                "encoding" => &["utf8", "utf-8", "unicode"],
+                "template" => &["template0", "template1"],
+                "locale" | "lc_collate" | "lc_ctype" | "builtin_locale" => &["c", "posix", "c.utf8", "c.utf-8"],
+                "locale_provider" => &["libc", "builtin"],
+                "owner" => &["kindred"],
+                "connection limit" => &["-1"],
+                "strategy" => &["wal_log", "file_copy"],
+                _ => &[],
+            };
+            if value != "default" && !accepted.contains(&value.to_lowercase().as_str()) {
+                return Err(SqlError::unsupported(format_args!("a database with {option} \"{value}\"")));
+            }
+        }
+        Ok(Action::CreateDatabase(name))
+    }
+
+    pub fn sequence_options(&mut self) -> Result<Vec<SequenceOption>> {
+        let mut options: Vec<SequenceOption> = Vec::new();
+        while let Some(option) = self.sequence_option()? {
+            if options.iter().any(|earlier| std::mem::discriminant(earlier) == std::mem::discriminant(&option)) {
+                return Err(syntax_error("conflicting or redundant options"));
+            }
+            options.push(option);
+        }
+        Ok(options)
+    }
+
+    pub fn sequence_option(&mut self) -> Result<Option<SequenceOption>> {
+        Ok(Some(if self.take("as") {
+            SequenceOption::Type(self.0.parse_data_type().map_err(parse_error)?)
+        } else if self.take_any(&["increment by", "increment"]).is_some() {
+            SequenceOption::Increment(self.integer()?)
+        } else if let Some(phrase) = self.take_any(&["minvalue", "no minvalue"]) {
+            SequenceOption::Least((phrase == "minvalue").then(|| self.integer()).transpose()?)
+        } else if let Some(phrase) = self.take_any(&["maxvalue", "no maxvalue"]) {
+            SequenceOption::Greatest((phrase == "maxvalue").then(|| self.integer()).transpose()?)
+        } else if self.take_any(&["start with", "start"]).is_some() {
+            SequenceOption::Start(self.integer()?)
+        } else if self.take("restart") {
+            let has_value = self.take("with") || self.sees_integer();
+            SequenceOption::Restart(has_value.then(|| self.integer()).transpose()?)
+        } else if self.take("cache") {
+            SequenceOption::Cache(self.integer()?)
+        } else if let Some(phrase) = self.take_any(&["cycle", "no cycle"]) {
+            SequenceOption::Cycles(phrase == "cycle")
+        } else if self.take("owned by") {
+            SequenceOption::OwnedBy(if self.take("none") { None } else { Some(self.object_name()?) })
+        } else if self.take("sequence name") {
+            SequenceOption::Name(self.object_name()?)
+        } else {
+            return Ok(None);
+        }))
+    }
+
+    fn alter(&mut self) -> Result<Alter> {
+        let (kind, if_exists) = (self.kind("ALTER")?, self.take("if exists"));
+        // No table inherits from another.
+        self.take("only");
+        let name = self.object_name()?;
+        let change = if self.take("rename to") {
+            Change::Rename(self.name()?)
+        } else if !matches!(kind, Kind::Database | Kind::Schema | Kind::Index) && self.take("set schema") {
+            Change::SetSchema(self.name()?)
+        } else if self.take("owner to") {
+            let is_current = self.take_any(&["current_user", "current_role", "session_user"]).is_some();
+            Change::Owner((!is_current).then(|| self.name()).transpose()?)
+        } else {
+            self.change_of(kind)?
+        };
+        Ok(Alter { kind, name, if_exists, change })
+    }
+
+    fn change_of(&mut self, kind: Kind) -> Result<Change> {
+        Ok(match kind {
+            Kind::Table if self.take("rename constraint") => {
+                self.renaming(Self::name, Change::RenameConstraint)?
+            }
+            Kind::Table | Kind::View if self.take_any(&["rename column", "rename"]).is_some() => {
+                self.renaming(Self::name, Change::RenameColumn)?
+            }
+            Kind::Table => Change::Table(self.list(Self::alteration)?),
+            Kind::Sequence => match self.sequence_options()? {
+                none if none.is_empty() => return Err(self.unexpected()),
+                options => Change::Sequence(options),
+            },
+            Kind::Type if self.take("rename value") => self.renaming(Self::text, Change::RenameLabel)?,
+            Kind::Type if self.take("add value") => {
+                let (if_not_exists, label) = (self.take("if not exists"), self.text()?);
+                let side = self.take_any(&["before", "after"]);
+                let neighbour = side.map(|_| self.text()).transpose()?;
+                Change::AddLabel { label, if_not_exists, neighbour, is_after: side == Some("after") }
+            }
+            _ if self.is_at_end() => return Err(self.unexpected()),
+            _ => {
+                return Err(SqlError::unsupported(format_args!("this form of ALTER {}", kind.word().to_uppercase())));
+            }
+        })
+    }
+
+    fn renaming(&mut self, read: fn(&mut Self) -> Result<String>, change: fn(String, String) -> Change) -> Result<Change> {
+        let old = read(self)?;
+        self.expect("to")?;
+        Ok(change(old, read(self)?))
+    }
+
+    fn drop_named(&mut self) -> Result<DropNamed> {
+        let kind = self.kind("DROP")?;
+        let (is_concurrent, if_exists) = (kind == Kind::Index && self.take("concurrently"), self.take("if exists"));
+        let names = self.list(Self::object_name)?;
+        let cascades = kind == Kind::Database || self.cascades();
+        if kind == Kind::Database {
+            // Other connections never hold a drop up.
+            self.take_any(&["with ( force )", "( force )"]);
+        }
+        Ok(DropNamed { kind, names, if_exists, cascades, is_concurrent })
+    }
+}

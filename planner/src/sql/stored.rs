@@ -1,0 +1,200 @@
+//! Views and other stored SQL, whose names keep the meaning that they had when it was written.
+//!
+//! `Recorder` notes what each name means while the text is first bound. `Remembered` answers with
+//! those objects ever after, whatever has been renamed and whatever the search path is.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use datafusion::catalog::TableProvider;
+use datafusion::common::Column;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::datasource::source_as_provider;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::sql::sqlparser::ast;
+use kindred_catalog::{
+    Catalog, ColumnId, Object, ObjectId, Reference, ReferencedColumn, Result, SqlError, SqlState, SqlType,
+    StoredSql, Table, View,
+};
+use parking_lot::Mutex;
+
+use super::binder::{Binder, Origin, Rows, Typed};
+use super::names::Named;
+use super::parse::qualified_name;
+use super::{Parameters, Relations, Scope, identifier, plans};
+
+pub struct Remembered<'a> {
+    pub base: &'a dyn Relations,
+    pub sql: &'a StoredSql,
+}
+
+impl Relations for Remembered<'_> {
+    fn catalog(&self) -> &Catalog {
+        self.base.catalog()
+    }
+
+    fn place(&self) -> (&str, Option<&str>) {
+        self.base.place()
+    }
+
+    fn find(&self, schema: Option<&str>, name: &str) -> Option<Object> {
+        self.catalog().get(self.reference(schema, name)?.object).cloned()
+    }
+
+    fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
+        self.base.stored(table)
+    }
+
+    fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
+        self.base.system_view(schema, name)
+    }
+
+    fn reference(&self, schema: Option<&str>, name: &str) -> Option<&Reference> {
+        self.sql.references.iter().find(|known| known.schema.as_deref() == schema && known.name == name)
+    }
+}
+
+pub struct Recorder<'a> {
+    base: &'a dyn Relations,
+    references: Mutex<Vec<Reference>>,
+    scans: Mutex<Vec<(Arc<Table>, Arc<dyn TableProvider>)>>,
+}
+
+impl<'a> Recorder<'a> {
+    pub fn new(base: &'a dyn Relations) -> Self {
+        Self { base, references: Mutex::default(), scans: Mutex::default() }
+    }
+
+    /// What the names meant in the text that was bound to `plan`.
+    pub fn finish(self, plan: &LogicalPlan) -> Result<Vec<Reference>> {
+        let (mut read, mut scans) = (HashSet::<Column>::from_iter(plan.schema().columns()), Vec::new());
+        plans::built(plan.apply(|step| {
+            if let LogicalPlan::TableScan(scan) = step {
+                scans.extend(source_as_provider(&scan.source).map(|rows| (rows, scan.table_name.clone())));
+            }
+            step.apply_expressions(|expr| {
+                expr.apply(|node| {
+                    if let Expr::Column(column) | Expr::OuterReferenceColumn(_, column) = node {
+                        read.insert(column.clone());
+                    }
+                    Ok(TreeNodeRecursion::Continue)
+                })
+            })
+        }))?;
+        let mut references = self.references.into_inner();
+        for (table, rows) in self.scans.into_inner() {
+            // A scan that the plan does not show may read anything.
+            let scan = scans.iter().find(|(scanned, _)| Arc::ptr_eq(scanned, &rows));
+            let of_table = references.iter_mut().filter(|reference| reference.object == table.object);
+            for column in of_table.flat_map(|reference| &mut reference.columns) {
+                column.is_read |=
+                    scan.is_none_or(|(_, name)| read.contains(&Column::new(Some(name.clone()), &column.name)));
+            }
+        }
+        Ok(references)
+    }
+}
+
+impl Relations for Recorder<'_> {
+    fn catalog(&self) -> &Catalog {
+        self.base.catalog()
+    }
+
+    fn place(&self) -> (&str, Option<&str>) {
+        self.base.place()
+    }
+
+    fn find(&self, schema: Option<&str>, name: &str) -> Option<Object> {
+        let object = self.base.find(schema, name)?;
+        let (reference, mut references) = (Reference::new(schema, name, &object), self.references.lock());
+        if !references.contains(&reference) {
+            references.push(reference);
+        }
+        Some(object)
+    }
+
+    fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
+        let rows = self.base.stored(table);
+        self.scans.lock().push((table.clone(), rows.clone()));
+        rows
+    }
+
+    fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
+        self.base.system_view(schema, name)
+    }
+}
+
+pub fn stored_query(sql: &StoredSql) -> Result<Box<ast::Query>> {
+    match super::parse(&sql.text)?.pop() {
+        Some(ast::Statement::Query(query)) => Ok(query),
+        _ => Err(SqlError::internal("stored SQL is not a query")),
+    }
+}
+
+impl Binder<'_> {
+    /// The schema and the name, which may follow the name of the current database.
+    pub fn local_name(&self, name: &ast::ObjectName) -> Result<(Option<String>, String)> {
+        match name.0.as_slice() {
+            [database, rest @ ..]
+                if rest.len() == 2
+                    && database.as_ident().map(identifier).as_deref() == Some(self.scope.relations.place().0) =>
+            {
+                qualified_name(&ast::ObjectName(rest.to_vec()))
+            }
+            _ => qualified_name(name),
+        }
+    }
+
+    /// The rows of the view of this name, if it is one.
+    pub fn view(&mut self, schema: Option<&str>, name: &str) -> Result<Option<Rows>> {
+        let Some(Object::View(view)) = self.scope.relations.find(schema, name) else { return Ok(None) };
+        let Rows { plan, columns } = self.view_rows(&view)?;
+        Ok(Some(Rows { plan, columns: self.as_remembered(schema, name, columns)? }))
+    }
+
+    fn view_rows(&mut self, view: &View) -> Result<Rows> {
+        let query = stored_query(&view.query)?;
+        let relations = Remembered { base: self.scope.relations, sql: &view.query };
+        let scope = Scope { relations: &relations, zone: self.scope.zone.clone(), ..*self.scope };
+        let mut parameters = Parameters::default();
+        let mut inner = Binder::new(&scope, &mut parameters);
+        inner.trade_counts(self);
+        let rows = inner.query(&query).and_then(|rows| inner.settle_rows(rows));
+        inner.trade_counts(self);
+        let mut rows = rows?;
+        rows.columns.iter_mut().zip(&view.columns).for_each(|(column, (name, _))| column.name.clone_from(name));
+        Ok(rows)
+    }
+
+    /// A table's or view's columns as the stored SQL that is being bound knew them.
+    pub fn as_remembered(&self, schema: Option<&str>, name: &str, columns: Vec<Named>) -> Result<Vec<Named>> {
+        let Some(reference) = self.scope.relations.reference(schema, name) else { return Ok(columns) };
+        let remembered = |known: &ReferencedColumn| {
+            let now = self.position_now(reference.object, known.id).and_then(|at| columns.get(at));
+            let value = match now.map(|column| &column.value) {
+                Some(value) if is_alike(value.sql_type, known.sql_type) => value.clone(),
+                // Nothing reads it, but it keeps its place among the names.
+                _ if !known.is_read => {
+                    Typed { expr: plans::null(known.sql_type), sql_type: known.sql_type, origin: Origin::Declared }
+                }
+                _ => {
+                    let message = format!("column \"{}\" of \"{name}\" has changed under a view", known.name);
+                    return Err(SqlError::new(SqlState::UNDEFINED_COLUMN, message).hint("Create the view again."));
+                }
+            };
+            Ok(Named { name: known.name.clone(), value })
+        };
+        reference.columns.iter().map(remembered).collect()
+    }
+
+    fn position_now(&self, relation: ObjectId, column: ColumnId) -> Option<usize> {
+        match self.scope.relations.catalog().table(relation) {
+            Some(table) => table.position_of(column),
+            None => Some(column.0 as usize),
+        }
+    }
+}
+
+fn is_alike(first: SqlType, second: SqlType) -> bool {
+    first.base() == second.base()
+}
