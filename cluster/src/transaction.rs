@@ -67,6 +67,11 @@ impl Transaction {
         Statement::next(&self.shared, &mut changes, snapshot)
     }
 
+    /// Fails if it has lost its locks: a holder has restarted, or the log has aborted it.
+    pub fn check(&self) -> Result<()> {
+        self.shared.cluster.state().check_footing(self.shared.id, &self.shared.changes.lock().footing)
+    }
+
     pub fn savepoint(&self) -> Savepoint {
         let changes = self.shared.changes.lock();
         Savepoint { statement: changes.statement, edits: changes.edits.clone() }

@@ -37,7 +37,7 @@ pub struct Context<'a> {
     /// When the transaction began, in microseconds since 1970.
     pub now: i64,
     /// The checks that wait for the transaction's commit.
-    pub deferred: &'a Mutex<Deferred>,
+    pub deferred: &'a Arc<Mutex<Deferred>>,
     pub session: &'a Arc<SessionState>,
     pub deadline: Deadline,
     /// Whether it runs after BEGIN, or shares its transaction with other statements.

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::context::Batches;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Deadline(Option<Instant>);
 
 impl Deadline {

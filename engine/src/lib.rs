@@ -12,6 +12,7 @@ pub mod copy;
 mod copy_in;
 mod deadline;
 mod definition;
+mod dml;
 mod explain;
 mod host;
 mod names;
@@ -79,11 +80,15 @@ impl Backend for Engine {
     }
 
     async fn open(self: Arc<Self>, startup: Startup) -> Result<Box<dyn Session>> {
-        if startup.database != names::DATABASE {
-            let message = format!("database \"{}\" does not exist", startup.database);
-            return Err(SqlError::new(SqlState::INVALID_CATALOG_NAME, message));
-        }
-        Ok(Box::new(Connection::new(self, startup)?))
+        // A database that is missing here may have just been created through another member.
+        let database = match ddl::find_database(&self.cluster.state().catalog, &startup.database) {
+            Ok(database) => database,
+            Err(missing) => {
+                let latest = self.cluster.snapshot().await.map_err(|_| missing)?;
+                ddl::find_database(&latest.state.catalog, &startup.database)?
+            }
+        };
+        Ok(Box::new(Connection::new(self, startup, database)?))
     }
 }
 

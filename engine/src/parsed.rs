@@ -29,10 +29,9 @@ pub enum Kind {
 pub enum Work {
     /// A query or an EXPLAIN.
     Read(Box<Sql>),
-    /// With the name of its command, as the next.
+    /// With the name of its command.
     Write(Box<Sql>, &'static str),
-    Define(Box<Sql>, &'static str),
-    DefineExtra(Box<ddl::Extra>),
+    Define(Box<ddl::Extra>),
     Copy(Box<CopyFrom>),
     SetConstraints(dml::SetConstraints),
 }
@@ -45,15 +44,14 @@ impl Kind {
         Ok(Self::Work(if let Some(copy) = CopyFrom::parse(parser)? {
             Work::Copy(Box::new(copy))
         } else if let Some(extra) = ddl::parse(parser)? {
-            Work::DefineExtra(Box::new(extra))
+            Work::Define(Box::new(extra))
         } else if let Some(timing) = dml::SetConstraints::parse(parser)? {
             Work::SetConstraints(timing)
         } else {
             let sql = Box::new(parser.parse_statement().map_err(parse_error)?);
-            match (dml::command(&sql), ddl::command(&sql), &*sql) {
-                (Some(command), ..) => Work::Write(sql, command),
-                (_, Some(command), _) => Work::Define(sql, command),
-                (.., Sql::Query(_) | Sql::Explain { .. }) => Work::Read(sql),
+            match (dml::command(&sql), &*sql) {
+                (Some(command), _) => Work::Write(sql, command),
+                (None, Sql::Query(_) | Sql::Explain { .. }) => Work::Read(sql),
                 _ => return Ok(Self::Other(sql)),
             }
         }))
@@ -73,11 +71,11 @@ impl Parsed {
 
 impl Work {
     /// The name of its command, if a read-only transaction must refuse it.
-    pub fn writing_command(&self) -> Option<&'static str> {
+    pub fn writing_command(&self) -> Option<&str> {
         match self {
             Self::Read(_) | Self::SetConstraints(_) => None,
-            Self::Write(_, command) | Self::Define(_, command) => Some(command),
-            Self::DefineExtra(extra) => Some(extra.command()),
+            Self::Write(_, command) => Some(command),
+            Self::Define(extra) => Some(extra.command()),
             Self::Copy(_) => Some("COPY FROM"),
         }
     }

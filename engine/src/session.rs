@@ -1,154 +1,152 @@
-//! One client's session: its transaction, and what each kind of statement does in it.
-//!
-//! Invariant: a failed transaction is dropped at once, which frees its locks. Only the status
-//! remains, until the client ends the block.
+//! One client's session, and what each kind of statement does in it. `block.rs` has the rules of its
+//! transactions.
 
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use async_trait::async_trait;
 use datafusion::common::ScalarValue;
-use datafusion::sql::sqlparser::ast::{DiscardObject, ObjectType, Statement as Sql};
-use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::ast::{DiscardObject, Statement as Sql};
 use futures::StreamExt;
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{Result, SqlError, SqlState, SqlType};
-use kindred_cluster::{ClientId, Transaction};
+use kindred_catalog::{ObjectId, Result, SqlError, SqlState, SqlType};
 use kindred_planner::semantics::to_sql_error;
 use kindred_planner::sql::{self, Parameters, identifier};
 use kindred_wire::{
     Description, Notice, Outcome, Parameter, Rows, Session, Startup, Statement, TransactionStatus,
 };
+use parking_lot::Mutex;
 
+use crate::block::Block;
+use crate::calls::SessionState;
 use crate::context::Context;
-use crate::copy::CopyFrom;
+use crate::ddl::{self, TemporarySchema};
 use crate::deadline::Deadline;
+use crate::dml::{self, Deferred};
 use crate::explain::{self, Explain};
+use crate::parsed::{Kind, Parsed, Work};
 use crate::settings::Settings;
-use crate::writes::{self, BoundInsert};
 use crate::{Engine, copy_in, set};
 
 /// Parsing a longer text would hold up the other connections of its thread.
 const LONG_TEXT_BYTES: usize = 64 << 10;
-
-enum Parsed {
-    Sql(Box<Sql>),
-    Copy(Box<CopyFrom>),
-}
-
-fn read_statement(parser: &mut Parser<'_>) -> Result<Statement> {
-    if let Some(copy) = CopyFrom::parse(parser)? {
-        return Ok(Statement { ends_transaction: false, parsed: Arc::new(Parsed::Copy(Box::new(copy))) });
-    }
-    let sql = parser.parse_statement().map_err(sql::parse_error)?;
-    let ends_transaction = matches!(sql, Sql::Commit { .. } | Sql::Rollback { .. });
-    Ok(Statement { ends_transaction, parsed: Arc::new(Parsed::Sql(Box::new(sql))) })
-}
+/// Each try keeps the locks of those before it, so the second nearly always succeeds.
+const REDOS_MAX: usize = 1000;
 
 pub struct Connection {
-    engine: Arc<Engine>,
-    client: ClientId,
+    pub engine: Arc<Engine>,
     user: String,
-    settings: Settings,
-    status: TransactionStatus,
-    /// With the time that it began, in microseconds since 1970.
-    transaction: Option<(Transaction, i64)>,
-    notices: Vec<Notice>,
+    database: ObjectId,
+    pub temporary: TemporarySchema,
+    pub settings: Settings,
+    pub state: Arc<SessionState>,
+    pub deferred: Arc<Mutex<Deferred>>,
+    pub status: TransactionStatus,
+    /// A failed transaction has none, unless it has a savepoint to return to.
+    pub block: Option<Block>,
+    /// That of the running statement.
+    pub deadline: Deadline,
+    attempt: Attempt,
+    pub notices: Vec<Notice>,
+}
+
+/// Whether the last statement can be tried again in a new transaction.
+#[derive(Clone, Copy, PartialEq)]
+enum Attempt {
+    Final,
+    /// It is all that its implicit transaction has done.
+    Repeatable,
+    /// It was rolled back, and is about to be run again.
+    Repeating,
 }
 
 impl Connection {
-    pub fn new(engine: Arc<Engine>, startup: Startup) -> Result<Self> {
-        let settings = Settings::new(&startup.settings)?;
-        let status = TransactionStatus::Idle;
-        Ok(Self { engine, client: ClientId::fresh(), user: startup.user, settings, status, transaction: None, notices: Vec::new() })
-    }
-
-    /// Checks that the statement may run now, and starts a transaction if there is none.
-    fn admit<'a>(&mut self, statement: &'a Statement) -> Result<&'a Parsed> {
-        if self.status == TransactionStatus::Failed && !statement.ends_transaction {
-            let message = "current transaction is aborted, commands ignored until end of transaction block";
-            return Err(SqlError::new(SqlState::IN_FAILED_SQL_TRANSACTION, message));
-        }
-        if self.transaction.is_none() {
-            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64;
-            self.transaction = Some((self.engine.cluster.begin(self.client), now));
-            self.settings.begin();
-        }
-        statement
-            .parsed
-            .downcast_ref()
-            .ok_or_else(|| SqlError::internal("the statement is not this session's"))
+    pub fn new(engine: Arc<Engine>, startup: Startup, database: ObjectId) -> Result<Self> {
+        Ok(Self {
+            settings: Settings::new(&startup.settings)?,
+            state: Arc::new(SessionState::new(startup.process_id, startup.interrupt)),
+            temporary: TemporarySchema::new(engine.cluster.clone()),
+            engine,
+            user: startup.user,
+            database,
+            deferred: Arc::default(),
+            status: TransactionStatus::Idle,
+            block: None,
+            deadline: Deadline::default(),
+            attempt: Attempt::Final,
+            notices: Vec::new(),
+        })
     }
 
     /// Takes the statement's snapshot.
-    async fn start(&mut self) -> Result<(Context<'_>, &mut Vec<Notice>)> {
-        let (transaction, now) =
-            self.transaction.as_mut().ok_or_else(|| SqlError::internal("no transaction is open"))?;
-        let statement = transaction.statement().await?;
+    pub async fn start(&mut self) -> Result<(Context<'_>, &mut Vec<Notice>)> {
+        let block = self.block.as_mut().ok_or_else(|| SqlError::internal("no transaction is open"))?;
         let context = Context {
             engine: &self.engine,
-            statement,
+            statement: block.statement(&self.settings).await?,
             settings: &self.settings,
             user: &self.user,
-            now: *now,
+            database: self.database,
+            temporary: &self.temporary,
+            now: block.began,
+            deferred: &self.deferred,
+            session: &self.state,
+            deadline: self.deadline,
+            is_in_block: self.status != TransactionStatus::Idle || block.is_shared,
         };
         Ok((context, &mut self.notices))
     }
 
-    async fn run(&mut self, sql: &Sql, mut parameters: Parameters, deadline: Deadline) -> Result<Outcome> {
-        if let Some(explain) = Explain::of(sql)? {
-            let lines = explain.lines(&self.start().await?.0, &mut parameters).await?;
-            return text_rows(explain::COLUMN, lines, "EXPLAIN");
+    /// Runs `step`, and again on a new snapshot for as long as it finds its own stale.
+    pub async fn redoing(&mut self, step: Step<'_>) -> Result<Outcome> {
+        let (savepoint, deferred) = (self.block()?.transaction.savepoint(), self.deferred.lock().clone());
+        let (notice_count, mut redos) = (self.notices.len(), 0);
+        loop {
+            match self.take_step(step).await {
+                Err(error) if error.state == SqlState::STALE_STATEMENT && redos < REDOS_MAX => {
+                    if !self.state.undo_statement().await {
+                        return Err(error);
+                    }
+                }
+                outcome => return outcome,
+            }
+            redos += 1;
+            Box::pin(self.block()?.transaction.redo(&savepoint)).await?;
+            *self.deferred.lock() = deferred.clone();
+            self.notices.truncate(notice_count);
         }
-        let tag = match sql {
-            Sql::Query(query) => {
-                let (context, ..) = self.start().await?;
-                let bound = context.bind(query, &mut parameters, None)?;
-                let batches = deadline.bound_stream(context.run(&bound).await?);
-                return Ok(Outcome::Rows(Rows { columns: bound.columns, batches, tag: None }));
-            }
-            Sql::Insert(insert) => {
-                let (context, _) = self.start_writing("INSERT").await?;
-                BoundInsert::new(&context, insert, &mut parameters)?.run(&context).await?
-            }
-            Sql::CreateTable(create) => {
-                let (mut context, notices) = self.start_writing("CREATE TABLE").await?;
-                writes::create_table(&mut context, create, &mut parameters, notices).await?
-            }
-            Sql::Drop { object_type: ObjectType::Table, if_exists, names, .. } => {
-                let (mut context, notices) = self.start_writing("DROP TABLE").await?;
-                writes::drop_tables(&mut context, names, *if_exists, notices).await?
-            }
-            _ => return self.run_on_session(sql),
-        };
-        Ok(Outcome::Done(tag))
     }
 
-    async fn start_writing(
-        &mut self,
-        command: &str,
-    ) -> Result<(Context<'_>, &mut Vec<Notice>)> {
-        if self.settings.is_read_only() {
-            let message = format!("cannot execute {command} in a read-only transaction");
-            return Err(SqlError::new(SqlState::READ_ONLY_SQL_TRANSACTION, message));
+    async fn take_step(&mut self, step: Step<'_>) -> Result<Outcome> {
+        let (mut context, notices) = self.start().await?;
+        // The futures of these are large, and would make every statement pay for their room.
+        match step {
+            Step::Run(work, parameters) => Box::pin(run(&mut context, work, parameters, notices)).await,
+            Step::BeforeCommit => Box::pin(before_commit(&mut context)).await.map(|()| done("")),
         }
-        self.start().await
+    }
+
+    async fn work(&mut self, work: &Work, parameters: &[Parameter]) -> Result<Outcome> {
+        if let Some(command) = work.writing_command().filter(|_| self.settings.modes.is_read_only) {
+            return Err(read_only(command));
+        }
+        self.state.begin_statement().await?;
+        match work {
+            Work::Read(_) => self.take_step(Step::Run(work, parameters)).await,
+            _ => self.redoing(Step::Run(work, parameters)).await,
+        }
     }
 
     /// Statements that read no table.
-    fn run_on_session(&mut self, sql: &Sql) -> Result<Outcome> {
+    async fn run_on_session(&mut self, sql: &Sql) -> Result<Outcome> {
         let tag = match sql {
-            Sql::StartTransaction { modes, begin, modifier: None, statements, .. }
-                if statements.is_empty() =>
-            {
-                set::set_modes(&mut self.settings, modes)?;
-                if std::mem::replace(&mut self.status, TransactionStatus::Open) == TransactionStatus::Open {
-                    self.warn(SqlState::ACTIVE_SQL_TRANSACTION, "there is already a transaction in progress");
+            Sql::Set(assignment) => {
+                if set::is_local(assignment) {
+                    self.warn_outside_block("SET LOCAL");
                 }
-                if *begin { "BEGIN" } else { "START TRANSACTION" }
+                self.change_settings(|settings| set::set(settings, assignment)).map(|()| "SET")?
             }
-            Sql::Set(assignment) => set::set(&mut self.settings, assignment).map(|()| "SET")?,
             Sql::Reset(statement) => set::reset(&mut self.settings, &statement.reset).map(|()| "RESET")?,
             Sql::ShowVariable { variable } => {
                 let name = set::shown(variable)?;
@@ -159,124 +157,170 @@ impl Connection {
                 let is_all = name.quote_style.is_none() && identifier(name) == "all";
                 return Ok(Outcome::Deallocate((!is_all).then(|| identifier(name))));
             }
-            Sql::Discard { object_type: DiscardObject::ALL } if self.status == TransactionStatus::Open => {
-                let message = "DISCARD ALL cannot run inside a transaction block";
-                return Err(SqlError::new(SqlState::ACTIVE_SQL_TRANSACTION, message));
+            Sql::Discard { object_type: DiscardObject::ALL } if self.is_in_block() => {
+                return Err(runs_alone("DISCARD ALL"));
             }
             Sql::Discard { object_type: DiscardObject::ALL } => {
+                self.discard_temporary().await?;
                 self.settings.reset_all();
+                self.state.discard().await;
                 return Ok(Outcome::DiscardAll);
             }
-            // Neither can change an answer, and tables need neither.
+            Sql::Discard { object_type: DiscardObject::SEQUENCES } => {
+                self.state.sequences.forget();
+                "DISCARD SEQUENCES"
+            }
+            Sql::Discard { object_type: DiscardObject::TEMP } => {
+                self.discard_temporary().await.map(|()| "DISCARD TEMP")?
+            }
+            // None of these can change an answer.
+            Sql::Discard { object_type: DiscardObject::PLANS } => "DISCARD PLANS",
             Sql::Analyze(_) => "ANALYZE",
             Sql::Vacuum(_) => "VACUUM",
             _ => return Err(unbuilt(sql)),
         };
-        Ok(Outcome::Done(tag.to_owned()))
+        Ok(done(tag))
     }
 
-    async fn end_block(&mut self, sql: &Sql) -> Result<Outcome> {
-        let commits = match sql {
-            Sql::Commit { chain: false, .. } => self.status != TransactionStatus::Failed,
-            Sql::Rollback { chain: false, savepoint: None } => false,
-            Sql::Rollback { savepoint: Some(_), .. } => {
-                return Err(SqlError::unsupported("ROLLBACK TO SAVEPOINT"));
+    async fn discard_temporary(&mut self) -> Result<()> {
+        if self.temporary.is_used() {
+            ddl::discard_temporary(&mut self.start().await?.0);
+        }
+        Ok(())
+    }
+
+    async fn columns_of(&mut self, kind: &Kind, parameters: &mut Parameters) -> Result<Option<Columns>> {
+        let text_column = |name: &str| Some(vec![(name.to_owned(), SqlType::Text)]);
+        Ok(match kind {
+            Kind::Work(Work::Write(sql, _)) => dml::describe(&self.start().await?.0, sql, parameters)?,
+            Kind::Work(Work::Define(definition)) if let Some(query) = definition.query() => {
+                self.start().await?.0.bind(query, parameters, None).map(|_| None)?
             }
-            _ => return Err(SqlError::unsupported("AND CHAIN")),
-        };
-        if std::mem::replace(&mut self.status, TransactionStatus::Idle) == TransactionStatus::Idle {
-            self.warn(SqlState::NO_ACTIVE_SQL_TRANSACTION, "there is no transaction in progress");
-        }
-        if commits {
-            self.commit_implicit().await?
-        } else {
-            self.fail().await
-        }
-        Ok(Outcome::Done(if commits { "COMMIT" } else { "ROLLBACK" }.to_owned()))
+            Kind::Work(Work::Read(sql)) | Kind::Other(sql) => match &**sql {
+                Sql::Query(query) => Some(self.start().await?.0.bind(query, parameters, None)?.columns),
+                Sql::ShowVariable { variable } => text_column(self.settings.show(&set::shown(variable)?)?.0),
+                sql if let Some(explain) = Explain::of(sql)? => {
+                    self.start().await?.0.bind(explain.query, parameters, None)?;
+                    text_column(explain::COLUMN)
+                }
+                _ => None,
+            },
+            _ => None,
+        })
     }
+}
 
-    fn warn(&mut self, state: SqlState, message: &str) {
-        self.notices.push(Notice::Warning(SqlError::new(state, message)));
+type Columns = Vec<(String, SqlType)>;
+
+/// Something to do on one snapshot.
+#[derive(Clone, Copy)]
+pub enum Step<'a> {
+    Run(&'a Work, &'a [Parameter]),
+    BeforeCommit,
+}
+
+async fn before_commit(context: &mut Context<'_>) -> Result<()> {
+    dml::check_deferred(context).await?;
+    if context.temporary.acts_on_commit() { ddl::before_commit(context).await } else { Ok(()) }
+}
+
+async fn run(
+    context: &mut Context<'_>,
+    work: &Work,
+    parameters: &[Parameter],
+    notices: &mut Vec<Notice>,
+) -> Result<Outcome> {
+    let values = parameters.iter().map(|parameter| ScalarValue::try_from_array(&parameter.value, 0));
+    let parameters = &mut Parameters {
+        types: parameters.iter().map(|parameter| Some(parameter.sql_type)).collect(),
+        values: Some(values.collect::<Result<_, _>>().map_err(to_sql_error)?),
+    };
+    match work {
+        Work::Read(sql) => match (&**sql, Explain::of(sql)?) {
+            (_, Some(explain)) => text_rows(explain::COLUMN, explain.lines(context, parameters).await?, "EXPLAIN"),
+            (Sql::Query(query), None) => {
+                let bound = context.bind(query, parameters, None)?;
+                let batches = context.deadline.bound_stream(context.run(&bound).await?);
+                Ok(Outcome::Rows(Rows { columns: bound.columns, batches, tag: None }))
+            }
+            (sql, None) => Err(unbuilt(sql)),
+        },
+        Work::Write(sql, _) => dml::run(context, sql, parameters).await,
+        Work::Define(definition) if definition.must_run_alone() && context.is_in_block => {
+            Err(runs_alone(definition.command()))
+        }
+        Work::Define(definition) => ddl::run_extra(context, definition, parameters, notices).await.map(Outcome::Done),
+        Work::Copy(copy) => copy_in::start(context, copy, context.deadline).await,
+        Work::SetConstraints(timing) => {
+            if !context.is_in_block {
+                notices.push(Notice::Warning(crate::block::needs_block("SET CONSTRAINTS")));
+            }
+            dml::set_constraints(context, timing).await.map(|()| done("SET CONSTRAINTS"))
+        }
     }
 }
 
 #[async_trait]
 impl Session for Connection {
     async fn parse(&mut self, text: &str) -> Result<Vec<Statement>> {
-        let parse = || sql::parse_each(text, read_statement);
-        if text.len() > LONG_TEXT_BYTES { tokio::task::block_in_place(parse) } else { parse() }
+        let parse = || sql::parse_each(text, Kind::parse);
+        let kinds = if text.len() > LONG_TEXT_BYTES { tokio::task::block_in_place(parse) } else { parse() }?;
+        let is_batch = kinds.len() > 1;
+        Ok(kinds.into_iter().map(|kind| kind.into_statement(is_batch)).collect())
     }
 
     async fn describe(&mut self, statement: &Statement, declared: &[Option<SqlType>]) -> Result<Description> {
-        let Parsed::Sql(sql) = self.admit(statement)? else { return Ok(Description::default()) };
-        let sql = sql.as_ref();
+        self.admit(statement)?;
         let mut parameters = Parameters { types: declared.to_vec(), values: None };
-        let explain = Explain::of(sql)?;
-        let query = match sql {
-            Sql::Query(query) => Some(query.as_ref()),
-            Sql::CreateTable(create) => create.query.as_deref(),
-            _ => explain.as_ref().map(|explain| explain.query),
-        };
-        let selected = match query {
-            Some(query) => Some(self.start().await?.0.bind(query, &mut parameters, None)?.columns),
-            None => None,
-        };
-        let text_column = |name: &str| Some(vec![(name.to_owned(), SqlType::Text)]);
-        let columns = match sql {
-            Sql::Query(_) => selected,
-            Sql::Explain { .. } => text_column(explain::COLUMN),
-            Sql::ShowVariable { variable } => text_column(self.settings.show(&set::shown(variable)?)?.0),
-            Sql::Insert(insert) => {
-                BoundInsert::new(&self.start().await?.0, insert, &mut parameters).map(|_| None)?
-            }
-            _ => None,
-        };
-        Ok(Description {
-            parameters: parameters.types.iter().map(|of| of.unwrap_or(SqlType::Text)).collect(),
-            columns,
-        })
+        let columns = self.columns_of(&Parsed::of(statement)?.kind, &mut parameters).await?;
+        let parameters = parameters.types.iter().map(|of| of.unwrap_or(SqlType::Text)).collect();
+        Ok(Description { parameters, columns })
     }
 
     async fn execute(&mut self, statement: &Statement, parameters: &[Parameter]) -> Result<Outcome> {
-        let deadline = Deadline::after(self.settings.statement_timeout());
-        let sql = match self.admit(statement)? {
-            Parsed::Sql(sql) => sql,
-            Parsed::Copy(copy) => {
-                let (context, _) = deadline.bound(self.start_writing("COPY FROM")).await?;
-                return deadline.bound(copy_in::start(&context, copy, deadline)).await;
-            }
-        };
-        if statement.ends_transaction {
-            return self.end_block(sql).await;
+        if std::mem::replace(&mut self.attempt, Attempt::Final) != Attempt::Repeating {
+            self.deadline = Deadline::after(self.settings.statement_timeout());
         }
-        let values = parameters.iter().map(|parameter| ScalarValue::try_from_array(&parameter.value, 0));
-        let parameters = Parameters {
-            types: parameters.iter().map(|parameter| Some(parameter.sql_type)).collect(),
-            values: Some(values.collect::<Result<_, _>>().map_err(to_sql_error)?),
-        };
-        deadline.bound(self.run(sql, parameters, deadline)).await
+        self.admit(statement)?;
+        let parsed = Parsed::of(statement)?;
+        let is_first = self.block.as_mut().is_some_and(|block| block.note_statement(parsed.is_in_batch));
+        match &parsed.kind {
+            Kind::Work(work) => {
+                if is_first && self.status == TransactionStatus::Idle {
+                    self.attempt = Attempt::Repeatable;
+                }
+                self.deadline.bound(self.work(work, parameters)).await
+            }
+            Kind::Control(control) => Box::pin(self.control(control)).await.map(done),
+            Kind::Other(sql) => Box::pin(self.run_on_session(sql)).await,
+        }
     }
 
     async fn commit_implicit(&mut self) -> Result<()> {
-        if self.status == TransactionStatus::Idle
-            && let Some((transaction, _)) = self.transaction.take()
-        {
-            transaction.commit().await?;
-            self.settings.commit();
-        }
-        Ok(())
+        if self.status == TransactionStatus::Idle { self.commit().await } else { Ok(()) }
     }
 
     async fn fail(&mut self) {
-        self.transaction = None;
-        self.settings.roll_back();
-        if self.status == TransactionStatus::Open {
-            self.status = TransactionStatus::Failed;
+        self.attempt = Attempt::Final;
+        self.abort().await;
+    }
+
+    async fn prepare_retry(&mut self) -> bool {
+        if self.attempt != Attempt::Repeatable || !self.state.undo_statement().await {
+            return false;
         }
+        self.roll_back().await;
+        self.notices.clear();
+        self.attempt = Attempt::Repeating;
+        true
     }
 
     fn transaction_status(&self) -> TransactionStatus {
         self.status
+    }
+
+    fn idle_timeout(&self) -> Option<Duration> {
+        self.settings.idle_in_transaction_timeout().filter(|_| self.status != TransactionStatus::Idle)
     }
 
     fn zone(&self) -> Zone {
@@ -288,12 +332,34 @@ impl Session for Connection {
         notices.retain(|notice| {
             self.settings.wants(if matches!(notice, Notice::Notice(_)) { "notice" } else { "warning" })
         });
+        if self.state.is_used() && self.settings.wants("warning") {
+            notices.extend(self.state.take_warnings().into_iter().map(Notice::Warning));
+        }
         notices
     }
 
     fn take_changed_settings(&mut self) -> Vec<(String, String)> {
         self.settings.take_changed()
     }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.state.stop_calls();
+    }
+}
+
+pub fn read_only(command: &str) -> SqlError {
+    let message = format!("cannot execute {command} in a read-only transaction");
+    SqlError::new(SqlState::READ_ONLY_SQL_TRANSACTION, message)
+}
+
+fn runs_alone(command: &str) -> SqlError {
+    SqlError::new(SqlState::ACTIVE_SQL_TRANSACTION, format!("{command} cannot run inside a transaction block"))
+}
+
+fn done(tag: &str) -> Outcome {
+    Outcome::Done(tag.to_owned())
 }
 
 fn text_rows(column: &str, values: Vec<String>, tag: &'static str) -> Result<Outcome> {

@@ -1,38 +1,35 @@
 //! SET, RESET and SHOW: from their syntax to a session's settings.
 
-use datafusion::sql::sqlparser::ast::{
-    ContextModifier, Expr, Ident, Reset, Set, TransactionAccessMode, TransactionIsolationLevel,
-    TransactionMode,
-};
+use datafusion::sql::sqlparser::ast::{ContextModifier, Expr, Ident, Reset, Set};
 use kindred_catalog::{Result, SqlError};
 use kindred_planner::sql::identifier;
 
-use crate::names::{option_text, parts};
+use crate::names::{option_text, parts, quoted};
 use crate::settings::Settings;
 
+pub fn is_local(set: &Set) -> bool {
+    matches!(
+        set,
+        Set::SingleAssignment { scope: Some(ContextModifier::Local), .. } | Set::SetTimeZone { local: true, .. }
+    )
+}
+
 pub fn set(settings: &mut Settings, set: &Set) -> Result<()> {
-    match set {
+    let (name, value) = match set {
         Set::SingleAssignment { scope, hivevar: false, variable, values }
             if *scope != Some(ContextModifier::Global) =>
         {
-            let is_local = *scope == Some(ContextModifier::Local);
-            settings.set(&setting_name(parts(variable)?), value(values, &["default"])?.as_deref(), is_local)
+            let name = setting_name(parts(variable)?);
+            let value = value(&name, values, &["default"])?;
+            (name, value)
         }
-        Set::SetTimeZone { local, value: zone } => settings.set(
-            "timezone",
-            value(std::slice::from_ref(zone), &["default", "local"])?.as_deref(),
-            *local,
-        ),
-        Set::SetNames { charset_name, .. } => {
-            settings.set("client_encoding", Some(&charset_name.value), false)
+        Set::SetTimeZone { value: zone, .. } => {
+            ("timezone".to_owned(), value("timezone", std::slice::from_ref(zone), &["default", "local"])?)
         }
-        Set::SetTransaction { modes, snapshot: None, session: true } => match read_only(modes)? {
-            Some(is_on) => settings.set("default_transaction_read_only", Some(&is_on.to_string()), false),
-            None => Ok(()),
-        },
-        Set::SetTransaction { modes, snapshot: None, session: false } => set_modes(settings, modes),
-        _ => Err(SqlError::unsupported("this form of SET")),
-    }
+        Set::SetNames { charset_name, .. } => ("client_encoding".to_owned(), Some(charset_name.value.clone())),
+        _ => return Err(SqlError::unsupported("this form of SET")),
+    };
+    settings.set(&name, value.as_deref(), is_local(set))
 }
 
 pub fn reset(settings: &mut Settings, reset: &Reset) -> Result<()> {
@@ -41,12 +38,6 @@ pub fn reset(settings: &mut Settings, reset: &Reset) -> Result<()> {
         Reset::ConfigurationParameter(name) => settings.set(&setting_name(parts(name)?), None, false)?,
     }
     Ok(())
-}
-
-/// Applies the modes of BEGIN or SET TRANSACTION.
-pub fn set_modes(settings: &mut Settings, modes: &[TransactionMode]) -> Result<()> {
-    read_only(modes)?
-        .map_or(Ok(()), |is_on| settings.set("transaction_read_only", Some(&is_on.to_string()), true))
 }
 
 /// The setting that SHOW names.
@@ -67,25 +58,14 @@ fn setting_name(words: Vec<String>) -> String {
 }
 
 /// `None` if the value is one of the bare words that mean the default.
-fn value(values: &[Expr], defaults: &[&str]) -> Result<Option<String>> {
+fn value(setting: &str, values: &[Expr], defaults: &[&str]) -> Result<Option<String>> {
+    let item = |value| option_text(value).map(|text| if setting == "search_path" { quoted(&text) } else { text });
     match values {
         [Expr::Identifier(word)]
             if word.quote_style.is_none() && defaults.contains(&identifier(word).as_str()) =>
         {
             Ok(None)
         }
-        _ => Ok(Some(values.iter().map(option_text).collect::<Result<Vec<_>>>()?.join(", "))),
+        _ => Ok(Some(values.iter().map(item).collect::<Result<Vec<_>>>()?.join(", "))),
     }
-}
-
-/// What the modes say of writing, if anything.
-fn read_only(modes: &[TransactionMode]) -> Result<Option<bool>> {
-    use TransactionIsolationLevel::{ReadCommitted, ReadUncommitted};
-    modes.iter().try_fold(None, |read_only, mode| match mode {
-        TransactionMode::AccessMode(access) => Ok(Some(*access == TransactionAccessMode::ReadOnly)),
-        TransactionMode::IsolationLevel(ReadCommitted | ReadUncommitted) => Ok(read_only),
-        TransactionMode::IsolationLevel(level) => {
-            Err(SqlError::unsupported(format_args!("isolation level {level}")))
-        }
-    })
 }

@@ -8,6 +8,18 @@ use std::time::Duration;
 
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlState};
+use kindred_cluster::Isolation;
+
+/// The settings that belong to one transaction. Each starts as the setting with `default_` before its name.
+pub const ISOLATION: &str = "transaction_isolation";
+pub const READ_ONLY: &str = "transaction_read_only";
+pub const DEFERRABLE: &str = "transaction_deferrable";
+pub const LEVELS: [(&str, Isolation); 4] = [
+    ("read committed", Isolation::ReadCommitted),
+    ("read uncommitted", Isolation::ReadCommitted),
+    ("repeatable read", Isolation::RepeatableRead),
+    ("serializable", Isolation::Serializable),
+];
 
 /// Custom settings, such as `app.tenant`, that one session may hold.
 const CHANGED_MAX: usize = 1000;
@@ -48,44 +60,110 @@ static SETTINGS: &[Setting] = &[
         true,
         Accepts::Default(&["iso", "mdy", "iso,mdy", "mdy, iso", "iso, us"]),
     ),
-    setting(
-        "default_transaction_isolation",
-        "read committed",
-        false,
-        Accepts::Default(&["read uncommitted"]),
-    ),
+    setting("default_transaction_deferrable", "off", false, Accepts::Checked(switch)),
+    setting("default_transaction_isolation", "read committed", false, Accepts::Checked(isolation_level)),
     setting("default_transaction_read_only", "off", true, Accepts::Checked(switch)),
     setting("extra_float_digits", "1", false, Accepts::Built(shortest_float_digits)),
-    setting("idle_in_transaction_session_timeout", "0", false, Accepts::Default(&[])),
+    setting("idle_in_transaction_session_timeout", "0", false, Accepts::Checked(timeout)),
     setting("integer_datetimes", "on", true, Accepts::Nothing),
     setting("IntervalStyle", "postgres", true, Accepts::Default(&[])),
     setting("is_superuser", "on", true, Accepts::Nothing),
     setting("kindred.default_affinity", "", false, Accepts::Anything),
-    setting("lock_timeout", "0", false, Accepts::Default(&[])),
+    setting("lock_timeout", "0", false, Accepts::Checked(timeout)),
     setting("max_identifier_length", "63", false, Accepts::Nothing),
-    setting("search_path", "public", false, Accepts::Default(&["$user, public", "\"$user\", public"])),
+    setting("search_path", "\"$user\", public", false, Accepts::Anything),
     setting("server_encoding", "UTF8", true, Accepts::Nothing),
     setting("server_version", "18.0", true, Accepts::Nothing),
     setting("server_version_num", "180000", false, Accepts::Nothing),
     setting("standard_conforming_strings", "on", true, Accepts::Default(&["true", "yes", "1"])),
     setting("statement_timeout", "0", false, Accepts::Checked(timeout)),
     setting("TimeZone", "UTC", true, Accepts::Checked(|name| Some(Zone::parse(name).ok()?.to_string()))),
-    setting("transaction_read_only", "off", false, Accepts::Checked(switch)),
-    setting("transaction_isolation", "read committed", false, Accepts::Default(&["read uncommitted"])),
+    setting(DEFERRABLE, "off", false, Accepts::Checked(switch)),
+    setting(ISOLATION, "read committed", false, Accepts::Checked(isolation_level)),
+    setting(READ_ONLY, "off", false, Accepts::Checked(switch)),
 ];
 
-/// The settings that differ from their defaults, by name in lower case.
-type Values = Arc<BTreeMap<String, String>>;
+/// The settings of one transaction.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Modes {
+    /// A position in `LEVELS`.
+    pub level: usize,
+    pub is_read_only: bool,
+    /// It changes nothing, since a reader never has to wait for a safe snapshot.
+    pub is_deferrable: bool,
+}
 
-#[derive(Default)]
+impl Modes {
+    pub fn isolation(self) -> Isolation {
+        LEVELS[self.level].1
+    }
+
+    fn get(self, name: &str) -> Option<&'static str> {
+        match name {
+            ISOLATION => Some(LEVELS[self.level].0),
+            READ_ONLY => Some(on_or_off(self.is_read_only)),
+            DEFERRABLE => Some(on_or_off(self.is_deferrable)),
+            _ => None,
+        }
+    }
+
+    fn set(&mut self, name: &str, value: &str) {
+        match name {
+            ISOLATION => self.level = LEVELS.iter().position(|(level, _)| *level == value).unwrap_or_default(),
+            READ_ONLY => self.is_read_only = value == "on",
+            DEFERRABLE => self.is_deferrable = value == "on",
+            _ => {}
+        }
+    }
+}
+
+/// The settings that differ from their defaults. Those that every statement needs are kept parsed too.
+#[derive(Clone, Default)]
+struct Values {
+    /// By name in lower case.
+    texts: BTreeMap<String, String>,
+    default_modes: Modes,
+    zone: Option<Zone>,
+    statement_timeout: Option<Duration>,
+    lock_timeout: Option<Duration>,
+    idle_timeout: Option<Duration>,
+}
+
+impl Values {
+    fn get(&self, name: &str) -> Option<&str> {
+        self.texts.get(name).map(String::as_str).or_else(|| known(name).map(|setting| setting.default))
+    }
+
+    fn insert(&mut self, name: &str, value: &str) {
+        let timeout = || milliseconds(value).filter(|&limit| limit > 0).map(Duration::from_millis);
+        match name {
+            "timezone" => self.zone = Zone::parse(value).ok(),
+            "statement_timeout" => self.statement_timeout = timeout(),
+            "lock_timeout" => self.lock_timeout = timeout(),
+            "idle_in_transaction_session_timeout" => self.idle_timeout = timeout(),
+            _ => self.default_modes.set(name.strip_prefix("default_").unwrap_or_default(), value),
+        }
+        self.texts.insert(name.to_owned(), value.to_owned());
+    }
+}
+
+#[derive(Clone, Default)]
 pub struct Settings {
     /// What RESET returns to.
-    at_start: Values,
-    committed: Values,
+    at_start: Arc<Values>,
+    committed: Arc<Values>,
     /// With the transaction's SET, but without its SET LOCAL.
-    on_commit: Values,
-    current: Values,
-    reported: Option<Values>,
+    on_commit: Arc<Values>,
+    current: Arc<Values>,
+    reported: Option<Arc<Values>>,
+    pub modes: Modes,
+}
+
+/// The settings at a savepoint.
+pub struct SavedSettings {
+    on_commit: Arc<Values>,
+    current: Arc<Values>,
+    pub modes: Modes,
 }
 
 impl Settings {
@@ -98,7 +176,7 @@ impl Settings {
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        value_in(&self.current, name)
+        self.modes.get(name).or_else(|| self.current.get(name))
     }
 
     /// The setting's name as PostgreSQL spells it, and its value.
@@ -110,34 +188,30 @@ impl Settings {
     /// Sets a value, or with none resets it.
     pub fn set(&mut self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
         let name = name.to_lowercase();
+        let is_mode = self.modes.get(&name).is_some();
+        if is_mode && value.is_none() {
+            let message = format!("parameter \"{name}\" cannot be reset");
+            return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        let value = value.or(self.at_start.get(&name)).unwrap_or_default();
         let value = match known(&name) {
-            Some(setting) => match value {
-                Some(value) => setting.check(value)?,
-                None => setting.check(value_in(&self.at_start, &name).unwrap_or(setting.default))?,
-            },
+            Some(setting) => setting.check(value)?,
             None if !name.contains('.') || name.starts_with("kindred.") => return Err(unrecognized(&name)),
-            None => value.or(value_in(&self.at_start, &name)).unwrap_or_default().to_owned(),
+            None => value.to_owned(),
         };
-        if self.current.len() >= CHANGED_MAX && !self.current.contains_key(&name) {
+        if is_mode {
+            self.modes.set(&name, &value);
+            return Ok(());
+        }
+        if self.current.texts.len() >= CHANGED_MAX && !self.current.texts.contains_key(&name) {
             let message = format!("a session can hold at most {CHANGED_MAX} settings");
             return Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
         }
-        if !is_local && name != "transaction_read_only" {
-            Arc::make_mut(&mut self.on_commit).insert(name.clone(), value.clone());
+        if !is_local {
+            Arc::make_mut(&mut self.on_commit).insert(&name, &value);
         }
-        Arc::make_mut(&mut self.current).insert(name, value);
+        Arc::make_mut(&mut self.current).insert(&name, &value);
         Ok(())
-    }
-
-    /// Gives a new transaction the session's default mode.
-    pub fn begin(&mut self) {
-        if let Some(default) = self.current.get("default_transaction_read_only").cloned() {
-            Arc::make_mut(&mut self.current).insert("transaction_read_only".to_owned(), default);
-        }
-    }
-
-    pub fn is_read_only(&self) -> bool {
-        self.current.get("transaction_read_only").is_some_and(|value| value == "on")
     }
 
     pub fn reset_all(&mut self) {
@@ -145,42 +219,67 @@ impl Settings {
     }
 
     pub fn commit(&mut self) {
-        (self.committed, self.current) = (self.on_commit.clone(), self.on_commit.clone());
+        share(&mut self.committed, &self.on_commit);
+        self.roll_back();
     }
 
+    /// Returns to what was last committed, and gives the next transaction its modes.
     pub fn roll_back(&mut self) {
-        (self.on_commit, self.current) = (self.committed.clone(), self.committed.clone());
+        share(&mut self.on_commit, &self.committed);
+        share(&mut self.current, &self.committed);
+        self.modes = self.current.default_modes;
+    }
+
+    pub fn save(&self) -> SavedSettings {
+        SavedSettings { on_commit: self.on_commit.clone(), current: self.current.clone(), modes: self.modes }
+    }
+
+    pub fn restore(&mut self, saved: &SavedSettings) {
+        (self.on_commit, self.current, self.modes) = (saved.on_commit.clone(), saved.current.clone(), saved.modes);
     }
 
     /// The reported settings that changed since the last call; all of them on the first.
     pub fn take_changed(&mut self) -> Vec<(String, String)> {
-        let before = self.reported.replace(self.current.clone());
-        if before.as_ref().is_some_and(|before| Arc::ptr_eq(before, &self.current)) {
+        if self.reported.as_ref().is_some_and(|before| Arc::ptr_eq(before, &self.current)) {
             return Vec::new();
         }
+        let before = self.reported.replace(self.current.clone());
         let change = |setting: &Setting| {
             let name = setting.name.to_lowercase();
             let value = self.get(&name)?;
-            let is_news = before.as_ref().is_none_or(|before| value_in(before, &name) != Some(value));
-            (setting.is_reported && is_news).then(|| (setting.name.to_owned(), value.to_owned()))
+            let is_news = before.as_ref().is_none_or(|before| before.get(&name) != Some(value));
+            is_news.then(|| (setting.name.to_owned(), value.to_owned()))
         };
-        SETTINGS.iter().filter_map(change).collect()
+        SETTINGS.iter().filter(|setting| setting.is_reported).filter_map(change).collect()
     }
 
     pub fn zone(&self) -> Zone {
-        self.current.get("timezone").and_then(|name| Zone::parse(name).ok()).unwrap_or(Zone::UTC)
+        self.current.zone.clone().unwrap_or(Zone::UTC)
     }
 
     pub fn statement_timeout(&self) -> Option<Duration> {
-        milliseconds(self.current.get("statement_timeout")?)
-            .filter(|&limit| limit > 0)
-            .map(Duration::from_millis)
+        self.current.statement_timeout
+    }
+
+    pub fn lock_timeout(&self) -> Option<Duration> {
+        self.current.lock_timeout
+    }
+
+    pub fn idle_in_transaction_timeout(&self) -> Option<Duration> {
+        self.current.idle_timeout
     }
 
     /// Whether the client wants messages of this level, such as `notice`.
     pub fn wants(&self, level: &str) -> bool {
         let weight = |level| MESSAGE_LEVELS.iter().position(|&known| Some(known) == level);
         weight(Some(level)) >= weight(self.get("client_min_messages"))
+    }
+}
+
+/// Costs nothing in the usual case, where no setting has changed.
+fn share(target: &mut Arc<Values>, source: &Arc<Values>) {
+    if !Arc::ptr_eq(target, source) {
+        *target = source.clone();
     }
 }
 
@@ -212,10 +311,6 @@ fn known(name: &str) -> Option<&'static Setting> {
     SETTINGS.iter().find(|setting| setting.name.eq_ignore_ascii_case(name))
 }
 
-fn value_in<'a>(values: &'a Values, name: &str) -> Option<&'a str> {
-    values.get(name).map(String::as_str).or_else(|| known(name).map(|setting| setting.default))
-}
-
 fn unrecognized(name: &str) -> SqlError {
     SqlError::new(SqlState::UNDEFINED_OBJECT, format!("unrecognized configuration parameter \"{name}\""))
 }
@@ -243,7 +338,15 @@ pub fn boolean(value: &str) -> Option<bool> {
 }
 
 fn switch(value: &str) -> Option<String> {
-    Some(if boolean(value)? { "on" } else { "off" }.to_owned())
+    Some(on_or_off(boolean(value)?).to_owned())
+}
+
+fn on_or_off(is_on: bool) -> &'static str {
+    if is_on { "on" } else { "off" }
+}
+
+fn isolation_level(value: &str) -> Option<String> {
+    Some(value.to_lowercase()).filter(|value| LEVELS.iter().any(|(level, _)| level == value))
 }
 
 /// Each of these means the shortest text that reads back as the same float.

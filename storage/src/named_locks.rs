@@ -44,7 +44,7 @@ impl Store {
     /// Takes a lock, or names a transaction that must end first.
     ///
     /// A wish for a table alone holds off new writers while it waits for the present ones, since
-    /// steady writes would otherwise starve it.
+    /// steady writes would otherwise starve it. Asking to share an advisory lock gives up having it alone.
     pub fn lock_name(
         &self,
         transaction: TransactionId,
@@ -56,6 +56,9 @@ impl Store {
         let mut work = slot.open(statement)?;
         let mut locks = self.named_locks.0.lock();
         let holds = locks.entry(name).or_default();
+        if matches!(name, LockName::Advisory { .. }) && !is_exclusive {
+            holds.iter_mut().filter(|hold| hold.transaction == transaction).for_each(|hold| hold.is_exclusive = false);
+        }
         let is_own = |hold: &&Hold| hold.transaction == transaction;
         let conflicts = holds.iter().filter(|hold| !is_own(hold) && (is_exclusive || hold.is_exclusive));
         let blocker = conflicts.max_by_key(|hold| hold.is_exclusive).copied();

@@ -5,44 +5,32 @@
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 
 use futures::FutureExt;
 use kindred_catalog::{Result, SqlError, SqlState};
 use pgwire::messages::copy::CopyInResponse;
 use pgwire::messages::response::{self, EmptyQueryResponse, ReadyForQuery};
 use pgwire::messages::startup::ParameterStatus;
-use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
 
 use crate::extended::Named;
 use crate::inbox::{Body, Inbox, Message};
+use crate::interrupt::{Interrupt, shutting_down};
 use crate::outbox::Outbox;
+use crate::retry::Tries;
 use crate::rows::{Cursor, Formats};
 use crate::session::{CopySink, Outcome, Parameter, Rows, Session, Statement, TransactionStatus};
 use crate::{Flow, Stop, violation};
 
-/// What can stop a statement from outside its connection.
-pub(crate) struct Interrupts {
-    pub cancel: Arc<Notify>,
-    /// Closed when the server shuts down.
-    pub stopping: watch::Receiver<()>,
-}
-
-impl Interrupts {
-    async fn guard<T>(&mut self, work: impl Future<Output = Flow<T>>) -> Flow<T> {
-        tokio::select! {
-            biased;
-            _ = self.stopping.changed() => Err(shutting_down()),
-            () = self.cancel.notified() => {
-                Err(SqlError::new(SqlState::QUERY_CANCELED, "canceling statement due to user request").into())
-            }
-            result = work => result,
-        }
+impl Interrupt {
+    async fn during<T>(&self, work: impl Future<Output = Flow<T>>) -> Flow<T> {
+        let finished = self.unless_raised(work).await;
+        finished.map_err(|error| if self.is_stopping() { Stop::Fatal(shutting_down()) } else { error.into() })?
     }
 
     /// Runs `work` until it ends, is canceled, or has nobody left to answer.
-    pub async fn watch<T>(&mut self, inbox: &mut Inbox, work: impl Future<Output = Result<T>>) -> Flow<T> {
-        self.guard(async {
+    pub(crate) async fn watch<T>(&self, inbox: &mut Inbox, work: impl Future<Output = Result<T>>) -> Flow<T> {
+        self.during(async {
             tokio::select! {
                 biased;
                 result = work => Ok(result?),
@@ -51,13 +39,6 @@ impl Interrupts {
         })
         .await
     }
-}
-
-pub(crate) fn shutting_down() -> Stop {
-    Stop::Fatal(SqlError::new(
-        SqlState::ADMIN_SHUTDOWN,
-        "terminating connection due to administrator command",
-    ))
 }
 
 /// A statement that has begun to answer.
@@ -72,7 +53,9 @@ pub(crate) struct Connection<'a> {
     pub session: Box<dyn Session>,
     pub inbox: Inbox,
     pub outbox: &'a mut Outbox,
-    pub interrupts: Interrupts,
+    pub interrupt: Interrupt,
+    /// Whether an Execute has already done the work of the Sync that follows it.
+    pub is_committed: bool,
 }
 
 impl<'a> Connection<'a> {
@@ -80,9 +63,9 @@ impl<'a> Connection<'a> {
         session: Box<dyn Session>,
         inbox: Inbox,
         outbox: &'a mut Outbox,
-        interrupts: Interrupts,
+        interrupt: Interrupt,
     ) -> Self {
-        Self { named: Named::default(), session, inbox, outbox, interrupts }
+        Self { named: Named::default(), session, inbox, outbox, interrupt, is_committed: false }
     }
 
     /// Answers messages until the connection must end, and says why it must.
@@ -93,10 +76,10 @@ impl<'a> Connection<'a> {
 
     async fn answer_all(&mut self) -> Flow<std::convert::Infallible> {
         self.ready().await?;
-        let mut skips_to_sync = false;
+        let (mut skips_to_sync, mut tag) = (false, b'S');
         loop {
-            let message = self.next_request().await?;
-            let tag = message.tag;
+            let message = self.next_request(ends_with_ready(tag)).await?;
+            tag = message.tag;
             match tag {
                 b'X' => return Err(Stop::Closed),
                 b'S' if skips_to_sync => skips_to_sync = false,
@@ -105,11 +88,11 @@ impl<'a> Connection<'a> {
                 _ if skips_to_sync => continue,
                 _ => match AssertUnwindSafe(self.answer(message)).catch_unwind().await {
                     Ok(Ok(())) => {}
-                    Ok(Err(Stop::Error(error))) => skips_to_sync = self.report(&error, tag).await?,
+                    Ok(Err(Stop::Error(error))) => skips_to_sync = self.report(error, tag).await?,
                     Ok(Err(stop)) => return Err(stop),
                     Err(panic) => {
                         skips_to_sync =
-                            self.report(&describe_panic(SqlState::INTERNAL_ERROR, &*panic), tag).await?
+                            self.report(describe_panic(SqlState::INTERNAL_ERROR, &*panic), tag).await?
                     }
                 },
             }
@@ -121,18 +104,21 @@ impl<'a> Connection<'a> {
         }
     }
 
-    async fn next_request(&mut self) -> Flow<Message> {
+    async fn next_request(&mut self, is_ready: bool) -> Flow<Message> {
         let was_idle = self.inbox.is_empty();
-        let message = tokio::select! {
-            biased;
-            _ = self.interrupts.stopping.changed() => return Err(shutting_down()),
-            message = self.inbox.message() => message?,
+        let next = self.interrupt.unless_stopping(self.inbox.message());
+        let message = match is_ready.then(|| self.session.idle_timeout()).flatten() {
+            Some(limit) => Box::pin(timeout(limit, next)).await.unwrap_or_else(|_| {
+                let message = "terminating connection due to idle-in-transaction timeout";
+                Err(SqlError::new(SqlState::IDLE_IN_TRANSACTION_SESSION_TIMEOUT, message))
+            }),
+            None => next.await,
         };
         if was_idle {
             // A cancel request that found nothing to stop must not hit the next statement.
-            self.interrupts.cancel.notified().now_or_never();
+            self.interrupt.forget_cancel();
         }
-        Ok(message)
+        message.map_err(Stop::Fatal)?
     }
 
     async fn answer(&mut self, message: Message) -> Flow {
@@ -145,17 +131,22 @@ impl<'a> Connection<'a> {
             b'E' => self.execute(body).await,
             b'C' => Ok(self.close(body)?),
             b'H' => self.outbox.flush().await,
+            b'S' if std::mem::take(&mut self.is_committed) => Ok(()),
             b'S' => Ok(self.commit_implicit().await?),
             _ => Err(SqlError::unsupported("the function call message").into()),
         }
     }
 
     /// Fails the transaction and tells the client. Returns whether to skip messages until a Sync.
-    async fn report(&mut self, error: &SqlError, tag: u8) -> Flow<bool> {
+    async fn report(&mut self, mut error: SqlError, tag: u8) -> Flow<bool> {
+        if error.state == SqlState::STALE_STATEMENT {
+            error = SqlError::conflict("The statement could not be run again on newer rows.");
+        }
         self.named.close_portals();
         self.session.fail().await;
+        self.interrupt.forget_cancel();
         self.forward_notices();
-        self.outbox.error("ERROR", error);
+        self.outbox.error("ERROR", &error);
         if ends_with_ready(tag) {
             return Ok(false);
         }
@@ -187,10 +178,11 @@ impl<'a> Connection<'a> {
         self.outbox.complete(tag);
     }
 
-    async fn commit_implicit(&mut self) -> Result<()> {
-        if self.session.transaction_status() == TransactionStatus::Idle {
-            self.named.close_portals();
+    pub async fn commit_implicit(&mut self) -> Result<()> {
+        if self.session.transaction_status() != TransactionStatus::Idle {
+            return Ok(());
         }
+        self.named.close_portals();
         to_its_end(self.session.commit_implicit()).await
     }
 
@@ -198,30 +190,38 @@ impl<'a> Connection<'a> {
         let text = body.text()?;
         body.end()?;
         self.named.close_unnamed();
-        let statements = self.interrupts.watch(&mut self.inbox, self.session.parse(&text)).await?;
+        let statements = self.interrupt.watch(&mut self.inbox, self.session.parse(&text)).await?;
         if statements.is_empty() {
             self.commit_implicit().await?;
             self.outbox.push(&EmptyQueryResponse::new());
         }
         for (index, statement) in statements.iter().enumerate() {
-            let tag = match self.start(statement, &[]).await? {
-                Started::Done(tag) => tag,
-                Started::Rows(rows) => {
-                    self.outbox.describe_rows(&rows.columns, &Formats::default());
-                    let mut cursor = Cursor::new(rows, Formats::default(), self.session.zone());
-                    let sent = self.send_rows(&mut cursor, u64::MAX).await?;
-                    cursor.tag(sent)
-                }
-            };
-            // The last tag waits for the commit, so that a client sees success or an error, never both.
-            if index + 1 == statements.len() {
-                self.commit_implicit().await?;
+            let mut tries = Tries::new(self.outbox);
+            while let Err(stop) = self.run_whole(statement, index + 1 == statements.len()).await {
+                self.retry_after(stop, &mut tries).await?;
             }
-            self.complete(tag);
             if self.outbox.is_full() {
                 self.outbox.flush().await?;
             }
         }
+        Ok(())
+    }
+
+    async fn run_whole(&mut self, statement: &Statement, is_last: bool) -> Flow {
+        let tag = match self.start(statement, &[]).await? {
+            Started::Done(tag) => tag,
+            Started::Rows(rows) => {
+                self.outbox.describe_rows(&rows.columns, &Formats::default());
+                let mut cursor = Cursor::new(rows, Formats::default(), self.session.zone());
+                let sent = self.send_rows(&mut cursor, u64::MAX).await?;
+                cursor.tag(sent)
+            }
+        };
+        // The last tag waits for the commit, so that a client sees success or an error, never both.
+        if is_last {
+            self.commit_implicit().await?;
+        }
+        self.complete(tag);
         Ok(())
     }
 
@@ -231,7 +231,7 @@ impl<'a> Connection<'a> {
             self.named.close_portals();
             to_its_end(self.session.execute(statement, parameters)).await?
         } else {
-            self.interrupts.watch(&mut self.inbox, self.session.execute(statement, parameters)).await?
+            self.interrupt.watch(&mut self.inbox, self.session.execute(statement, parameters)).await?
         };
         self.forward_notices();
         Ok(Started::Done(match outcome {
@@ -256,7 +256,7 @@ impl<'a> Connection<'a> {
     /// Sends up to `rows_max` rows, and returns how many there were.
     pub async fn send_rows(&mut self, cursor: &mut Cursor, rows_max: u64) -> Flow<u64> {
         let mut sent = 0;
-        while sent < rows_max && self.interrupts.watch(&mut self.inbox, cursor.has_rows()).await? {
+        while sent < rows_max && self.interrupt.watch(&mut self.inbox, cursor.has_rows()).await? {
             sent += self.outbox.push_with(|out| cursor.write(rows_max - sent, out))?;
             if self.outbox.is_full() {
                 self.outbox.flush().await?;
@@ -290,8 +290,8 @@ impl<'a> Connection<'a> {
                 }
             }
         };
-        self.interrupts.guard(receive).await?;
-        self.interrupts.watch(&mut self.inbox, sink.finish()).await
+        self.interrupt.during(receive).await?;
+        self.interrupt.watch(&mut self.inbox, sink.finish()).await
     }
 }
 

@@ -15,8 +15,9 @@ use pgwire::messages::response::EmptyQueryResponse;
 
 use crate::connection::{Connection, Started};
 use crate::inbox::Body;
+use crate::retry::Tries;
 use crate::rows::{Cursor, Formats};
-use crate::session::{Description, Parameter, Statement};
+use crate::session::{Description, Parameter, Statement, TransactionStatus};
 use crate::{Flow, violation};
 
 /// For each connection.
@@ -88,7 +89,7 @@ impl Connection<'_> {
             STATEMENTS_MAX,
         )?;
         let declared = oids.iter().map(|&oid| declared_type(oid)).collect::<Result<Vec<_>>>()?;
-        let mut statements = self.interrupts.watch(&mut self.inbox, self.session.parse(&text)).await?;
+        let mut statements = self.interrupt.watch(&mut self.inbox, self.session.parse(&text)).await?;
         if statements.len() > 1 {
             return Err(SqlError::new(
                 SqlState::SYNTAX_ERROR,
@@ -99,7 +100,7 @@ impl Connection<'_> {
         let statement = statements.pop();
         let mut description = match &statement {
             Some(statement) => {
-                self.interrupts.watch(&mut self.inbox, self.session.describe(statement, &declared)).await?
+                self.interrupt.watch(&mut self.inbox, self.session.describe(statement, &declared)).await?
             }
             None => Description::default(),
         };
@@ -188,35 +189,77 @@ impl Connection<'_> {
         let (name, rows_max) = (body.text()?, body.int32()?);
         body.end()?;
         let rows_max = u64::try_from(rows_max).ok().filter(|&rows| rows > 0).unwrap_or(u64::MAX);
-        let mut portal = self.named.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
-        match (&portal.prepared.statement, &portal.progress) {
-            (None, _) => self.outbox.push(&EmptyQueryResponse::new()),
+        let Portal { prepared, formats, progress } = self.named.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
+        let progress = match (&prepared.statement, progress) {
+            (None, progress) => {
+                self.outbox.push(&EmptyQueryResponse::new());
+                progress
+            }
             (Some(statement), Progress::Bound(parameters)) => {
-                match self.start(statement, parameters).await? {
-                    Started::Rows(rows) => {
-                        check_unchanged(portal.prepared.description.columns.as_deref(), &rows.columns)?;
-                        portal.progress =
-                            Progress::Sending(Cursor::new(rows, portal.formats.clone(), self.session.zone()));
-                    }
-                    Started::Done(tag) => {
-                        self.complete(tag);
-                        portal.progress = Progress::Done;
+                let mut tries = Tries::new(self.outbox);
+                loop {
+                    match self.run_portal(statement, &parameters, &prepared.description, &formats, rows_max).await {
+                        Ok(progress) => break progress,
+                        Err(stop) => self.retry_after(stop, &mut tries).await?,
                     }
                 }
             }
-            (_, Progress::Sending(_)) => {}
+            (_, Progress::Sending(cursor)) => self.resume(cursor, rows_max).await?,
             (_, Progress::Done) => {
                 let message = format!("portal \"{name}\" cannot be run");
                 return Err(SqlError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).into());
             }
+        };
+        if !self.is_committed {
+            self.named.portals.insert(name, Portal { prepared, formats, progress });
         }
-        if let Progress::Sending(cursor) = &mut portal.progress {
-            match self.send_rows(cursor, rows_max).await? {
-                sent if sent == rows_max => self.outbox.push(&PortalSuspended::new()),
-                sent => self.complete(cursor.tag(sent)),
+        Ok(())
+    }
+
+    async fn run_portal(
+        &mut self,
+        statement: &Statement,
+        parameters: &[Parameter],
+        description: &Description,
+        formats: &Formats,
+        rows_max: u64,
+    ) -> Flow<Progress> {
+        match self.start(statement, parameters).await? {
+            Started::Rows(rows) => {
+                check_unchanged(description.columns.as_deref(), &rows.columns)?;
+                self.resume(Cursor::new(rows, formats.clone(), self.session.zone()), rows_max).await
+            }
+            Started::Done(tag) => {
+                self.commit_before_sync().await?;
+                self.complete(tag);
+                Ok(Progress::Done)
             }
         }
-        self.named.portals.insert(name, portal);
+    }
+
+    async fn resume(&mut self, mut cursor: Cursor, rows_max: u64) -> Flow<Progress> {
+        let sent = self.send_rows(&mut cursor, rows_max).await?;
+        let tag = (sent < rows_max).then(|| cursor.tag(sent));
+        let cursor = Some(cursor).filter(|_| !self.ends_at_sync());
+        self.commit_before_sync().await?;
+        match tag {
+            Some(tag) => self.complete(tag),
+            None => self.outbox.push(&PortalSuspended::new()),
+        }
+        Ok(cursor.map_or(Progress::Done, Progress::Sending))
+    }
+
+    /// Whether the next message, which has arrived, ends an implicit transaction.
+    fn ends_at_sync(&self) -> bool {
+        self.inbox.has_sync_next() && self.session.transaction_status() == TransactionStatus::Idle
+    }
+
+    /// Commits while the statement can still be retried, if nothing else can join its transaction.
+    async fn commit_before_sync(&mut self) -> Result<()> {
+        if self.ends_at_sync() {
+            self.commit_implicit().await?;
+            self.is_committed = true;
+        }
         Ok(())
     }
 }

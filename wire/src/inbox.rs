@@ -41,6 +41,11 @@ impl Inbox {
         self.buffer.is_empty()
     }
 
+    /// Whether the next message has arrived, and is a Sync.
+    pub fn has_sync_next(&self) -> bool {
+        self.buffer.starts_with(b"S\0\0\0\x04")
+    }
+
     /// Frees the room that large messages needed, if nothing is waiting in it.
     pub fn shrink(&mut self) {
         if self.buffer.is_empty() && self.read_bytes > READ_BYTES_MIN {

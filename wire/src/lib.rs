@@ -7,8 +7,10 @@
 mod connection;
 mod extended;
 mod inbox;
+mod interrupt;
 mod login;
 mod outbox;
+mod retry;
 mod rows;
 mod scram;
 mod server;
@@ -16,6 +18,7 @@ pub mod session;
 
 use kindred_catalog::{SqlError, SqlState};
 
+pub use interrupt::Interrupt;
 pub use scram::scram_verifier;
 pub use server::{Limits, serve, serve_within};
 pub use session::{

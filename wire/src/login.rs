@@ -10,7 +10,7 @@ use crate::outbox::Outbox;
 use crate::scram::{Exchange, MECHANISM};
 use crate::server::CancelKey;
 use crate::session::{Backend, Startup};
-use crate::{Flow, violation};
+use crate::{Flow, Interrupt, violation};
 
 const PROTOCOL_3_0: i32 = 3 << 16;
 const CANCEL_REQUEST: i32 = 1234 << 16 | 5678;
@@ -76,7 +76,8 @@ fn read_startup(mut body: Body, version: i32, outbox: &mut Outbox) -> Result<Sta
         outbox.push(&NegotiateProtocolVersion::new(PROTOCOL_3_0, extensions));
     }
     settings.append(&mut others);
-    Ok(Startup { database: if database.is_empty() { user.clone() } else { database }, user, settings })
+    let database = if database.is_empty() { user.clone() } else { database };
+    Ok(Startup { database, user, settings, process_id: rand::random_range(1..=i32::MAX), interrupt: Interrupt::default() })
 }
 
 /// Reads `-c name=value` and `--name=value`. A backslash makes the next character plain.

@@ -20,11 +20,19 @@ pub(crate) struct Outbox {
     socket: OwnedWriteHalf,
     buffer: Vec<u8>,
     scratch: BytesMut,
+    flushes: u64,
+}
+
+/// A point between two messages.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark {
+    flushes: u64,
+    length: usize,
 }
 
 impl Outbox {
     pub fn new(socket: OwnedWriteHalf) -> Self {
-        Self { socket, buffer: Vec::new(), scratch: BytesMut::new() }
+        Self { socket, buffer: Vec::new(), scratch: BytesMut::new(), flushes: 0 }
     }
 
     pub fn push(&mut self, message: &impl Message) {
@@ -50,12 +58,26 @@ impl Outbox {
         Ok(written)
     }
 
+    pub fn mark(&self) -> Mark {
+        Mark { flushes: self.flushes, length: self.buffer.len() }
+    }
+
+    /// Whether the client has been sent nothing since `mark`.
+    pub fn can_rewind(&self, mark: Mark) -> bool {
+        self.flushes == mark.flushes
+    }
+
+    pub fn rewind(&mut self, mark: Mark) {
+        self.buffer.truncate(mark.length);
+    }
+
     pub fn is_full(&self) -> bool {
         self.buffer.len() >= FLUSH_BYTES
     }
 
     /// Waits until the socket has taken everything, which is what holds back a fast query.
     pub async fn flush(&mut self) -> Flow {
+        self.flushes += 1;
         self.socket.write_all(&self.buffer).await?;
         self.buffer.clear();
         self.buffer.shrink_to(2 * FLUSH_BYTES);

@@ -9,15 +9,16 @@ use parking_lot::Mutex;
 use pgwire::messages::startup::{BackendKeyData, SecretKey};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::connection::{Connection, Interrupts, shutting_down};
+use crate::connection::Connection;
 use crate::inbox::Inbox;
+use crate::interrupt::{Interrupt, shutting_down};
 use crate::login::{Greeting, authenticate, greet};
 use crate::outbox::Outbox;
-use crate::session::{Backend, Session};
+use crate::session::{Backend, Session, Startup};
 use crate::{Flow, Stop};
 
 /// How long a shutdown waits for commits under way, and for clients to take their last message.
@@ -52,14 +53,14 @@ pub(crate) struct CancelKey {
 struct Server {
     backend: Arc<dyn Backend>,
     limits: Limits,
-    sessions: Mutex<HashMap<CancelKey, Arc<Notify>>>,
+    sessions: Mutex<HashMap<CancelKey, Interrupt>>,
 }
 
 /// A session's place among the `connections_max`, held until it is dropped.
 struct Seat<'a> {
     server: &'a Server,
     key: CancelKey,
-    cancel: Arc<Notify>,
+    interrupt: Interrupt,
 }
 
 impl Drop for Seat<'_> {
@@ -98,6 +99,7 @@ pub async fn serve_within(
         }
     }
     drop((listener, stop));
+    server.sessions.lock().values().for_each(Interrupt::stop);
     if timeout(SHUTDOWN_GRACE, async { while connections.join_next().await.is_some() {} }).await.is_err() {
         connections.shutdown().await;
     }
@@ -118,13 +120,12 @@ impl Server {
             admitted = timeout(self.limits.login_timeout, self.admit(&mut inbox, &mut outbox)) => admitted.unwrap_or_else(|_| {
                 Err(SqlError::new(SqlState::QUERY_CANCELED, "canceling authentication due to timeout").into())
             }),
-            _ = stopping.changed() => Err(shutting_down()),
+            _ = stopping.changed() => Err(shutting_down().into()),
         };
         let stop = match admitted {
-            Ok((session, seat)) => {
-                let interrupts = Interrupts { cancel: seat.cancel.clone(), stopping };
-                Connection::new(session, inbox, &mut outbox, interrupts).run().await
-            }
+            // A seat taken after the shutdown began has not been told of it.
+            Ok(_) if stopping.has_changed().is_err() => shutting_down().into(),
+            Ok((session, seat)) => Connection::new(session, inbox, &mut outbox, seat.interrupt.clone()).run().await,
             Err(stop) => stop,
         };
         if let Stop::Error(error) | Stop::Fatal(error) = stop {
@@ -138,18 +139,18 @@ impl Server {
         let startup = match greet(inbox, outbox).await? {
             Greeting::Startup(startup) => startup,
             Greeting::Cancel(key) => {
-                self.sessions.lock().get(&key).inspect(|cancel| cancel.notify_one());
+                self.sessions.lock().get(&key).inspect(|interrupt| interrupt.cancel());
                 return Err(Stop::Closed);
             }
         };
         authenticate(&startup.user, &*self.backend, inbox, outbox).await?;
-        let seat = self.take_seat()?;
+        let seat = self.take_seat(&startup)?;
         let session = self.backend.clone().open(startup).await?;
         outbox.push(&BackendKeyData::new(seat.key.process, SecretKey::I32(seat.key.secret)));
         Ok((session, seat))
     }
 
-    fn take_seat(&self) -> Flow<Seat<'_>> {
+    fn take_seat(&self, startup: &Startup) -> Flow<Seat<'_>> {
         let mut sessions = self.sessions.lock();
         if sessions.len() >= self.limits.connections_max {
             let detail = format!("A member takes at most {} connections.", self.limits.connections_max);
@@ -157,7 +158,8 @@ impl Server {
                 .detail(detail)
                 .into());
         }
-        let key = CancelKey { process: rand::random_range(1..=i32::MAX), secret: rand::random() };
-        Ok(Seat { server: self, key, cancel: sessions.entry(key).or_default().clone() })
+        let key = CancelKey { process: startup.process_id, secret: rand::random() };
+        sessions.insert(key, startup.interrupt.clone());
+        Ok(Seat { server: self, key, interrupt: startup.interrupt.clone() })
     }
 }

@@ -2,8 +2,8 @@
 //! the encoding of values; a `Session` owns SQL, settings and transactions.
 //!
 //! Invariants:
-//! - Every error, whoever raised it, is followed by `Session::fail`. Open streams and sinks are
-//!   dropped first.
+//! - Every error, whoever raised it, is followed by `Session::fail` or a retry. Open streams and
+//!   sinks are dropped first.
 //! - Every simple query and every Sync that saw no error ends with `Session::commit_implicit`.
 //! - A cancel request, a hang-up or a shutdown drops the running future, stream or sink, so dropping
 //!   one must stop its work. `commit_implicit`, `fail` and statements that `end_transaction` are
@@ -12,6 +12,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use async_trait::async_trait;
@@ -19,6 +20,8 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlType};
+
+use crate::Interrupt;
 
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
@@ -38,6 +41,10 @@ pub struct Startup {
     /// Settings to apply in order, with names in lower case: those of `options` (`-c name=value`),
     /// then the other startup parameters, such as `timezone` and `application_name`.
     pub settings: Vec<(String, String)>,
+    /// The number that the client is given for its cancel requests.
+    pub process_id: i32,
+    /// For waits that dropping a future cannot stop.
+    pub interrupt: Interrupt,
 }
 
 #[async_trait]
@@ -58,7 +65,19 @@ pub trait Session: Send {
     /// Rolls back the implicit transaction, or marks an explicit one as failed.
     async fn fail(&mut self);
 
+    /// Called after a conflict in `execute`, in its rows, or in the `commit_implicit` that directly
+    /// followed. If the statement was all that its implicit transaction did, rolls that back and returns
+    /// true, and the statement is run again.
+    async fn prepare_retry(&mut self) -> bool {
+        false
+    }
+
     fn transaction_status(&self) -> TransactionStatus;
+
+    /// How long the client may now stay silent before its connection is ended.
+    fn idle_timeout(&self) -> Option<Duration> {
+        None
+    }
 
     /// The zone in which `TIMESTAMPTZ` parameters are read and results are written.
     fn zone(&self) -> Zone;
@@ -75,7 +94,7 @@ pub trait Session: Send {
 #[derive(Clone)]
 pub struct Statement {
     pub parsed: Arc<dyn Any + Send + Sync>,
-    /// Whether it is a COMMIT or a ROLLBACK, which run to their end and close every portal.
+    /// Whether it is a COMMIT or any ROLLBACK, which run to their end and close every portal.
     pub ends_transaction: bool,
 }
 

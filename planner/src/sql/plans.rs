@@ -73,8 +73,10 @@ pub(super) fn contains(expr: &Expr, mut test: impl FnMut(&Expr) -> bool) -> bool
     expr.exists(|node| Ok(test(node))).unwrap_or(false)
 }
 
+/// Whether its value is known only when the query runs.
 pub(super) fn reads_columns(expr: &Expr) -> bool {
     contains(expr, |node| matches!(node, Expr::Column(_) | Expr::OuterReferenceColumn(..)))
+        || super::session_calls::calls_session(expr)
 }
 
 /// Replaces the outermost nodes for which `replacement` has an answer.

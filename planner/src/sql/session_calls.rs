@@ -16,10 +16,10 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
-use kindred_catalog::{ObjectId, Result, SqlError, SqlState, SqlType};
+use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, SqlType};
 
 use super::binder::{Binder, Typed};
-use super::calls::{Call, no_function};
+use super::calls::{Call, no_function, wrong_object};
 use super::coercion::{Context, can_cast};
 use super::{Relations, identifier, plans};
 use crate::semantics::to_engine_error;
@@ -59,11 +59,11 @@ pub trait SessionScope {
     fn function(&self, call: SessionCall) -> SessionFunction;
 
     /// The qualified name of the sequence that goes with a column, if one does.
-    fn serial_sequence(&self, table: &str, column: &str) -> Result<Option<String>>;
+    fn serial_sequence(&self, table: &Object, column: &str) -> Result<Option<String>>;
 }
 
 /// The parts of a name that was given as text, such as `public."Trade"`.
-pub fn name_parts(text: &str) -> Result<Vec<String>> {
+fn name_parts(text: &str) -> Result<Vec<String>> {
     let invalid = || SqlError::new(SqlState::INVALID_NAME, "invalid name syntax");
     let mut tokens = Tokenizer::new(&PostgreSqlDialect {}, text).tokenize().map_err(|_| invalid())?;
     tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
@@ -114,11 +114,23 @@ fn without_regclass(expr: &ast::Expr) -> &ast::Expr {
     }
 }
 
+/// The table or sequence that a text names.
+fn find(relations: &dyn Relations, text: &str) -> Result<Object> {
+    let parts = name_parts(text)?;
+    let found = match parts.as_slice() {
+        [name] => relations.find(None, name),
+        [schema, name] => relations.find(Some(schema), name),
+        [database, schema, name] if database == relations.place().0 => relations.find(Some(schema), name),
+        _ => return Err(SqlError::unsupported(format_args!("the cross-database reference {text}"))),
+    };
+    let message = || format!("relation \"{}\" does not exist", parts.join("."));
+    found.ok_or_else(|| SqlError::new(SqlState::UNDEFINED_TABLE, message()))
+}
+
 fn find_sequence(relations: &dyn Relations, text: &str) -> Result<ObjectId> {
-    match name_parts(text)?.as_slice() {
-        [name] => relations.sequence(None, name),
-        [schema, name] => relations.sequence(Some(schema), name),
-        _ => Err(SqlError::unsupported(format_args!("the cross-database reference {text}"))),
+    match find(relations, text)? {
+        Object::Sequence(sequence) => Ok(sequence.object),
+        other => Err(wrong_object(format!("\"{}\" is not a sequence", other.name()))),
     }
 }
 
@@ -157,7 +169,10 @@ impl<'a> Binder<'a> {
             ("pg_backend_pid", _) => return Ok(Typed::literal(session.process_id().into(), SqlType::Integer)),
             ("pg_get_serial_sequence", _) => {
                 let names = text(&exprs[0])?.zip(text(&exprs[1])?);
-                let found = names.map(|(table, column)| session.serial_sequence(&table, &column)).transpose()?;
+                let look_up = |(table, column): (String, String)| {
+                    session.serial_sequence(&find(self.scope.relations, &table)?, &column)
+                };
+                let found = names.map(look_up).transpose()?;
                 return Ok(Typed::literal(ScalarValue::Utf8(found.flatten()), SqlType::Text));
             }
             _ => {
