@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{JoinType, Result};
+use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::scalar_subquery::ScalarSubqueryExpr;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
@@ -38,6 +39,7 @@ use crate::exchange::{Gather, Reason};
 use crate::host::Layout;
 use crate::key_columns::KeyColumns;
 use crate::leaf::{Expr, Leaf, Plan};
+use crate::sql::is_session_function;
 use crate::table_scan::TableScan;
 
 #[derive(Clone)]
@@ -135,7 +137,7 @@ impl Placer<'_> {
             return Ok(Placed { plan: over(last, over(first, input.plan)?)?, place });
         }
         let is_ordered = partial.aggr_expr().iter().any(|aggregate| !aggregate.order_bys().is_empty());
-        let states = if is_ordered || traits.reads_subquery {
+        let states = if is_ordered || traits.needs_coordinator {
             over(first, self.gather(input, Reason::Step)?)?
         } else {
             self.gather(Placed { plan: over(first, input.plan)?, place: input.place }, Reason::PartialStates)?
@@ -144,7 +146,7 @@ impl Placer<'_> {
     }
 
     fn on_coordinator(&self, plan: Plan, inputs: Vec<Placed>, traits: Traits) -> Result<Placed> {
-        let is_sort = plan.is::<SortExec>() && !traits.is_volatile && !traits.reads_subquery;
+        let is_sort = plan.is::<SortExec>() && !traits.is_volatile && !traits.needs_coordinator;
         let limit = plan.downcast_ref::<GlobalLimitExec>();
         let row_limit = limit.and_then(|limit| limit.fetch()?.checked_add(limit.skip()));
         let gather = |input: Placed| match row_limit {
@@ -267,12 +269,22 @@ fn join(plan: &Plan, left: &Place, right: &Place) -> Option<Place> {
     })
 }
 
+fn calls_session(expr: &Expr) -> bool {
+    expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_session_function(call.fun()))
+}
+
+/// Whether a step calls a function of the session, which must see every row, one call at a time.
+pub fn uses_session(step: &Plan) -> Result<bool> {
+    let search = |expr: &Expr| Ok(if calls_session(expr) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue });
+    Ok(step.apply_expressions(&mut |root| root.apply(search))? == TreeNodeRecursion::Stop)
+}
+
 /// What a step's expressions do that limits where it may run.
 #[derive(Clone, Copy, Default)]
 struct Traits {
     is_volatile: bool,
-    /// The value of a scalar subquery is known only on the coordinator.
-    reads_subquery: bool,
+    /// The value of a scalar subquery is known only on the coordinator, and so is the session.
+    needs_coordinator: bool,
 }
 
 impl Traits {
@@ -281,7 +293,7 @@ impl Traits {
         plan.apply_expressions(&mut |root| {
             root.apply(|expr| {
                 traits.is_volatile |= expr.is_volatile_node();
-                traits.reads_subquery |= expr.is::<ScalarSubqueryExpr>();
+                traits.needs_coordinator |= expr.is::<ScalarSubqueryExpr>() || calls_session(expr);
                 Ok(TreeNodeRecursion::Continue)
             })
         })?;
@@ -289,6 +301,6 @@ impl Traits {
     }
 
     fn allow(self, place: &Place) -> bool {
-        !(self.reads_subquery || self.is_volatile && matches!(place, Place::Replicated))
+        !(self.needs_coordinator || self.is_volatile && matches!(place, Place::Replicated))
     }
 }

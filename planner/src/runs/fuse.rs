@@ -34,7 +34,7 @@ use super::scan::Scan;
 use crate::explain::{equalities, join_name};
 use crate::key_columns::KeyColumns;
 use crate::leaf::{Expr, Leaf, Plan};
-use crate::placement::partial_aggregate;
+use crate::placement::{partial_aggregate, uses_session};
 use crate::table_scan::TableScan;
 
 /// The share of rows that a filter or a grouping is taken to leave.
@@ -57,6 +57,9 @@ fn fused(plan: &Plan) -> Option<&Pipeline> {
 }
 
 fn pipeline(step: &Plan) -> Result<Option<Pipeline>> {
+    if uses_session(if partial_aggregate(step).is_some() { step.children()[0] } else { step })? {
+        return Ok(None);
+    }
     if let Some(scan) = TableScan::of(step) {
         return Ok(Some(Pipeline {
             root: Arc::new(Scan(scan.clone())),

@@ -25,6 +25,7 @@ mod query;
 mod select;
 mod series;
 mod session_calls;
+mod session_plans;
 mod set_operations;
 mod stored;
 mod subqueries;

@@ -12,6 +12,7 @@ use super::coercion::sort_key;
 use super::expressions::without_brackets;
 use super::names::{Named, ambiguous, missing_relation, output_name};
 use super::parse::{qualified_name, syntax_error, syntax_error_near};
+use super::session_plans::{after_sorting, keeping_calls};
 use super::windows::{add_windows, number_rows};
 use super::{identifier, plans};
 
@@ -105,7 +106,7 @@ impl<'a> Binder<'a> {
             plan = number_rows(plan, partition_by, order, &number)?;
             plan = plans::filter(plan, vec![Expr::Column(number).eq(lit(1_u64))])?;
         }
-        Ok(Rows { plan: plans::sort(plan, self.sort_exprs(&order)), columns })
+        Ok(Rows { plan: after_sorting(plans::sort(plan, self.sort_exprs(&order)))?, columns })
     }
 
     /// Makes each value a column of the plan, but for constants whose type is still unknown.
@@ -147,10 +148,10 @@ impl<'a> Binder<'a> {
         }
         let mut values: Vec<_> = columns.iter_mut().map(|column| &mut column.value).collect();
         let outputs = values.len();
-        Ok(Rows { plan: self.compute(plan, &mut values, outputs)?, columns })
+        Ok(Rows { plan: keeping_calls(self.compute(plan, &mut values, outputs)?)?, columns })
     }
 
-    fn outputs(
+    pub fn outputs(
         &mut self,
         items: &'a [ast::SelectItem],
         series: &mut Option<LogicalPlan>,

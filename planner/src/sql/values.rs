@@ -131,6 +131,10 @@ impl<'a> Binder<'a> {
             Cells::Open(_) => None,
         });
         let Some(arrays) = computed.collect::<Option<Vec<_>>>() else {
+            let listed = cells.iter().map(|cells| (0..row_count).map(|row| cells.get(row)).collect());
+            if let Some(rows) = self.list_with_calls(listed.collect::<Result<_>>()?, &columns)? {
+                return Ok((rows, None));
+            }
             let row_plan = |row| -> Result<LogicalPlan> {
                 self.count_relation()?;
                 let exprs =
