@@ -2,6 +2,7 @@
 //!
 //! Its reads and locks by key are in `keyed.rs`, and its writes in `writer.rs`.
 
+use std::collections::BTreeSet;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
@@ -65,11 +66,16 @@ impl Statement {
         if self.view.own_writes.is_some() { self.transaction.share_with_backups().await } else { Ok(()) }
     }
 
+    /// The members whose backups lack the transaction's writes even after `share_writes`.
+    pub fn left_out(&self) -> BTreeSet<MemberId> {
+        self.transaction.changes.lock().left_out.clone()
+    }
+
     /// Every table that a statement reads must be noted, for SERIALIZABLE.
     pub fn note_read(&self, table: &Table) {
         let mut changes = self.transaction.changes.lock();
         if changes.isolation == Isolation::Serializable && self.state().has_table(table.id) {
-            changes.unchanged.entry(table.id).or_insert(self.view.version);
+            changes.read.entry(table.id).or_insert(self.view.version);
         }
     }
 
@@ -112,19 +118,27 @@ impl Statement {
     /// Waits for the table's writers to end, and keeps new ones out until this transaction ends.
     /// Readers go on. Returns a further step that sees all the table's rows.
     pub async fn lock_table(&self, table: &Table) -> Result<Self> {
-        let cluster = &self.transaction.cluster;
-        // Writers lock where they are coordinated. Should one be out of reach, the log refuses it or us.
-        for member in cluster.state().members.iter().filter(|member| cluster.is_up(member.id)) {
-            self.lock_name(member.id, LockName::Table(table.object), true, Wait::UntilFree).await?;
-        }
+        self.lock_table_name(table, true, Wait::UntilFree).await?;
         let latest = self.latest().await?;
         if latest.catalog().table(table.object).is_none_or(|now| now.revision != table.revision) {
             return Err(self.stale());
         }
         if latest.state().has_table(table.id) {
-            self.transaction.changes.lock().unchanged.entry(table.id).or_insert(latest.view.version);
+            let changes = &mut *self.transaction.changes.lock();
+            changes.locked.entry(table.id).or_insert((latest.view.version, changes.statement));
         }
         Ok(latest)
+    }
+
+    /// Locks a table as its writers do or, if `is_exclusive`, against them.
+    pub async fn lock_table_name(&self, table: &Table, is_exclusive: bool, wait: Wait) -> Result<()> {
+        let cluster = &self.transaction.cluster;
+        // Writers lock where they are coordinated. Should one be out of reach, the log refuses it or us.
+        let is_needed = |member| if is_exclusive { cluster.takes_writes(member) } else { member == cluster.me.id };
+        for member in cluster.state().members.iter().filter(|member| is_needed(member.id)) {
+            self.lock_name(member.id, LockName::Table(table.object), is_exclusive, wait).await?;
+        }
+        Ok(())
     }
 
     /// Takes an advisory lock until the transaction ends, and says whether it got it.

@@ -75,7 +75,7 @@ impl Context<'_> {
     }
 
     pub fn layout(&self) -> ClusterLayout<'_> {
-        ClusterLayout::new(&self.engine.cluster, self.statement.state())
+        ClusterLayout::new(&self.engine.cluster, self.statement.state(), self.statement.left_out())
     }
 
     pub async fn plan(&self, query: &BoundQuery) -> Result<PlacedPlan> {

@@ -7,47 +7,105 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use kindred_catalog::{Result, SqlError};
-use kindred_cluster::TableWriter;
-use kindred_storage::{Chunk, Intent};
+use kindred_catalog::{ObjectId, Result, SqlError};
+use kindred_cluster::Statement;
 use kindred_wire::{CopySink, Outcome};
+use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
 use crate::Engine;
+use crate::calls::SessionState;
 use crate::context::Context;
 use crate::copy::{Block, BlockParser, CopyFrom, ParsedBlock, Splitter};
+use crate::ddl::TemporarySchema;
 use crate::deadline::Deadline;
-use crate::names::{require_table, table_name};
+use crate::dml::{Deferred, TableChange, TableRules};
+use crate::settings::Settings;
 
 pub async fn start(context: &Context<'_>, copy: &CopyFrom, deadline: Deadline) -> Result<Outcome> {
-    let table = require_table(context.statement.catalog(), &table_name(&copy.table)?)?;
-    let zone = context.settings.zone();
-    let (splitter, parser) = copy.open(table, zone.clone(), context.now)?;
-    let columns = parser.column_count();
+    let table = context.table(&copy.table)?;
+    let (splitter, parser) = copy.open(&table, context.settings.zone(), context.now)?;
+    let (columns, rules) = (parser.column_count(), TableRules::new(context, &table)?);
+    // The client sends its rows only once, so this is the last moment at which the statement can be redone.
+    rules.keep_definitions(&context.statement).await?;
     let sink = Sink {
-        engine: context.engine.clone(),
+        context: KeptContext::new(context),
         splitter,
         parser: Arc::new(parser),
         parsing: VecDeque::new(),
-        writer: context.statement.writer(table, Intent::Insert, zone).await?,
+        change: TableChange::new(context, &rules),
+        rules,
+        rows: 0,
         deadline,
     };
     Ok(Outcome::CopyIn { columns, sink: Box::new(sink) })
 }
 
-struct Sink {
+/// A statement's context, kept beyond the call that began the statement.
+struct KeptContext {
     engine: Arc<Engine>,
+    statement: Statement,
+    settings: Settings,
+    user: String,
+    database: ObjectId,
+    /// An empty one, since no name is left to look up.
+    temporary: TemporarySchema,
+    now: i64,
+    deferred: Arc<Mutex<Deferred>>,
+    session: Arc<SessionState>,
+    deadline: Deadline,
+    is_in_block: bool,
+}
+
+impl KeptContext {
+    fn new(context: &Context<'_>) -> Self {
+        Self {
+            engine: context.engine.clone(),
+            statement: context.statement.clone(),
+            settings: context.settings.clone(),
+            user: context.user.to_owned(),
+            database: context.database,
+            temporary: TemporarySchema::new(context.engine.cluster.clone()),
+            now: context.now,
+            deferred: context.deferred.clone(),
+            session: context.session.clone(),
+            deadline: context.deadline,
+            is_in_block: context.is_in_block,
+        }
+    }
+
+    fn get(&self) -> Context<'_> {
+        Context {
+            engine: &self.engine,
+            statement: self.statement.clone(),
+            settings: &self.settings,
+            user: &self.user,
+            database: self.database,
+            temporary: &self.temporary,
+            now: self.now,
+            deferred: &self.deferred,
+            session: &self.session,
+            deadline: self.deadline,
+            is_in_block: self.is_in_block,
+        }
+    }
+}
+
+struct Sink {
+    context: KeptContext,
     splitter: Splitter,
     parser: Arc<BlockParser>,
     parsing: VecDeque<JoinHandle<Result<ParsedBlock>>>,
-    writer: TableWriter,
+    rules: Arc<TableRules>,
+    change: TableChange,
+    rows: u64,
     deadline: Deadline,
 }
 
 impl Sink {
     fn parse(&mut self, block: Block) {
         let parser = self.parser.clone();
-        self.parsing.push_back(self.engine.pool.handle.spawn(async move { parser.parse(&block) }));
+        self.parsing.push_back(self.context.engine.pool.handle.spawn(async move { parser.parse(&block) }));
     }
 
     /// Loads the oldest blocks until at most `remaining` are left.
@@ -56,8 +114,11 @@ impl Sink {
             && let Some(parsing) = self.parsing.pop_front()
         {
             let ParsedBlock { batch, lines } = parsing.await.map_err(SqlError::internal)??;
-            let (_, columns, rows) = batch.into_parts();
-            self.writer.write(Chunk { columns, rows }, Some(lines)).await?;
+            let columns = batch.columns().iter().enumerate();
+            let given = columns.map(|(at, values)| self.parser.reads(at).then(|| values.clone())).collect();
+            let rows = self.rules.complete(&self.context.get(), given, lines.len()).await?;
+            self.rows += rows.rows as u64;
+            self.change.insert(rows, Some(lines)).await?;
         }
         Ok(())
     }
@@ -72,7 +133,7 @@ impl CopySink for Sink {
         };
         for block in blocks {
             self.parse(block);
-            let (deadline, in_flight) = (self.deadline, self.engine.pool.threads + 1);
+            let (deadline, in_flight) = (self.deadline, self.context.engine.pool.threads + 1);
             deadline.bound(self.load(in_flight)).await?;
         }
         Ok(())
@@ -84,6 +145,6 @@ impl CopySink for Sink {
         }
         let deadline = self.deadline;
         deadline.bound(self.load(0)).await?;
-        deadline.bound(self.writer.finish()).await
+        deadline.bound(self.change.finish(&self.context.get())).await.map(|()| self.rows)
     }
 }

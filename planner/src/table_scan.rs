@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::key_columns::KeyColumns;
 use crate::leaf::{Leaf, Plan};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StoredTable {
     table: Arc<Table>,
     schema: SchemaRef,
@@ -29,6 +29,10 @@ impl StoredTable {
         let constraints = Constraints::new_unverified(key.collect());
         let schema = Arc::new(Schema::new(&table.schema().fields()[..table.visible_columns().len()]));
         Self { schema, constraints, table, view, estimated_rows }
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
+        &self.table
     }
 
     /// With the row id too, as a statement that changes rows needs.

@@ -53,6 +53,11 @@ impl BlockParser {
         self.columns.len()
     }
 
+    /// Whether the file has the column at this position of the table.
+    pub fn reads(&self, position: usize) -> bool {
+        self.columns.iter().any(|file| file.position == position)
+    }
+
     pub fn parse(&self, block: &Block) -> Result<ParsedBlock> {
         let text = text_of(&block.bytes).map_err(|error| self.locate_bad_encoding(error, block))?;
         let mut records =

@@ -105,7 +105,7 @@ impl TableChange {
             now: context.now,
             rows: Writers::default(),
             hidden_rows: rules.unique_keys.iter().map(|_| Writers::default()).collect(),
-            foreign_keys: Tracker::new(rules),
+            foreign_keys: Tracker::default(),
         }
     }
 
@@ -191,6 +191,6 @@ impl TableChange {
                 }
             }
         }
-        self.foreign_keys.duties(&self.rules)
+        Ok(self.foreign_keys.duties())
     }
 }

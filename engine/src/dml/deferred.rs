@@ -44,6 +44,12 @@ impl Deferred {
         self.newest.is_none()
     }
 
+    /// Whether a check is waiting for changes that were made to the table.
+    pub fn concerns(&self, table: ObjectId) -> bool {
+        let mut all = std::iter::successors(self.newest.as_deref(), |waiting| waiting.earlier.as_deref());
+        all.any(|waiting| waiting.duty.changed_table() == table)
+    }
+
     pub(super) fn defers(&self, child: ObjectId, key: &ForeignKey) -> bool {
         let named = self.named.iter().find(|(table, name, _)| *table == child && *name == key.name);
         let chosen = named.map(|(.., is_deferred)| *is_deferred).or(self.all);

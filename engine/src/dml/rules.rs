@@ -7,13 +7,13 @@ use kindred_catalog::codec::Zone;
 use kindred_catalog::{
     Catalog, Column, ColumnDefault, ColumnId, ForeignKey, ObjectId, Result, SqlError, SqlState, SqlType, Table,
 };
-use kindred_cluster::violations;
+use kindred_cluster::{Statement, violations};
 use kindred_planner::sql::writes::{Purpose, RowExpression};
 use kindred_storage::Chunk;
 
+use super::whole_tables::keep_definition;
 use crate::context::Context;
 
-/// They serve any statement for as long as the catalog and the session's settings stay as they are.
 pub struct TableRules {
     pub table: Arc<Table>,
     /// The positions of the stored key.
@@ -51,7 +51,7 @@ pub(super) struct Link {
 impl TableRules {
     pub fn new(context: &Context<'_>, table: &Arc<Table>) -> Result<Arc<Self>> {
         let catalog = context.statement.catalog();
-        let compile = |sql, purpose| context.with_scope(|scope| RowExpression::stored(scope, table, sql, purpose));
+        let compile = |sql, purpose| context.in_scope(context, |scope| RowExpression::stored(scope, table, sql, purpose));
         let mut defaults = Vec::new();
         for column in table.visible_columns() {
             defaults.push(match &column.default {
@@ -91,6 +91,24 @@ impl TableRules {
                 .map(|(child, key)| link(child, key, &key.parent_columns))
                 .collect::<Result<_>>()?,
         }))
+    }
+
+    /// Whether they serve the session's later statements too, while the catalog and the settings last.
+    pub fn are_reusable(&self) -> bool {
+        let defaults = self.defaults.iter().filter_map(|default| match default {
+            DefaultValue::Expression(value) => Some(value),
+            DefaultValue::Null | DefaultValue::Sequence(_) => None,
+        });
+        defaults.chain(self.checks.iter().map(|(_, condition)| condition)).all(RowExpression::is_reusable)
+    }
+
+    /// Locks the definitions that inserts rely on, so that none can prove stale later.
+    pub async fn keep_definitions(&self, statement: &Statement) -> Result<()> {
+        keep_definition(statement, &self.table).await?;
+        for link in &self.references {
+            keep_definition(statement, existing(statement.catalog(), link.key.parent)?).await?;
+        }
+        Ok(())
     }
 
     /// `rows` default values of a column.
@@ -148,7 +166,7 @@ fn from_sequence(context: &Context<'_>, values: ArrayRef, column: &Column) -> Re
             return Ok(narrowed);
         }
     }
-    let cast = context.with_scope(|scope| RowExpression::assigned(scope, SqlType::BigInt, column))?;
+    let cast = context.in_scope(context, |scope| RowExpression::assigned(scope, SqlType::BigInt, column))?;
     cast.evaluate(&Chunk { columns: Vec::new(), rows: values.len() }, &[values], context.now)
 }
 

@@ -130,7 +130,7 @@ pub(super) struct Binder<'a> {
     pub common_tables: Vec<CommonTable<'a>>,
     /// Float sums, which are never `-0` and so sort rightly as they are.
     pub float_sums: HashSet<Column>,
-    pub writes: super::writes::Writes,
+    pub writes: super::writes::Writes<'a>,
     qualifiers: HashSet<String>,
     names_made: usize,
     depth: usize,

@@ -152,6 +152,7 @@ impl<'a> Binder<'a> {
         let now = || late.clone().unwrap_or_else(|| Typed::literal(now.clone(), SqlType::TimestampTz));
         match (name, arguments.as_slice()) {
             ("now" | "current_timestamp" | "transaction_timestamp", []) => Ok(now()),
+            ("merge_action", []) => self.merge_action(),
             ("current_date", []) => self.cast(now(), SqlType::Date, Context::Explicit),
             ("localtimestamp", []) => self.cast(now(), SqlType::Timestamp, Context::Explicit),
             ("current_timestamp" | "localtimestamp", _) => {

@@ -107,7 +107,7 @@ impl<'a> Binder<'a> {
         Ok(left)
     }
 
-    fn factor(&mut self, factor: &'a TableFactor) -> Result<Source> {
+    pub fn factor(&mut self, factor: &'a TableFactor) -> Result<Source> {
         self.count_relation()?;
         match factor {
             TableFactor::Table {
@@ -194,12 +194,18 @@ impl<'a> Binder<'a> {
         source(Rows { plan, columns }, name, alias, primary_key)
     }
 
-    fn join(
+    fn join(&mut self, left: Source, right: Source, kind: JoinType, on: &'a JoinConstraint) -> Result<Source> {
+        let condition = if let JoinConstraint::On(condition) = on { Some(condition) } else { None };
+        self.join_on(left, right, kind, on, condition)
+    }
+
+    pub fn join_on(
         &mut self,
         (left_plan, left): Source,
         (right_plan, right): Source,
         kind: JoinType,
         constraint: &'a JoinConstraint,
+        condition: Option<&'a ast::Expr>,
     ) -> Result<Source> {
         let shared: Vec<String> = match constraint {
             JoinConstraint::Using(names) => {
@@ -237,7 +243,7 @@ impl<'a> Binder<'a> {
         );
         let names = combine(left, right, columns)?;
         let (plan, mut names) = self.in_level(names, Clause::Other("JOIN conditions"), |binder| {
-            if let JoinConstraint::On(condition) = constraint {
+            if let Some(condition) = condition {
                 conditions.push(binder.condition(condition, "JOIN/ON")?);
             }
             match (binder.level().subqueries.is_empty(), kind) {

@@ -27,6 +27,7 @@ pub fn parse_each<T>(text: &str, statement: impl Fn(&mut Parser<'_>) -> Result<T
         Tokenizer::new(&dialect, text).tokenize_with_location().map_err(|error| parse_error(error.into()))?;
     check_spelling(&tokens)?;
     check_chains(&tokens)?;
+    let tokens = super::writes::respell(tokens);
     let mut parser =
         Parser::new(&dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
     let mut statements = Vec::new();

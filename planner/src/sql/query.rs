@@ -21,9 +21,6 @@ pub(super) struct CommonTable<'a> {
 
 impl<'a> Binder<'a> {
     pub fn query(&mut self, query: &'a ast::Query) -> Result<Rows> {
-        if !query.locks.is_empty() {
-            return Err(SqlError::unsupported("locking rows with FOR UPDATE or FOR SHARE"));
-        }
         if query.for_clause.is_some()
             || query.settings.is_some()
             || query.format_clause.is_some()
@@ -39,6 +36,9 @@ impl<'a> Binder<'a> {
             let rows = binder.ordered_body(query)?;
             let (skip, fetch) = binder.limits(query)?;
             binder.common_tables.truncate(outer_tables);
+            if !query.locks.is_empty() {
+                return binder.locked_rows(query, rows, skip, fetch);
+            }
             Ok(Rows { plan: plans::limit(rows.plan, skip, fetch), ..rows })
         })
     }
@@ -73,7 +73,7 @@ impl<'a> Binder<'a> {
             ast::SetExpr::SetOperation { .. } => self.nested(|binder| binder.set_operation(body)),
             ast::SetExpr::Values(values) => self.values(values),
             ast::SetExpr::Table(_) => Err(SqlError::unsupported("TABLE as a query")),
-            _ => Err(SqlError::unsupported("a statement that changes data inside a query")),
+            _ => self.written_rows(body),
         }
     }
 

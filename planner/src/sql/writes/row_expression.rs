@@ -17,7 +17,8 @@ use kindred_storage::Chunk;
 use crate::semantics::guards::guarded;
 use crate::sql::binder::{Binder, Clause, Origin, Typed};
 use crate::sql::names::{Named, Names, Relation};
-use crate::sql::{Parameters, Scope, parse_each, parse_error, plans};
+use crate::sql::session_calls::calls_session;
+use crate::sql::{Parameters, Remembered, Scope, parse_each, parse_error, plans};
 
 /// What an expression's value is for.
 #[derive(Clone, Copy)]
@@ -28,13 +29,13 @@ pub enum Purpose<'a> {
     Assignment(&'a Column),
 }
 
-/// It serves any statement for as long as the catalog and the session's settings stay as they are.
 #[derive(Clone, Debug)]
 pub struct RowExpression {
     expr: Arc<dyn PhysicalExpr>,
     /// Of what it reads, which `inputs` says where to find.
     schema: SchemaRef,
     inputs: Vec<Input>,
+    is_reusable: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +70,8 @@ impl RowExpression {
         let columns = sql.columns.iter().filter_map(|(name, id)| {
             table.position_of(*id).map(|at| (name.as_str(), at, table.columns[at].sql_type))
         });
+        let relations = Remembered { base: scope.relations, sql };
+        let scope = &Scope { relations: &relations, zone: scope.zone.clone(), ..*scope };
         Self::bind(scope, &table.name, columns.collect(), &parse_expression(&sql.text)?, &[], purpose)
     }
 
@@ -132,11 +135,17 @@ impl RowExpression {
         let fields = positions.iter().map(|&at| schema.qualified_field(at));
         let fields = fields.map(|(qualifier, field)| (qualifier.cloned(), field.clone())).collect();
         let schema = plans::built(DFSchema::new_with_metadata(fields, Default::default()))?;
+        let is_reusable = !calls_session(&expr);
         let expr = plans::built(guarded(expr.unalias(), false))?;
         let expr =
             create_physical_expr(&expr, &schema, &ExecutionProps::new(), &PhysicalPlanningContext::default());
         let inputs = positions.into_iter().map(input_at).collect();
-        Ok(Self { expr: plans::built(expr)?, schema: schema.inner().clone(), inputs })
+        Ok(Self { expr: plans::built(expr)?, schema: schema.inner().clone(), inputs, is_reusable })
+    }
+
+    /// Whether it serves the session's later statements too, while the catalog and the settings last.
+    pub fn is_reusable(&self) -> bool {
+        self.is_reusable
     }
 
     /// One value for each of `rows`, which need have only the columns that the expression reads. Each
