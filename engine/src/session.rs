@@ -365,7 +365,7 @@ fn done(tag: &str) -> Outcome {
 fn text_rows(column: &str, values: Vec<String>, tag: &'static str) -> Result<Outcome> {
     let batch = RecordBatch::try_from_iter([(column, Arc::new(StringArray::from(values)) as ArrayRef)])?;
     let batches = futures::stream::iter([Ok(batch)]).boxed();
-    Ok(Outcome::Rows(Rows { columns: vec![(column.to_owned(), SqlType::Text)], batches, tag: Some(tag) }))
+    Ok(Outcome::Rows(Rows { columns: vec![(column.to_owned(), SqlType::Text)], batches, tag: Some(tag.to_owned()) }))
 }
 
 /// Names a statement by its leading keywords.

@@ -38,7 +38,7 @@ impl Formats {
 /// A result, and how far it has been sent.
 pub(crate) struct Cursor {
     batches: Fuse<BoxStream<'static, Result<RecordBatch>>>,
-    tag: Option<&'static str>,
+    tag: Option<String>,
     formats: Formats,
     zone: Zone,
     /// The columns of the current batch, each with whether it is binary, and the rows still to send.
@@ -52,7 +52,7 @@ impl Cursor {
     }
 
     pub fn tag(&self, rows: u64) -> String {
-        self.tag.map_or_else(|| format!("SELECT {rows}"), str::to_owned)
+        self.tag.clone().unwrap_or_else(|| format!("SELECT {rows}"))
     }
 
     /// Waits until there are rows to send, and says whether there are.

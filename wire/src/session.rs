@@ -133,7 +133,7 @@ pub struct Rows {
     /// Polled only as fast as the client reads. Each column has its type's `SqlType::arrow()`.
     pub batches: BoxStream<'static, Result<RecordBatch>>,
     /// A tag such as `SHOW` or `EXPLAIN`; `None` gives `SELECT` and the number of rows.
-    pub tag: Option<&'static str>,
+    pub tag: Option<String>,
 }
 
 /// Takes the bytes of a COPY, cut anywhere. Dropping it aborts the COPY.
