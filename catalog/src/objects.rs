@@ -105,6 +105,8 @@ pub struct Sequence {
     pub object: ObjectId,
     pub schema: ObjectId,
     pub name: String,
+    /// A restart takes a fresh counter, so that a rollback returns to the old position.
+    pub counter: ObjectId,
     /// The integer type whose range bounds it.
     pub sql_type: SqlType,
     pub start: i64,

@@ -41,6 +41,16 @@ pub struct ClusterState {
     member_ids: Vec<MemberId>,
     /// For each transaction in doubt, its last attempt to commit that no longer counts.
     voided: BTreeMap<TransactionId, u32>,
+    pub(crate) absences: BTreeMap<MemberId, Absence>,
+}
+
+/// A member that the log no longer waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Absence {
+    /// No later commit is coordinated by the member, or changes a partition of which it is the primary.
+    pub(crate) since: CommitVersion,
+    /// The log may be purged up to here.
+    pub(crate) through: CommitVersion,
 }
 
 impl Default for ClusterState {
@@ -53,6 +63,7 @@ impl Default for ClusterState {
             members_at_creation: BTreeMap::new(),
             member_ids: Vec::new(),
             voided: BTreeMap::new(),
+            absences: BTreeMap::new(),
         }
     }
 }
@@ -81,6 +92,11 @@ impl ClusterState {
     /// The partitions of `table` of which `member` has a copy.
     pub fn held_by(&self, table: &Table, member: MemberId) -> Vec<PartitionId> {
         self.partitions(table).filter(|&partition| self.holders(table, partition).contains(&member)).collect()
+    }
+
+    /// Those of `held_by` of which it is not the primary.
+    pub(crate) fn backed_up_by(&self, table: &Table, member: MemberId) -> impl Iterator<Item = PartitionId> {
+        self.partitions(table).filter(move |&partition| self.holders(table, partition)[1..].contains(&member))
     }
 
     pub fn name_of(&self, id: MemberId) -> String {
@@ -126,6 +142,15 @@ impl ClusterState {
         }
     }
 
+    pub(crate) fn excuse(&mut self, member: MemberId, version: CommitVersion) {
+        self.absences.entry(member).or_insert(Absence { since: version, through: version }).through = version;
+    }
+
+    /// Ends an absence, once the member needs none of the log that may have been purged.
+    pub(crate) fn take_back(&mut self, member: MemberId, checkpointed: CommitVersion) {
+        self.absences.retain(|&absent, absence| absent != member || checkpointed < absence.through);
+    }
+
     /// Whether this attempt was given up in favour of a later one.
     pub(crate) fn is_superseded(&self, commit: &Commit) -> bool {
         self.voided
@@ -151,6 +176,11 @@ impl ClusterState {
         }
         if let Some((&member, _)) = footing.holders.iter().find(|(id, run)| !self.is_running(**id, **run)) {
             return Err(restarted(&self.name_of(member)));
+        }
+        let mut members = footing.holders.keys().chain([&transaction.coordinator]);
+        if let Some(&member) = members.find(|member| self.absences.contains_key(member)) {
+            let name = self.name_of(member);
+            return Err(SqlError::conflict(format!("Member \"{name}\" was away for long, and has not caught up.")));
         }
         if footing.member_count.is_some_and(|count| count != self.members.len()) {
             return Err(SqlError::conflict("A member joined while the transaction was filling a new table."));
@@ -182,8 +212,12 @@ impl ClusterState {
                 state.members_at_creation.insert(table.id, state.member_ids.clone());
                 tallies.last_written.insert(table.id, version);
             }
-            for gone in commit.edits.iter().filter(|edit| edit.after.is_none()).flat_map(|edit| &edit.before) {
-                tallies.counters.remove(&Object::id(gone));
+            for edit in commit.edits.iter() {
+                if let Some(Object::Sequence(old)) = &edit.before
+                    && !matches!(&edit.after, Some(Object::Sequence(new)) if new.counter == old.counter)
+                {
+                    tallies.counters.remove(&old.counter);
+                }
             }
         }
         tallies.last_written.extend(commit.written_tables().map(|table| (table, version)));
@@ -194,7 +228,7 @@ impl ClusterState {
 /// The part of the replicated state that nearly every record changes. No reader keeps a version of it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Tallies {
-    last_written: BTreeMap<TableId, CommitVersion>,
+    pub(crate) last_written: BTreeMap<TableId, CommitVersion>,
     /// Each counter's first value that no leader has reserved.
     pub(crate) counters: BTreeMap<ObjectId, i128>,
 }

@@ -91,6 +91,10 @@ impl Speller {
         phrase.rsplit(' ').all(|word| behind.next().is_some_and(|token| is_word(token, word)))
     }
 
+    fn peek(&self) -> Option<&Token> {
+        solid(&self.input).next()
+    }
+
     fn next(&mut self) -> Option<Token> {
         let mut rest = std::iter::from_fn(|| self.input.pop());
         rest.find(|token| !matches!(token.token, Token::Whitespace(_))).map(|token| token.token)
@@ -141,7 +145,7 @@ impl Speller {
 
     /// `ON CONFLICT (a) WHERE ...` also accepts a key that is not partial, which every key is.
     fn drop_index_predicate(&mut self) {
-        if solid(&self.input).next() != Some(&Token::LParen) {
+        if self.peek() != Some(&Token::LParen) {
             return;
         }
         while let Some(token) = self.next() {
@@ -162,7 +166,7 @@ impl Speller {
         }
         if !clauses.is_empty() && ["limit", "offset", "fetch"].iter().any(|word| self.is_at(word)) {
             let mut depth = 0;
-            while let Some(token) = solid(&self.input).next() {
+            while let Some(token) = self.peek() {
                 depth += i32::from(*token == Token::LParen) - i32::from(*token == Token::RParen);
                 if depth < 0 || *token == Token::SemiColon || self.is_at("on") || self.is_at("returning") {
                     break;
@@ -188,10 +192,10 @@ impl Speller {
         while has_more {
             tables.extend([Token::Period].into_iter().chain(self.next()));
             // A qualified name must stay an error.
-            if solid(&self.input).next() == Some(&Token::Period) {
+            if self.peek() == Some(&Token::Period) {
                 tables.push(Token::Period);
             }
-            has_more = solid(&self.input).next() == Some(&Token::Comma) && self.next().is_some();
+            has_more = self.peek() == Some(&Token::Comma) && self.next().is_some();
         }
         if marker == Marker::WeakerLock || !tables.is_empty() {
             clause.extend(words("OF").chain([marker.token()]).chain(tables));
