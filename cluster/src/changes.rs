@@ -39,11 +39,15 @@ pub(crate) struct Changes {
     pub(crate) edits: BTreeMap<ObjectId, Edit>,
     /// The revision of each table that it has written to or locked rows of, and the statement that first did.
     pub(crate) relied: BTreeMap<ObjectId, (u64, u32)>,
-    /// Tables that nobody else may have written to after a version.
-    pub(crate) unchanged: BTreeMap<TableId, CommitVersion>,
+    /// For SERIALIZABLE, the tables that it has read, and at which version.
+    pub(crate) read: BTreeMap<TableId, CommitVersion>,
+    /// The tables that it has locked, with the version and the statement at which it did.
+    pub(crate) locked: BTreeMap<TableId, (CommitVersion, u32)>,
 
     /// The members that were sent rows or deletes of each table.
     pub(crate) written: BTreeMap<TableId, BTreeSet<MemberId>>,
+    /// Members that were down when they were due rows as backups, and get none from then on.
+    pub(crate) left_out: BTreeSet<MemberId>,
     /// The writes that the commit record will carry. A large transaction keeps only the unshared ones.
     pub(crate) small_writes: Vec<SmallWrite>,
     /// How many of those the backups have. They need them only if the transaction scans or is staged.
@@ -77,6 +81,7 @@ impl Changes {
         self.small_writes.truncate(self.small_writes.partition_point(|write| write.claim.statement <= kept));
         self.shared_writes = self.shared_writes.min(self.small_writes.len());
         self.relied.retain(|_, (_, statement)| keeps_locks || *statement <= kept);
+        self.locked.retain(|_, (_, statement)| keeps_locks || *statement <= kept);
         self.unfinished_writers = 0;
     }
 }
@@ -93,6 +98,19 @@ impl Shared {
     pub(crate) fn enlist(&self, member: MemberId, state: &ClusterState) -> u64 {
         let current = state.member(member).map_or(0, |member| member.incarnation);
         *self.changes.lock().footing.holders.entry(member).or_insert(current)
+    }
+
+    /// The members whose backups the transaction does without.
+    pub(crate) fn leave_out(&self, state: &ClusterState) -> BTreeSet<MemberId> {
+        let down: Vec<_> = state
+            .members
+            .iter()
+            .map(|member| member.id)
+            .filter(|&member| !self.cluster.takes_writes(member))
+            .collect();
+        let left_out = &mut self.changes.lock().left_out;
+        left_out.extend(down);
+        left_out.clone()
     }
 
     /// Has `member` take one step of a claim, and wait up to `patience` for a lock.
@@ -135,17 +153,22 @@ impl Shared {
         // Each backup gets its share of a stretch of writes to one table at once, in their order.
         for stretch in unshared.chunk_by(|first, second| first.target.table.id == second.target.table.id) {
             let target = &stretch[0].target;
+            let left_out = self.leave_out(&target.state);
             let mut shares = BTreeMap::<MemberId, Vec<(Claim, Vec<Row>)>>::new();
-            for (SmallWrite { claim, rows, .. }, member) in
-                stretch.iter().flat_map(|write| target.state.members.iter().map(move |member| (write, member.id)))
+            for (SmallWrite { claim, rows, .. }, member) in stretch
+                .iter()
+                .flat_map(|write| target.state.members.iter().map(move |member| (write, member.id)))
             {
-                let is_backup = |row: &&Row| target.state.holders(&target.table, row.partition)[1..].contains(&member);
+                let is_backup =
+                    |row: &&Row| target.state.holders(&target.table, row.partition)[1..].contains(&member);
                 let rows: Vec<Row> = rows.iter().filter(is_backup).cloned().collect();
-                if !rows.is_empty() {
+                if !rows.is_empty() && !left_out.contains(&member) {
                     shares.entry(member).or_default().push((*claim, rows));
                 }
             }
-            let send = |(member, writes)| self.send(target, member, stretch[0].claim, Action::Copy(writes), Duration::ZERO);
+            let send = |(member, writes)| {
+                self.send(target, member, stretch[0].claim, Action::Copy(writes), Duration::ZERO)
+            };
             try_join_all(shares.into_iter().map(send)).await?;
         }
         self.changes.lock().unfinished_steps -= 1;

@@ -64,7 +64,10 @@ impl Shared {
         let is_large = {
             let changes = self.changes.lock();
             if changes.unfinished_writers + changes.unfinished_steps > 0 {
-                return Err(SqlError::new(SqlState::IN_FAILED_SQL_TRANSACTION, "cannot commit after a failed write"));
+                return Err(SqlError::new(
+                    SqlState::IN_FAILED_SQL_TRANSACTION,
+                    "cannot commit after a failed write",
+                ));
             }
             changes.is_large
         };
@@ -75,7 +78,8 @@ impl Shared {
         let commit = {
             let changes = &mut *self.changes.lock();
             let edits: Vec<_> = std::mem::take(&mut changes.edits).into_values().collect();
-            let storage = |object: &Option<Object>| object.as_ref().and_then(Object::as_table).map(|table| table.id);
+            let storage =
+                |object: &Option<Object>| object.as_ref().and_then(Object::as_table).map(|table| table.id);
             // Storage that the transaction made and then dropped, or dropped after writing, gets no rows.
             let lasts = |table: TableId| {
                 edits.iter().any(|edit| storage(&edit.after) == Some(table))
@@ -86,15 +90,22 @@ impl Shared {
                 lasts(table).then_some(RowsWritten { table, is_deleted, rows })
             };
             let staged = changes.written.iter().filter(|(table, _)| is_large && lasts(**table));
+            let locked = changes.locked.iter().map(|(&table, &(version, _))| (table, version));
             Commit {
                 transaction: self.id,
                 attempt: 0,
                 footing: changes.footing.clone(),
                 relied: changes.relied.iter().map(|(&table, &(revision, _))| (table, revision)).collect(),
-                unchanged: changes.unchanged.iter().map(|(&table, &version)| (table, version)).collect(),
+                unchanged: changes
+                    .read
+                    .iter()
+                    .map(|(&table, &version)| (table, version))
+                    .chain(locked)
+                    .collect(),
                 rows: std::mem::take(&mut changes.small_writes).into_iter().filter_map(written).collect(),
                 staged_tables: staged.clone().map(|(&table, _)| table).collect(),
                 staged_on: staged.flat_map(|(_, members)| members).copied().collect::<BTreeSet<_>>(),
+                left_out: std::mem::take(&mut changes.left_out),
                 edits,
             }
         };
@@ -153,12 +164,17 @@ impl Cluster {
     /// Returns once the log holds records that decide every one of `commits`.
     async fn propose(&self, mut commits: Vec<Commit>, bytes: usize) -> Result<()> {
         let void = |commits: &[Commit], attempt| {
-            Record::encode(&Command::Void { transactions: commits.iter().map(|commit| commit.transaction).collect(), attempt })
+            Record::encode(&Command::Void {
+                transactions: commits.iter().map(|commit| commit.transaction).collect(),
+                attempt,
+            })
         };
         for attempt in 0..ATTEMPTS_MAX {
             commits.iter_mut().for_each(|commit| commit.attempt = attempt);
             let record;
-            (record, commits) = offload(bytes > LIGHT_BYTES_MAX, move || Ok((Record::of_commits(&commits)?, commits))).await?;
+            (record, commits) =
+                offload(bytes > LIGHT_BYTES_MAX, move || Ok((Record::of_commits(&commits)?, commits)))
+                    .await?;
             if self.propose_once(record).await.is_ok() {
                 return Ok(());
             }

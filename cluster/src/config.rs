@@ -22,4 +22,6 @@ pub struct Config {
     pub first_user_verifier: Option<String>,
     /// Whether an empty folder with nothing to join becomes a new cluster.
     pub may_create: bool,
+    /// How much log is kept for a member that is away.
+    pub log_bytes_max: u64,
 }

@@ -69,14 +69,20 @@ impl Cluster {
         let (mut unused, count) = (self.counters.row_ids.lock().await, count as i64);
         if unused.end - unused.start < count {
             let blocks = (count as u64).div_ceil(ROW_ID_BLOCK as u64);
-            let start = self.take_values(Counter { id: ObjectId::ROW_IDS, start: 0, step: ROW_ID_BLOCK }, blocks).await? as i64;
+            let start = self
+                .take_values(Counter { id: ObjectId::ROW_IDS, start: 0, step: ROW_ID_BLOCK }, blocks)
+                .await? as i64;
             *unused = start..start + blocks as i64 * ROW_ID_BLOCK;
         }
         unused.start += count;
         Ok(unused.start - count..unused.start)
     }
 
-    pub(crate) async fn turn_as_leader(&self, Counter { id, start, step }: Counter, turn: Turn) -> Result<i128> {
+    pub(crate) async fn turn_as_leader(
+        &self,
+        Counter { id, start, step }: Counter,
+        turn: Turn,
+    ) -> Result<i128> {
         let mut stretches = self.counters.stretches.lock().await;
         let term = self.metrics(|metrics| metrics.current_term);
         self.applier.versions.reached(self.read_index_as_leader().await?).await;
@@ -89,12 +95,18 @@ impl Cluster {
         };
         let end = match (held, turn) {
             (None, Turn::Take(0)) => return Ok(first),
-            (Some(held), Turn::Take(_)) if held.step == step && (held.end - next) * i128::from(step.signum()) >= 0 => held.end,
+            (Some(held), Turn::Take(_))
+                if held.step == step && (held.end - next) * i128::from(step.signum()) >= 0 =>
+            {
+                held.end
+            }
             _ => {
                 let end = next + i128::from(step) * ahead;
                 let record = Record::encode(&Command::Reserve { counter: id, expected: logged, next: end })?;
                 let written = self.raft.client_write(record).await.map_err(SqlError::internal)?;
-                if written.log_id.leader_id.term != term || self.applier.tallies.lock().counters.get(&id) != Some(&end) {
+                if written.log_id.leader_id.term != term
+                    || self.applier.tallies.lock().counters.get(&id) != Some(&end)
+                {
                     return Err(SqlError::internal("another leader moved the counter"));
                 }
                 end

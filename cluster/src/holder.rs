@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use kindred_catalog::{CommitVersion, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId};
+use kindred_catalog::{
+    CommitVersion, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId,
+};
 use kindred_storage::{Claim, LoadId, LoadOutcome, LockName, Progress, Row, Rows, Visible};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
@@ -35,7 +37,10 @@ pub(crate) struct Write {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Action {
-    Claim { rows: Vec<Row>, wants_values: bool },
+    Claim {
+        rows: Vec<Row>,
+        wants_values: bool,
+    },
     /// To a backup: small writes that their primaries have granted.
     Copy(Vec<(Claim, Vec<Row>)>),
     Append(LoadId, Rows),
@@ -70,7 +75,10 @@ impl Cluster {
                 let (rows, mut found) = (Arc::new(rows), Vec::new());
                 loop {
                     let (store, rows, done) = (store.clone(), rows.clone(), found.len());
-                    let progress = offload(is_heavy, move || store.claim_rows(&claim, table, &rows[done..], wants_values)).await?;
+                    let progress = offload(is_heavy, move || {
+                        store.claim_rows(&claim, table, &rows[done..], wants_values)
+                    })
+                    .await?;
                     found.extend(progress.found);
                     if !self.outwait(progress.blocker, &mut deadline).await {
                         return Ok(Reply::Progress(Progress { found, blocker: progress.blocker }));
@@ -85,12 +93,16 @@ impl Cluster {
                 }
             },
             Action::Copy(writes) => {
-                offload(is_heavy, move || writes.iter().try_for_each(|(claim, rows)| store.copy_rows(claim, table, rows))).await?;
+                offload(is_heavy, move || {
+                    writes.iter().try_for_each(|(claim, rows)| store.copy_rows(claim, table, rows))
+                })
+                .await?;
             }
             Action::Append(load, rows) => offload(true, move || store.append(&claim, load, &rows)).await?,
             Action::Sort(load) => {
                 let (state, me) = (self.state(), self.me.id);
-                let is_primary = move |table: &Table, partition| state.holders(table, partition).first() == Some(&me);
+                let is_primary =
+                    move |table: &Table, partition| state.holders(table, partition).first() == Some(&me);
                 offload(true, move || store.sort(&claim, load, table, &is_primary)).await?;
             }
         }
@@ -149,13 +161,25 @@ impl Cluster {
         .await
     }
 
-    pub(crate) async fn get(&self, view: ReadView, table: TableId, keys: Vec<Row>) -> Result<Vec<Option<Bytes>>> {
+    pub(crate) async fn get(
+        &self,
+        view: ReadView,
+        table: TableId,
+        keys: Vec<Row>,
+    ) -> Result<Vec<Option<Bytes>>> {
         self.wait_applied(view.version).await?;
         let store = self.store().clone();
-        offload(keys.len() > LIGHT_ROWS_MAX, move || keys.iter().map(|key| store.get(table, key, &view)).collect()).await
+        offload(keys.len() > LIGHT_ROWS_MAX, move || {
+            keys.iter().map(|key| store.get(table, key, &view)).collect()
+        })
+        .await
     }
 
-    pub(crate) async fn sizes(&self, view: ReadView, copies: Vec<(TableId, Vec<PartitionId>)>) -> Result<Vec<CopySize>> {
+    pub(crate) async fn sizes(
+        &self,
+        view: ReadView,
+        copies: Vec<(TableId, Vec<PartitionId>)>,
+    ) -> Result<Vec<CopySize>> {
         self.wait_applied(view.version).await?;
         let mut sizes = Vec::new();
         for (table, partitions) in copies {

@@ -32,7 +32,9 @@ pub struct Fetched {
 impl Fetched {
     /// `None` stands for a skipped key.
     fn new(table: &Table, found: &[Option<Found>], wants_rows: bool) -> Result<Self> {
-        let positions = |wanted: fn(&Option<Found>) -> bool| (0..).zip(found).filter(|(_, found)| wanted(found)).map(|(at, _)| at).collect();
+        let positions = |wanted: fn(&Option<Found>) -> bool| {
+            (0..).zip(found).filter(|(_, found)| wanted(found)).map(|(at, _)| at).collect()
+        };
         let values = found.iter().flatten().filter_map(|found| found.row.as_deref().filter(|_| wants_rows));
         Ok(Self {
             rows: Row::decode_all(table, values)?,
@@ -77,14 +79,20 @@ impl Statement {
         let order = in_order(&keys, |partition| match state.holders(table, partition) {
             // Only the primary is sure to have the transaction's own writes.
             holders if self.view.own_writes.is_some() => holders[0],
-            holders if holders.contains(&cluster.me.id) => cluster.me.id,
+            holders if holders.contains(&cluster.me.id) && cluster.is_up(cluster.me.id) => cluster.me.id,
             holders => holders.iter().copied().find(|&holder| cluster.is_up(holder)).unwrap_or(holders[0]),
         });
         let mut found = vec![None; keys.len()];
         for share in order.chunk_by(|first, second| first.0 == second.0) {
             let keys = share.iter().map(|&(_, at)| keys[at].clone()).collect();
-            let rows = cluster.ask(share[0].0, Request::Get { view: self.view, table: table.id, keys }).await?.rows()?;
-            share.iter().zip(rows).for_each(|(&(_, at), row)| found[at] = Some(Found { row, is_changed: false }));
+            let rows = cluster
+                .ask(share[0].0, Request::Get { view: self.view, table: table.id, keys })
+                .await?
+                .rows()?;
+            share
+                .iter()
+                .zip(rows)
+                .for_each(|(&(_, at), row)| found[at] = Some(Found { row, is_changed: false }));
         }
         Fetched::new(table, &found, true)
     }
@@ -92,10 +100,18 @@ impl Statement {
     /// Locks `keys`, whether they have rows or not, and returns their newest rows: those of this very
     /// statement too. Above READ COMMITTED, a row that has changed since the snapshot fails it, unless
     /// `KeyShare` finds the key still there.
-    pub async fn lock(&self, table: &Arc<Table>, keys: &Chunk, mode: LockMode, wait: Wait, wants_rows: bool) -> Result<Fetched> {
+    pub async fn lock(
+        &self,
+        table: &Arc<Table>,
+        keys: &Chunk,
+        mode: LockMode,
+        wait: Wait,
+        wants_rows: bool,
+    ) -> Result<Fetched> {
         let target = self.target(table).await?;
         let keys = encode(&table.key_shape(), keys, &target.state)?;
-        let found = self.claim_rows(&target, self.claim(Intent::Lock(mode), true), &keys, wait, wants_rows).await?;
+        let found =
+            self.claim_rows(&target, self.claim(Intent::Lock(mode), true), &keys, wait, wants_rows).await?;
         let matters = |found: &Found| found.is_changed && (mode != LockMode::KeyShare || found.row.is_none());
         if found.iter().flatten().any(matters) && self.transaction.changes.lock().snapshot.is_some() {
             return Err(self.stale());
@@ -120,7 +136,11 @@ impl Statement {
             while let Some(&(member, _)) = share.first() {
                 let rows = share.iter().map(|&(_, at)| rows[at].clone()).collect();
                 let action = Action::Claim { rows, wants_values };
-                let progress = self.transaction.send(target, member, claim, action, waiting.patience()).await?.progress()?;
+                let progress = self
+                    .transaction
+                    .send(target, member, claim, action, waiting.patience())
+                    .await?
+                    .progress()?;
                 for (answer, &(_, at)) in progress.found.into_iter().zip(share) {
                     is_doomed |= claim.intent == Intent::Insert && answer.row.is_some();
                     found[at] = Some(answer);

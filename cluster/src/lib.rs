@@ -1,7 +1,10 @@
 //! The cluster: one log that orders membership, the catalog and every commit, and the traffic
 //! between members. `README.md` beside this crate states the guarantee and why it holds.
 
+mod absence;
+mod catch_up;
 mod changes;
+mod checkpoints;
 mod commit;
 mod config;
 mod consensus;

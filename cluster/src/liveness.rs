@@ -6,7 +6,9 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use kindred_catalog::{CommitVersion, MemberId, TransactionId};
+use futures::future::join_all;
+use kindred_catalog::{CommitVersion, MemberId, Result, TransactionId};
+use kindred_storage::{Disk, Room};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
@@ -21,6 +23,8 @@ const LOSS_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 pub(crate) struct Report {
     member: Member,
     is_ready: bool,
+    is_caught_up: bool,
+    room: Room,
     /// No snapshot on the member is older.
     pub(crate) oldest_snapshot: CommitVersion,
     /// The member no longer needs the log up to here.
@@ -53,12 +57,19 @@ struct Contact {
     lost_at: Option<Instant>,
 }
 
+impl Contact {
+    fn current_report(&self) -> Option<&Report> {
+        self.report.as_ref().filter(|_| self.lost_at.is_none())
+    }
+}
+
 impl Liveness {
     pub(crate) fn is_up(&self, member: MemberId) -> bool {
-        let is_up = |contact: &Contact| {
-            contact.lost_at.is_none() && contact.report.as_ref().is_some_and(|report| report.is_ready)
-        };
-        self.0.lock().get(&member).is_some_and(is_up)
+        self.answers(member, |report| report.is_ready && report.is_caught_up)
+    }
+
+    fn answers(&self, member: MemberId, is_fit: fn(&Report) -> bool) -> bool {
+        self.0.lock().get(&member).and_then(Contact::current_report).is_some_and(is_fit)
     }
 
     pub(crate) fn lost_for(&self, member: MemberId) -> Option<Duration> {
@@ -81,12 +92,33 @@ impl Cluster {
         Report {
             member: self.me.clone(),
             is_ready: *self.ready.borrow(),
+            is_caught_up: self.is_caught_up(),
+            room: self.store().disk().room(),
             oldest_snapshot: self.applier.versions.oldest(),
-            checkpointed: self.applier.checkpointed(),
+            checkpointed: self.applier.checkpoints.version(),
             next_sequence,
             active,
             applied: self.applier.versions.latest(),
         }
+    }
+
+    /// Whether a member can take locks and pending rows, which it can while it still catches up.
+    pub(crate) fn takes_writes(&self, member: MemberId) -> bool {
+        member == self.me.id
+            || self.liveness.answers(member, |report| report.is_ready)
+                && !self.state().absences.contains_key(&member)
+    }
+
+    /// Fails with 53100 unless every member that answers has `needed` room, since all of them keep the log.
+    pub(crate) fn check_room(&self, needed: Room) -> Result<()> {
+        let lacks_room = |(&member, contact): (&MemberId, &Contact)| {
+            (contact.current_report()?.room < needed).then_some(member)
+        };
+        let here = (self.store().disk().room() < needed).then_some(self.me.id);
+        let full = here.or_else(|| self.liveness.0.lock().iter().find_map(lacks_room));
+        full.map_or(Ok(()), |member| {
+            Err(Disk::full(format_args!("member \"{}\"", self.state().name_of(member))))
+        })
     }
 
     /// The latest report from a member, which may be this one.
@@ -134,6 +166,13 @@ impl Cluster {
             contact.lost_at = Some(Instant::now());
         }
         None
+    }
+
+    /// Lets the others know at once how this member stands.
+    pub(crate) async fn ping_all(&self) {
+        let state = self.state();
+        let others = state.members.iter().filter(|other| other.id != self.me.id);
+        join_all(others.map(|other| self.ping(other.id, false))).await;
     }
 
     /// The memory of a member's segments, if it is up.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kindred_catalog::Result;
-use kindred_storage::files;
+use kindred_storage::{Disk, files};
 use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::{EntryPayload, LogState, RaftLogReader};
@@ -26,10 +26,10 @@ use tokio::sync::oneshot;
 use crate::record::Types;
 
 /// The log is purged a file at a time.
-const CHUNK_BYTES: usize = 4 << 20;
+const CHUNK_BYTES_MAX: usize = 4 << 20;
 const CACHE_BYTES: usize = 8 << 20;
 /// Entries are sent to a follower about this much at a time.
-const BATCH_BYTES: usize = 2 << 20;
+pub(crate) const BATCH_BYTES: usize = 2 << 20;
 /// What an entry costs besides its record.
 const ENTRY_BYTES: usize = 96;
 
@@ -40,18 +40,21 @@ pub(crate) fn entry_bytes(entry: &EntryOf<Types>) -> usize {
 #[derive(Clone)]
 pub(crate) struct LogStore {
     folder: Arc<PathBuf>,
+    disk: Arc<Disk>,
+    /// How much is kept for a member that is away.
+    pub(crate) bytes_max: u64,
     /// `None` once closed.
     log: Arc<Mutex<Option<RaftLog<OnDisk>>>>,
 }
 
 impl LogStore {
-    pub(crate) fn open(folder: &Path) -> Result<Self> {
+    pub(crate) fn open(folder: &Path, disk: Arc<Disk>, bytes_max: u64) -> Result<Self> {
         files::create_folder(folder)?;
         let name = folder.to_str().ok_or_else(|| io::Error::other("its path is not UTF-8"));
         let open = |name| {
             let wal = chunked_wal::Config {
-                chunk_max_size: Some(CHUNK_BYTES),
-                read_buffer_size: Some(CHUNK_BYTES),
+                chunk_max_size: Some(CHUNK_BYTES_MAX.min(bytes_max as usize / 4)),
+                read_buffer_size: Some(CHUNK_BYTES_MAX),
                 // Writes that arrive during one sync share the next, so there is no need to wait for more.
                 flush_batch_wait: Some(Duration::ZERO),
                 ..chunked_wal::Config::new(name)
@@ -66,7 +69,12 @@ impl LogStore {
             }
             _ => files::io_error("open", folder, &error),
         })?;
-        Ok(Self { folder: Arc::new(folder.to_owned()), log: Arc::new(Mutex::new(Some(log))) })
+        Ok(Self {
+            folder: Arc::new(folder.to_owned()),
+            disk,
+            bytes_max,
+            log: Arc::new(Mutex::new(Some(log))),
+        })
     }
 
     pub(crate) fn close(&self) {
@@ -77,6 +85,10 @@ impl LogStore {
     pub(crate) fn extent(&self) -> (Option<u64>, Option<u64>) {
         let state = self.state().unwrap_or_default();
         (state.last_purged_log_id.map(|id| id.index), state.last_log_id.map(|id| id.index))
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.with(|log| Ok(log.on_disk_size())).unwrap_or(0)
     }
 
     /// Waits until everything appended so far is on disk.
@@ -94,7 +106,7 @@ impl LogStore {
         })
     }
 
-    fn read(&self, start: u64, end: u64, bytes_max: usize) -> io::Result<Vec<EntryOf<Types>>> {
+    pub(crate) fn read(&self, start: u64, end: u64, bytes_max: usize) -> io::Result<Vec<EntryOf<Types>>> {
         self.with(|log| {
             let (mut entries, mut bytes) = (Vec::new(), 0);
             for read in log.read(start, end.max(start)) {
@@ -162,6 +174,7 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
+        self.disk.room();
         self.with(|log| log.save_vote(Coded(*vote)))?;
         self.sync().await
     }
@@ -170,6 +183,7 @@ impl RaftLogStorage<Types> for LogStore {
     where
         I: IntoIterator<Item = EntryOf<Types>> + Send,
     {
+        self.disk.room();
         self.with(|log| {
             log.append(entries.into_iter().map(|entry| (Coded(entry.log_id), Coded(entry))))?;
             log.flush(true, Some(Flushed(Box::new(|result| flushed.io_completed(result)))))

@@ -1,25 +1,26 @@
-//! Applying the log to this member's state and store, and checkpointing the result.
+//! Applying the log to this member's state and store.
 //!
 //! Invariant: `ClusterState` alone decides each record's outcome. If this member cannot carry an
 //! outcome out, it stops; it never reaches another.
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures::{Stream, TryStreamExt};
-use kindred_catalog::{CommitVersion, MemberId, Result, SqlError, SqlState, TransactionId};
-use kindred_storage::{Checkpoint, Manifest, Store, files};
+use kindred_catalog::{CommitVersion, MemberId, Result, SqlError, Table, TransactionId};
+use kindred_storage::{Manifest, Store};
 use openraft::storage::{EntryResponder, RaftStateMachine};
-use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf};
-use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
+use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, StoredMembershipOf};
+use openraft::{EntryPayload, StoredMembership};
 use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 
+use crate::absence::SetAside;
 use crate::changes::Shared;
+use crate::checkpoints::{Checkpointer, Checkpoints, Summary, version_of};
 use crate::commit::Fate;
 use crate::log_store::{LogStore, entry_bytes};
 use crate::record::{Command, Commit, EVERY_ATTEMPT, Record, Types};
@@ -31,60 +32,50 @@ use crate::{ClusterState, offload};
 /// Larger records are applied off the async threads.
 const LIGHT_RECORD_BYTES_MAX: usize = 16 << 10;
 
-/// A checkpoint without its rows, which is all that a newcomer needs: it holds no partition.
-type Summary = SnapshotOf<Types, Image>;
-type CheckpointFile = (SnapshotMetaOf<Types>, Image, Manifest);
-
 /// A transaction of this member's that is in doubt, and who wants its outcome.
 type Awaited = (Arc<Shared>, oneshot::Sender<Result<()>>);
 
 /// The part of the state machine that the rest of the member reads.
 pub(crate) struct Applier {
-    me: MemberId,
-    peers: Arc<Peers>,
-    checkpoint_path: PathBuf,
+    pub(crate) me: MemberId,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) checkpoints: Checkpoints,
+    pub(crate) set_aside: SetAside,
     pub(crate) store: Arc<Store>,
     pub(crate) versions: Arc<Versions>,
     /// Why the member stopped, if it has.
     pub(crate) fault: watch::Sender<Option<SqlError>>,
-    /// How much of the log the last checkpoint does not cover.
-    pub(crate) unsaved_log_bytes: AtomicUsize,
     pub(crate) tallies: Mutex<Tallies>,
     awaited: Mutex<BTreeMap<TransactionId, Awaited>>,
-    saved: Mutex<Option<Summary>>,
-    /// Whether the folder has been given up. Held while a checkpoint is written.
-    closed: Arc<tokio::sync::Mutex<bool>>,
 }
 
 impl Applier {
     /// Loads the last checkpoint, if there is one. It blocks.
-    pub(crate) fn open(
-        me: MemberId,
-        peers: Arc<Peers>,
-        store: Store,
-        checkpoint_path: PathBuf,
-    ) -> Result<Self> {
+    pub(crate) fn open(me: MemberId, peers: Arc<Peers>, store: Store, data: &Path) -> Result<Self> {
         let applier = Self {
             me,
             peers,
-            checkpoint_path,
+            checkpoints: Checkpoints::new(data),
+            set_aside: SetAside::open(data)?,
             store: Arc::new(store),
             versions: Arc::default(),
             fault: watch::Sender::default(),
-            unsaved_log_bytes: AtomicUsize::new(0),
             tallies: Mutex::default(),
             awaited: Mutex::default(),
-            saved: Mutex::default(),
-            closed: Arc::default(),
         };
-        if let Some(file) = files::load(&applier.checkpoint_path)? {
-            applier.restore(file)?;
+        if let Some((meta, image, manifest)) = applier.checkpoints.load()? {
+            applier.restore(version_of(&meta), image, Some(manifest))?;
         }
         Ok(applier)
     }
 
-    pub(crate) fn checkpointed(&self) -> CommitVersion {
-        self.saved.lock().as_ref().map(|saved| version_of(&saved.meta)).unwrap_or_default()
+    /// Whether the log has been told not to wait for this member.
+    pub(crate) fn is_absent(&self) -> bool {
+        self.versions.applied.borrow().1.absences.contains_key(&self.me)
+    }
+
+    pub(crate) fn awaited(&self) -> Vec<TransactionId> {
+        self.awaited.lock().keys().copied().collect()
     }
 
     pub(crate) fn await_outcome(&self, transaction: Arc<Shared>) -> oneshot::Receiver<Result<()>> {
@@ -98,7 +89,7 @@ impl Applier {
     }
 
     pub(crate) async fn close(&self) {
-        *self.closed.lock().await = true;
+        self.checkpoints.close().await;
         let awaited = std::mem::take(&mut *self.awaited.lock());
         drop(awaited);
     }
@@ -109,21 +100,33 @@ impl Applier {
         io::Error::other(fault)
     }
 
-    fn restore(&self, (meta, image, manifest): CheckpointFile) -> Result<()> {
-        let Image { state, tallies } = image.clone();
-        *self.tallies.lock() = tallies;
-        let version = version_of(&meta);
+    /// Jumps to `version`. Backups of the tables written to since are left to be refilled.
+    pub(crate) fn restore(
+        &self,
+        version: CommitVersion,
+        Image { state, tallies }: Image,
+        manifest: Option<Manifest>,
+    ) -> Result<()> {
         for table in self.versions.state().catalog.tables().filter(|table| !state.has_table(table.id)) {
             self.store.drop_table(table.id, version)?;
         }
         for table in state.catalog.tables() {
             self.store.create_table(table, &state.held_by(table, self.me));
+            if manifest.is_none() && tallies.last_written.get(&table.id) > Some(&self.versions.latest()) {
+                self.miss(table, &state, version)?;
+            }
         }
-        self.store.restore(manifest, version)?;
+        self.store.restore(manifest.unwrap_or_default(), version)?;
+        *self.tallies.lock() = tallies;
         self.learn_addresses(&state);
         self.publish(version, state);
-        *self.saved.lock() = Some(Summary { meta, snapshot: image });
         Ok(())
+    }
+
+    fn miss(&self, table: &Table, state: &ClusterState, version: CommitVersion) -> Result<()> {
+        state
+            .backed_up_by(table, self.me)
+            .try_for_each(|partition| self.store.fall_behind(table.id, partition, version))
     }
 
     fn learn_addresses(&self, state: &ClusterState) {
@@ -132,7 +135,7 @@ impl Applier {
         }
     }
 
-    async fn apply_record(self: &Arc<Self>, record: Record, version: CommitVersion) -> Result<()> {
+    pub(crate) async fn apply_record(self: &Arc<Self>, record: Record, version: CommitVersion) -> Result<()> {
         let is_large = record.bytes() > LIGHT_RECORD_BYTES_MAX;
         let command = offload(is_large, move || record.decode()).await?;
         let is_staged = matches!(&command, Command::Commits(commits) if commits.iter().any(|commit| !commit.staged_on.is_empty()));
@@ -151,12 +154,19 @@ impl Applier {
                 Arc::make_mut(&mut state).start(member);
                 self.learn_addresses(&state);
             }
-            Command::Reserve { counter, expected, next } => self.tallies.lock().reserve(counter, expected, next),
+            Command::Reserve { counter, expected, next } => {
+                self.tallies.lock().reserve(counter, expected, next)
+            }
+            Command::Excuse(member) => Arc::make_mut(&mut state).excuse(member, version),
+            Command::Back(member, checkpointed) => Arc::make_mut(&mut state).take_back(member, checkpointed),
             Command::Void { transactions, attempt } => {
                 for transaction in transactions {
                     Arc::make_mut(&mut state).void(transaction, attempt);
                     if attempt == EVERY_ATTEMPT {
-                        decided.push((transaction, Err(SqlError::conflict("The members lost touch during the commit."))));
+                        decided.push((
+                            transaction,
+                            Err(SqlError::conflict("The members lost touch during the commit.")),
+                        ));
                     }
                 }
             }
@@ -197,17 +207,17 @@ impl Applier {
         if commit.staged_on.contains(&self.me) {
             self.store.commit_staged(commit.transaction, version)?;
         }
+        if commit.left_out.contains(&self.me) {
+            let mut staged = state.catalog.tables().filter(|table| commit.staged_tables.contains(&table.id));
+            staged.try_for_each(|table| self.miss(table, state, version))?;
+        }
         commit.dropped().try_for_each(|table| self.store.drop_table(table.id, version))
     }
 
-    fn publish(&self, version: CommitVersion, state: Arc<ClusterState>) {
+    pub(crate) fn publish(&self, version: CommitVersion, state: Arc<ClusterState>) {
         self.store.set_applied(version);
         self.versions.applied.send_replace((version, state));
     }
-}
-
-fn version_of(meta: &SnapshotMetaOf<Types>) -> CommitVersion {
-    CommitVersion(meta.last_log_id.map_or(0, |id| id.index))
 }
 
 pub(crate) struct Machine {
@@ -219,7 +229,7 @@ pub(crate) struct Machine {
 
 impl Machine {
     pub(crate) fn new(applier: Arc<Applier>, log: LogStore) -> Self {
-        let position = applier.saved.lock().as_ref().map(|saved| saved.meta.clone()).unwrap_or_default();
+        let position = applier.checkpoints.saved().map(|saved| saved.meta).unwrap_or_default();
         Self { applier, log, position }
     }
 }
@@ -239,7 +249,7 @@ impl RaftStateMachine<Types> for Machine {
         let applier = &self.applier;
         while let Some((entry, responder)) = entries.try_next().await? {
             let version = CommitVersion(entry.log_id.index);
-            applier.unsaved_log_bytes.fetch_add(entry_bytes(&entry), SeqCst);
+            applier.checkpoints.unsaved_log_bytes.fetch_add(entry_bytes(&entry), SeqCst);
             match entry.payload {
                 EntryPayload::Normal(record) => {
                     applier.apply_record(record, version).await.map_err(|fault| applier.stop(fault))?;
@@ -261,67 +271,17 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn get_snapshot_builder(&mut self) -> Checkpointer {
-        let (applier, version) = (self.applier.clone(), version_of(&self.position));
-        applier.unsaved_log_bytes.store(0, SeqCst);
-        let summary = Summary { meta: self.position.clone(), snapshot: Image { state: applier.versions.state(), tallies: applier.tallies.lock().clone() } };
-        let rows = (version > applier.checkpointed()).then(|| applier.store.checkpoint(version));
-        Checkpointer { applier, log: self.log.clone(), summary, rows }
+        Checkpointer::begin(self.applier.clone(), self.log.clone(), self.position.clone()).await
     }
 
-    async fn install_snapshot(
-        &mut self,
-        meta: &SnapshotMetaOf<Types>,
-        image: Image,
-    ) -> io::Result<()> {
-        let applier = self.applier.clone();
-        let state = &image.state;
-        // The log is purged only past every member's checkpoint, so only a newcomer can lack it.
-        if state.catalog.tables().any(|table| !state.held_by(table, applier.me).is_empty()) {
-            let message = "cannot catch up: the data folder is older than the cluster's log";
-            return Err(applier.stop(SqlError::new(SqlState::DATA_CORRUPTED, message)));
-        }
-        let file = (meta.clone(), image, Manifest::default());
-        let install =
-            move || files::save(&applier.checkpoint_path, &file).and_then(|()| applier.restore(file));
-        offload(true, install).await.map_err(|fault| self.applier.stop(fault))?;
+    async fn install_snapshot(&mut self, meta: &SnapshotMetaOf<Types>, image: Image) -> io::Result<()> {
+        self.applier.jump_to(meta, image).await.map_err(|fault| self.applier.stop(fault))?;
         self.position = meta.clone();
-        Ok(())
+        let checkpointer = self.get_snapshot_builder().await;
+        checkpointer.save().await.map_err(|fault| self.applier.stop(fault))
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Summary>> {
-        Ok(self.applier.saved.lock().clone())
-    }
-}
-
-pub(crate) struct Checkpointer {
-    applier: Arc<Applier>,
-    log: LogStore,
-    summary: Summary,
-    /// `None` if nothing has been applied since the last checkpoint.
-    rows: Option<Result<Checkpoint>>,
-}
-
-impl RaftSnapshotBuilder<Types> for Checkpointer {
-    type SnapshotData = Image;
-
-    async fn build_snapshot(&mut self) -> io::Result<Summary> {
-        let Some(rows) = self.rows.take() else { return Ok(self.summary.clone()) };
-        // An entry can be applied before it is on this disk. A checkpoint ahead of the log would
-        // make openraft discard the log at the next start, though other members may need it.
-        self.log.sync().await?;
-        let closed = self.applier.closed.clone().lock_owned().await;
-        if *closed {
-            return Err(io::Error::other("the member has stopped"));
-        }
-        let (applier, Summary { meta, snapshot: image }) = (self.applier.clone(), self.summary.clone());
-        let save = move || {
-            let _folder_in_use = closed;
-            rows?.save(|manifest| {
-                files::save::<CheckpointFile>(&applier.checkpoint_path, &(meta, image, manifest))
-            })
-        };
-        offload(true, save).await.map_err(|fault| self.applier.stop(fault))?;
-        *self.applier.saved.lock() = Some(self.summary.clone());
-        Ok(self.summary.clone())
+        Ok(self.applier.checkpoints.saved())
     }
 }

@@ -3,6 +3,7 @@
 //! `Cluster::start`, `create` and `exists` are in `startup.rs`.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -45,6 +46,8 @@ pub struct Cluster {
     pub(crate) counters: Counters,
     /// Whether this run's start is in the log and applied here.
     pub(crate) ready: watch::Sender<bool>,
+    /// How many of the store's setbacks have been made good.
+    pub(crate) mended: AtomicU64,
     /// Lets the leader admit or promote one member at a time.
     pub(crate) admitting: tokio::sync::Mutex<()>,
     pub(crate) runtime: Handle,
@@ -133,10 +136,10 @@ impl Cluster {
         self.peers.channel(member).ok_or_else(|| self.unreachable(member))
     }
 
-    /// Whether a member answered its last ping, and was ready. This lags by up to half a second
+    /// Whether a member answered its last ping, and had all its rows. This lags by up to half a second
     /// after a crash, and by 2.5 s after a silence. `members` asks afresh.
     pub fn is_up(&self, member: MemberId) -> bool {
-        member == self.me.id || self.liveness.is_up(member)
+        if member == self.me.id { self.is_caught_up() } else { self.liveness.is_up(member) }
     }
 
     /// The error for something that cannot be done without `member`.

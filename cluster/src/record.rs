@@ -6,7 +6,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use kindred_catalog::{CommitVersion, Edit, MemberId, Object, ObjectId, Result, SqlError, SqlState, Table, TableId, TransactionId};
+use kindred_catalog::{
+    CommitVersion, Edit, MemberId, Object, ObjectId, Result, SqlError, SqlState, Table, TableId,
+    TransactionId,
+};
 use kindred_storage::Row;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +17,7 @@ use crate::Member;
 use crate::machine::Machine;
 use crate::state::Footing;
 
-const FORMAT_VERSION: u8 = 1;
+const FORMAT_VERSION: u8 = 2;
 
 /// Voids a transaction for good.
 pub(crate) const EVERY_ATTEMPT: u32 = u32::MAX;
@@ -51,6 +54,10 @@ pub(crate) enum Command<'a> {
         expected: Option<i128>,
         next: i128,
     },
+    /// The log up to here may be purged without this member.
+    Excuse(MemberId),
+    /// An excused member has saved a checkpoint at this version.
+    Back(MemberId, CommitVersion),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -68,6 +75,8 @@ pub(crate) struct Commit {
     /// The tables that a large one wrote to, and the members that have a file for it.
     pub(crate) staged_tables: Vec<TableId>,
     pub(crate) staged_on: BTreeSet<MemberId>,
+    /// The members whose backups of those tables did not get all the rows.
+    pub(crate) left_out: BTreeSet<MemberId>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use futures::future::join_all;
 use kindred_catalog::{MemberId, Result, SqlError, SqlState};
-use kindred_storage::Store;
 use kindred_storage::files::{self, FolderLock};
+use kindred_storage::{Disk, Store};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
@@ -22,6 +22,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tonic::service::Routes;
 
+use crate::checkpoints::CHECKPOINT_FILE;
 use crate::commit::CommitQueue;
 use crate::consensus::{Network, raft_config};
 use crate::counters::Counters;
@@ -34,7 +35,6 @@ use crate::waiting::Coordinator;
 use crate::{Cluster, Config, Member, offload};
 
 const IDENTITY_FILE: &str = "identity";
-const CHECKPOINT_FILE: &str = "checkpoint";
 const LOG_FOLDER: &str = "log";
 const ROWS_FOLDER: &str = "rows";
 
@@ -113,14 +113,15 @@ impl Cluster {
         if config.name.is_empty() || config.secret.is_empty() {
             return Err(invalid("a member needs a name and a cluster secret"));
         }
+        let disk = Arc::new(Disk::open(&config.data));
         let identity = match files::load::<Identity>(&config.data.join(IDENTITY_FILE))? {
             Some(identity) => Identity { incarnation: identity.incarnation + 1, ..identity },
-            None => new_identity(config).await?,
+            None => new_identity(config, &disk).await?,
         };
         let Identity { member: id, incarnation, .. } = identity;
         let peers = Arc::new(Peers::new(Credentials::new(&config.secret, Some(identity.cluster), id)));
-        let (data, known_peers) = (config.data.clone(), peers.clone());
-        let (log, applier) = offload(true, move || recover(&data, identity, known_peers)).await?;
+        let (settings, known_peers) = (config.clone(), peers.clone());
+        let (log, applier) = offload(true, move || recover(&settings, disk, identity, known_peers)).await?;
 
         let machine = Machine::new(applier.clone(), log.clone());
         let raft = Raft::new(id.0, raft_config()?, Network(peers.clone()), log.clone(), machine).await;
@@ -135,6 +136,7 @@ impl Cluster {
             commits: CommitQueue::default(),
             counters: Counters::default(),
             ready: watch::Sender::new(false),
+            mended: AtomicU64::new(0),
             admitting: tokio::sync::Mutex::default(),
             runtime: Handle::current(),
             stopping: watch::Sender::new(false),
@@ -184,18 +186,18 @@ impl Cluster {
             _ => return Err(name_taken(&self.me.name)),
         }
         let (store, version) = (self.store().clone(), self.applier.versions.latest());
+        let no_checkpoint = self.applier.checkpoints.lock_folder().await?;
         let settle = move || {
+            let _until_done = no_checkpoint;
             store.finish_recovery(version)?;
             files::save(&identity_path, &Identity { stage: Stage::Member, ..identity })
         };
         offload(true, settle).await?;
         self.ready.send_replace(true);
         self.insist(|| Request::Promote(self.me.id)).await;
-
+        self.catch_up_at_start().await;
         // Others learn at once that this member is up, and to keep what its first snapshots need.
-        let state = self.state();
-        let others = state.members.iter().filter(|other| other.id != self.me.id);
-        join_all(others.map(|other| self.ping(other.id, false))).await;
+        self.ping_all().await;
         Ok(())
     }
 
@@ -280,9 +282,12 @@ impl<'a> JoinAttempts<'a> {
     }
 }
 
-async fn new_identity(config: &Config) -> Result<Identity> {
+async fn new_identity(config: &Config, disk: &Arc<Disk>) -> Result<Identity> {
     if config.data.join(LOG_FOLDER).is_dir()
-        && LogStore::open(&config.data.join(LOG_FOLDER))?.extent().1.is_some()
+        && LogStore::open(&config.data.join(LOG_FOLDER), disk.clone(), config.log_bytes_max)?
+            .extent()
+            .1
+            .is_some()
     {
         return Err(files::damaged(&config.data.join(IDENTITY_FILE), "it is missing"));
     }
@@ -309,17 +314,25 @@ async fn new_identity(config: &Config) -> Result<Identity> {
 }
 
 /// Claims the folder for this run, and loads its log and its last checkpoint.
-fn recover(data: &Path, identity: Identity, peers: Arc<Peers>) -> Result<(LogStore, Arc<Applier>)> {
+fn recover(
+    config: &Config,
+    disk: Arc<Disk>,
+    identity: Identity,
+    peers: Arc<Peers>,
+) -> Result<(LogStore, Arc<Applier>)> {
+    let data = &config.data;
     files::save(&data.join(IDENTITY_FILE), &identity)?;
-    let log = LogStore::open(&data.join(LOG_FOLDER))?;
-    let store = Store::open(&data.join(ROWS_FOLDER))?;
-    let applier = Applier::open(identity.member, peers, store, data.join(CHECKPOINT_FILE))?;
+    let log = LogStore::open(&data.join(LOG_FOLDER), disk.clone(), config.log_bytes_max)?;
+    let store = Store::open(&data.join(ROWS_FOLDER), disk)?;
+    let applier = Applier::open(identity.member, peers, store, data)?;
+    let checkpointed = applier.checkpoints.version().0;
     match log.extent() {
         _ if identity.stage != Stage::Member => {}
-        (_, last) if last < Some(applier.checkpointed().0) => {
+        // A member that has jumped to the leader's checkpoint saves it before its log follows.
+        (_, last) if last < Some(checkpointed) && (last.is_none() || !applier.is_absent()) => {
             return Err(files::damaged(&data.join(LOG_FOLDER), "entries are missing"));
         }
-        (Some(purged), _) if purged > applier.checkpointed().0 => {
+        (Some(purged), _) if purged > checkpointed => {
             return Err(files::damaged(&data.join(CHECKPOINT_FILE), "it is missing or older than the log"));
         }
         _ => {}

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kindred_catalog::{
-    Catalog, CommitVersion, MemberId, Object, ObjectId, PartitionId, PartitionMap, Placement, Result, SqlError, SqlState, Table, TableId,
-    TransactionId,
+    Catalog, CommitVersion, MemberId, Object, ObjectId, PartitionId, PartitionMap, Placement, Result,
+    SqlError, SqlState, Table, TableId, TransactionId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -180,7 +180,9 @@ impl ClusterState {
         let mut members = footing.holders.keys().chain([&transaction.coordinator]);
         if let Some(&member) = members.find(|member| self.absences.contains_key(member)) {
             let name = self.name_of(member);
-            return Err(SqlError::conflict(format!("Member \"{name}\" was away for long, and has not caught up.")));
+            return Err(SqlError::conflict(format!(
+                "Member \"{name}\" was away for long, and has not caught up."
+            )));
         }
         if footing.member_count.is_some_and(|count| count != self.members.len()) {
             return Err(SqlError::conflict("A member joined while the transaction was filling a new table."));
@@ -189,14 +191,26 @@ impl ClusterState {
     }
 
     /// Decides a commit at `version`, and applies its changes to the catalog and the tallies if it stands.
-    pub(crate) fn commit(self: &mut Arc<Self>, commit: &Commit, version: CommitVersion, tallies: &mut Tallies) -> Result<()> {
+    pub(crate) fn commit(
+        self: &mut Arc<Self>,
+        commit: &Commit,
+        version: CommitVersion,
+        tallies: &mut Tallies,
+    ) -> Result<()> {
         self.check_footing(commit.transaction, &commit.footing)?;
-        let is_as_planned = |&(table, revision): &_| self.catalog.table(table).is_some_and(|now| now.revision == revision);
+        let is_as_planned =
+            |&(table, revision): &_| self.catalog.table(table).is_some_and(|now| now.revision == revision);
         let exists = |table| self.has_table(table) || commit.created().any(|created| created.id == table);
         if !commit.relied.iter().all(is_as_planned) || !commit.written_tables().all(exists) {
-            return Err(SqlError::conflict("Another transaction changed or dropped a table that this one wrote to."));
+            return Err(SqlError::conflict(
+                "Another transaction changed or dropped a table that this one wrote to.",
+            ));
         }
-        if !commit.unchanged.iter().all(|(table, since)| tallies.last_written.get(table).is_some_and(|last| last <= since)) {
+        if !commit
+            .unchanged
+            .iter()
+            .all(|(table, since)| tallies.last_written.get(table).is_some_and(|last| last <= since))
+        {
             return Err(SqlError::conflict("Another transaction wrote to a table that this one read."));
         }
         if !commit.edits.is_empty() {

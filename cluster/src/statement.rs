@@ -6,7 +6,9 @@ use std::collections::BTreeSet;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
-use kindred_catalog::{Catalog, Edit, MemberId, Object, ObjectId, ReadView, Result, SqlError, SqlState, Table};
+use kindred_catalog::{
+    Catalog, Edit, MemberId, Object, ObjectId, ReadView, Result, SqlError, SqlState, Table,
+};
 use kindred_storage::{Claim, Intent, LockName};
 
 use crate::changes::{Changes, Shared, Target};
@@ -30,7 +32,11 @@ pub fn fresh_id() -> u64 {
 }
 
 impl Statement {
-    pub(crate) fn next(transaction: &Arc<Shared>, changes: &mut Changes, mut snapshot: Snapshot) -> Result<Self> {
+    pub(crate) fn next(
+        transaction: &Arc<Shared>,
+        changes: &mut Changes,
+        mut snapshot: Snapshot,
+    ) -> Result<Self> {
         if !changes.footing.holders.is_empty() {
             transaction.cluster.state().check_footing(transaction.id, &changes.footing)?;
         }
@@ -38,11 +44,19 @@ impl Statement {
             let catalog = snapshot.state.catalog.edited(changes.edits.values())?;
             Arc::make_mut(&mut snapshot.state).catalog = Arc::new(catalog);
         }
-        changes.statement = changes.statement.checked_add(1).filter(|&next| next < u32::MAX).ok_or_else(|| {
-            SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, "cannot have more than 2^32-2 commands in a transaction")
-        })?;
+        changes.statement =
+            changes.statement.checked_add(1).filter(|&next| next < u32::MAX).ok_or_else(|| {
+                SqlError::new(
+                    SqlState::PROGRAM_LIMIT_EXCEEDED,
+                    "cannot have more than 2^32-2 commands in a transaction",
+                )
+            })?;
         let own_writes = changes.has_changes().then_some((transaction.id, changes.statement));
-        Ok(Self { transaction: transaction.clone(), view: ReadView { version: snapshot.version, own_writes }, snapshot })
+        Ok(Self {
+            transaction: transaction.clone(),
+            view: ReadView { version: snapshot.version, own_writes },
+            snapshot,
+        })
     }
 
     pub fn state(&self) -> &Arc<ClusterState> {
@@ -89,7 +103,10 @@ impl Statement {
         if let Object::Table(table) = &mut object {
             let earlier = before.as_ref().and_then(Object::as_table);
             if earlier.is_some_and(|earlier| earlier.id == table.id && !earlier.has_shape_of(table)) {
-                return Err(SqlError::internal(format_args!("the stored rows of \"{}\" do not fit it", table.name)));
+                return Err(SqlError::internal(format_args!(
+                    "the stored rows of \"{}\" do not fit it",
+                    table.name
+                )));
             }
             Arc::make_mut(table).revision = fresh_id();
         }
@@ -134,7 +151,8 @@ impl Statement {
     pub async fn lock_table_name(&self, table: &Table, is_exclusive: bool, wait: Wait) -> Result<()> {
         let cluster = &self.transaction.cluster;
         // Writers lock where they are coordinated. Should one be out of reach, the log refuses it or us.
-        let is_needed = |member| if is_exclusive { cluster.takes_writes(member) } else { member == cluster.me.id };
+        let is_needed =
+            |member| if is_exclusive { cluster.takes_writes(member) } else { member == cluster.me.id };
         for member in cluster.state().members.iter().filter(|member| is_needed(member.id)) {
             self.lock_name(member.id, LockName::Table(table.object), is_exclusive, wait).await?;
         }
@@ -146,13 +164,28 @@ impl Statement {
         self.lock_name(self.state().members[0].id, name, is_exclusive, wait).await
     }
 
-    async fn lock_name(&self, member: MemberId, name: LockName, is_exclusive: bool, wait: Wait) -> Result<bool> {
+    async fn lock_name(
+        &self,
+        member: MemberId,
+        name: LockName,
+        is_exclusive: bool,
+        wait: Wait,
+    ) -> Result<bool> {
         let Shared { cluster, id: transaction, changes, .. } = &*self.transaction;
-        let (incarnation, statement) = (self.transaction.enlist(member, &cluster.state()), changes.lock().statement);
+        let (incarnation, statement) =
+            (self.transaction.enlist(member, &cluster.state()), changes.lock().statement);
         let mut waiting = Waiting::new(&self.transaction, wait);
         loop {
             let (transaction, version, patience) = (*transaction, self.view.version, waiting.patience());
-            let request = Request::LockName { transaction, statement, incarnation, version, name, is_exclusive, patience };
+            let request = Request::LockName {
+                transaction,
+                statement,
+                incarnation,
+                version,
+                name,
+                is_exclusive,
+                patience,
+            };
             match cluster.ask(member, request).await?.blocker()? {
                 Some(_) if wait == Wait::Skip => return Ok(false),
                 Some(blocker) => waiting.go_on(blocker).await?,
@@ -186,7 +219,8 @@ impl Statement {
     /// With `acts_on_snapshot`, the keys were chosen by what this statement's snapshot holds.
     pub(crate) fn claim(&self, intent: Intent, acts_on_snapshot: bool) -> Claim {
         let changes = self.transaction.changes.lock();
-        let since = (acts_on_snapshot || changes.isolation != Isolation::ReadCommitted).then_some(self.view.version);
+        let since =
+            (acts_on_snapshot || changes.isolation != Isolation::ReadCommitted).then_some(self.view.version);
         Claim { transaction: self.transaction.id, statement: changes.statement, intent, since }
     }
 

@@ -10,11 +10,20 @@ const SHOWN_VALUE_BYTES_MAX: usize = 64;
 
 /// Checks that `chunk` has the table's types, and reports its first NULL in a column that allows none.
 pub fn check_rows(table: &Table, chunk: &Chunk, lines: Option<&[u64]>, zone: &Zone) -> Result<()> {
+    check_types(table, chunk, lines)?;
+    check_nulls(table, chunk, lines, zone)
+}
+
+pub(crate) fn check_types(table: &Table, chunk: &Chunk, lines: Option<&[u64]>) -> Result<()> {
     let types = chunk.columns.iter().map(|column| column.data_type().clone());
     let fits = types.eq(table.columns.iter().map(|column| column.sql_type.arrow()));
     if !fits || lines.is_some_and(|lines| lines.len() != chunk.rows) {
         return Err(SqlError::internal(format_args!("a batch does not fit table \"{}\"", table.name)));
     }
+    Ok(())
+}
+
+fn check_nulls(table: &Table, chunk: &Chunk, lines: Option<&[u64]>, zone: &Zone) -> Result<()> {
     let first_null = |(position, values): (usize, &ArrayRef)| {
         let required = !table.columns[position].nullable || table.key_columns().contains(&position);
         let nulls = values.nulls().filter(|nulls| required && nulls.null_count() > 0)?;
@@ -26,8 +35,11 @@ pub fn check_rows(table: &Table, chunk: &Chunk, lines: Option<&[u64]>, zone: &Zo
     let (column, name) = (&table.columns[position].name, &table.name);
     let message =
         format!("null value in column \"{column}\" of relation \"{name}\" violates not-null constraint");
-    let error = SqlError::new(SqlState::NOT_NULL_VIOLATION, message)
-        .detail(failing_row(table, &chunk.slice(row, 1), zone)?);
+    let error = SqlError::new(SqlState::NOT_NULL_VIOLATION, message).detail(failing_row(
+        table,
+        &chunk.slice(row, 1),
+        zone,
+    )?);
     Err(at_line(error, table, lines.map(|lines| lines[row])))
 }
 

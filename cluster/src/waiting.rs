@@ -88,7 +88,11 @@ pub(crate) struct Waiting<'a> {
 
 impl<'a> Waiting<'a> {
     pub(crate) fn new(transaction: &'a Shared, wait: Wait) -> Self {
-        let timeout = if wait == Wait::UntilFree { transaction.changes.lock().lock_timeout } else { Some(Duration::ZERO) };
+        let timeout = if wait == Wait::UntilFree {
+            transaction.changes.lock().lock_timeout
+        } else {
+            Some(Duration::ZERO)
+        };
         Self { transaction, timeout, blocker: None }
     }
 
@@ -123,8 +127,11 @@ impl<'a> Waiting<'a> {
             // A coordinator that does not answer has its transactions aborted, which ends the wait.
             match cluster.ask(next.coordinator, Request::WaitOf(next)).await.and_then(|reply| reply.wait()) {
                 Ok(Some((waiter, _))) if waiter == *id => {
-                    let detail = format!("{} transactions each wait for a lock that the next one holds.", seen.len());
-                    return Err(SqlError::new(SqlState::DEADLOCK_DETECTED, "deadlock detected").detail(detail));
+                    let detail =
+                        format!("{} transactions each wait for a lock that the next one holds.", seen.len());
+                    return Err(
+                        SqlError::new(SqlState::DEADLOCK_DETECTED, "deadlock detected").detail(detail)
+                    );
                 }
                 Ok(Some((waiter, awaited))) if waiter < *id => next = awaited,
                 _ => break,

@@ -12,7 +12,7 @@ use arrow::array::{Int64Array, UInt64Array};
 use futures::future::try_join_all;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{MemberId, Result, SqlError, Table};
-use kindred_storage::{Chunk, Duplicate, Intent, LoadId, LoadOutcome, Rows};
+use kindred_storage::{Chunk, Duplicate, Intent, LoadId, LoadOutcome, Room, Rows};
 use tokio::task::JoinSet;
 
 use crate::changes::{SmallWrite, Target};
@@ -93,15 +93,22 @@ impl TableWriter {
     }
 
     /// Takes rows to insert, with or without their row ids, or else the table's `sort_columns`.
-    /// For COPY, `lines` gives each row's line, which errors then name. Fails with 23502.
+    /// For COPY, `lines` gives each row's line, which errors then name. Fails with 23502 or 53100.
     pub async fn write(&mut self, mut chunk: Chunk, lines: Option<Vec<u64>>) -> Result<()> {
         if chunk.rows == 0 {
             return Ok(());
         }
         if self.intent == Intent::Insert {
             self.statement.add_row_ids(&self.shape, &mut chunk).await?;
+            violations::check_rows(&self.shape, &chunk, lines.as_deref(), &self.zone)?;
+        } else {
+            violations::check_types(&self.shape, &chunk, lines.as_deref())?;
         }
-        violations::check_rows(&self.shape, &chunk, lines.as_deref(), &self.zone)?;
+        self.statement.transaction.cluster.check_room(match self.intent {
+            Intent::Insert => Room::ForRows,
+            Intent::Delete(_) => Room::ForDeletes,
+            Intent::Lock(_) => Room::ForLog,
+        })?;
         let bytes = chunk.bytes();
         if self.buffer_bytes + bytes > BUFFER_BYTES_MAX {
             self.send_buffer().await?;
@@ -134,7 +141,8 @@ impl TableWriter {
     }
 
     async fn finish_small(&mut self) -> Result<bool> {
-        let (shape, state, mut buffer) = (self.shape.clone(), self.target.state.clone(), std::mem::take(&mut self.buffer));
+        let (shape, state, mut buffer) =
+            (self.shape.clone(), self.target.state.clone(), std::mem::take(&mut self.buffer));
         let (chunk, rows) = offload(self.rows > LIGHT_ROWS_MAX as u64, move || {
             let chunk = if buffer.len() == 1 { buffer.remove(0) } else { Chunk::concat(&buffer)? };
             encode(&shape, &chunk, &state).map(|rows| (chunk, rows))
@@ -143,7 +151,8 @@ impl TableWriter {
         let claim = self.statement.claim(self.intent, self.acts_on_snapshot);
         let found = self.statement.claim_rows(&self.target, claim, &rows, Wait::UntilFree, false).await?;
         if self.intent == Intent::Insert
-            && let Some(row) = found.iter().position(|found| found.as_ref().is_some_and(|found| found.row.is_some()))
+            && let Some(row) =
+                found.iter().position(|found| found.as_ref().is_some_and(|found| found.row.is_some()))
         {
             let line = self.lines.as_ref().map(|lines| lines[row]);
             return Err(violations::duplicate_key(&self.shape, &chunk.slice(row, 1), line, &self.zone)?);
@@ -172,7 +181,10 @@ impl TableWriter {
         transaction.share_with_backups().await?;
         let claim = self.statement.claim(self.intent, self.acts_on_snapshot);
         let send = |member, action, patience| transaction.send(&self.target, member, claim, action, patience);
-        try_join_all(self.holders.iter().map(|&member| send(member, Action::Sort(self.load), Duration::ZERO))).await?;
+        try_join_all(
+            self.holders.iter().map(|&member| send(member, Action::Sort(self.load), Duration::ZERO)),
+        )
+        .await?;
 
         // After one member finds a duplicate, the rest are asked only whether they have an earlier one.
         let mut waiting = Waiting::new(transaction, Wait::UntilFree);
@@ -205,11 +217,13 @@ impl TableWriter {
             return Ok(());
         }
         self.await_in_flight(BUFFERS_IN_FLIGHT_MAX - 1).await?;
-        let (transaction, target, shape) = (self.statement.transaction.clone(), self.target.clone(), self.shape.clone());
+        let (transaction, target, shape) =
+            (self.statement.transaction.clone(), self.target.clone(), self.shape.clone());
         let (buffer, lines) = (std::mem::take(&mut self.buffer), self.lines.as_mut().map(std::mem::take));
         let (intent, load, end) = (self.intent, self.load, self.rows);
         self.buffer_bytes = 0;
         let Target { table, state } = target.clone();
+        let left_out = transaction.leave_out(&state);
         let split = move || {
             let mut chunk = Chunk::concat(&buffer)?;
             drop(buffer);
@@ -219,10 +233,13 @@ impl TableWriter {
                 chunk.columns.push(Arc::new(UInt64Array::from(positions)));
             }
             let (rows, mut shares) = (Rows::split(chunk, &partitions)?, Vec::new());
-            // Backups take no part in locks.
-            let copies = if matches!(intent, Intent::Lock(_)) { 1 } else { usize::MAX };
             for member in state.members.iter().map(|member| member.id) {
-                let holds = |partition| state.holders(&table, partition).iter().take(copies).any(|&holder| holder == member);
+                // Backups take no part in locks.
+                let is_primary_only = matches!(intent, Intent::Lock(_)) || left_out.contains(&member);
+                let copies = if is_primary_only { 1 } else { usize::MAX };
+                let holds = |partition| {
+                    state.holders(&table, partition).iter().take(copies).any(|&holder| holder == member)
+                };
                 shares.extend(rows.select(holds)?.map(|share| (member, share)));
             }
             Ok(shares)
@@ -231,7 +248,9 @@ impl TableWriter {
         let send_all = async move {
             let shares = offload(true, split).await?;
             let members = shares.iter().map(|(member, _)| *member).collect();
-            let send = |(member, rows)| transaction.send(&target, member, claim, Action::Append(load, rows), Duration::ZERO);
+            let send = |(member, rows)| {
+                transaction.send(&target, member, claim, Action::Append(load, rows), Duration::ZERO)
+            };
             try_join_all(shares.into_iter().map(send)).await?;
             Ok(members)
         };

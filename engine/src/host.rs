@@ -1,5 +1,6 @@
 //! The cluster, as the planner wants to see it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,12 +40,14 @@ pub struct ClusterLayout<'a> {
     state: &'a ClusterState,
     /// Noted once, so that a whole plan agrees on it.
     down: Vec<MemberId>,
+    /// Their backups lack the transaction's own writes.
+    left_out: BTreeSet<MemberId>,
 }
 
 impl<'a> ClusterLayout<'a> {
-    pub fn new(cluster: &'a Cluster, state: &'a ClusterState) -> Self {
+    pub fn new(cluster: &'a Cluster, state: &'a ClusterState, left_out: BTreeSet<MemberId>) -> Self {
         let down = state.members.iter().map(|member| member.id).filter(|&member| !cluster.is_up(member));
-        Self { cluster, state, down: down.collect() }
+        Self { cluster, state, down: down.collect(), left_out }
     }
 
     /// Asks again after the members that seem down, which may have just come back.
@@ -52,7 +55,7 @@ impl<'a> ClusterLayout<'a> {
         let before = self.down.len();
         if before > 0 {
             drop(tokio::time::timeout(REFRESH_TIMEOUT, self.cluster.members()).await);
-            *self = Self::new(self.cluster, self.state);
+            *self = Self::new(self.cluster, self.state, std::mem::take(&mut self.left_out));
         }
         self.down.len() < before
     }
@@ -65,8 +68,10 @@ impl Layout for ClusterLayout<'_> {
 
     fn readers(&self, table: &Table, partition: PartitionId) -> Result<Vec<MemberId>> {
         let holders = self.state.holders(table, partition);
-        let readers: Vec<MemberId> =
-            holders.iter().copied().filter(|holder| !self.down.contains(holder)).collect();
+        let serves = |holder: &MemberId| {
+            !self.down.contains(holder) && (*holder == holders[0] || !self.left_out.contains(holder))
+        };
+        let readers: Vec<MemberId> = holders.iter().copied().filter(serves).collect();
         if readers.is_empty() {
             let detail = format!("No other member has partition {partition} of table \"{}\".", table.name);
             return Err(self.cluster.unreachable(holders[0]).detail(detail));

@@ -66,6 +66,10 @@ pub struct MemberFlags {
     #[arg(long, env = "KINDRED_PARTITIONS", value_name = "N", default_value_t = 271)]
     #[arg(value_parser = value_parser!(u16).range(1..=PARTITIONS_MAX))]
     pub partitions: u16,
+    /// MiB of log kept for a member that is away. One that misses more copies its partitions instead
+    #[arg(long, env = "KINDRED_LOG_MIB", value_name = "N", default_value_t = 256)]
+    #[arg(value_parser = value_parser!(u32).range(1..))]
+    pub log_mib: u32,
 }
 
 #[derive(Args)]

@@ -111,6 +111,7 @@ fn config(flags: &MemberFlags, join: &[String], creating: bool) -> Result<Config
         secret,
         first_user_verifier: password?.as_deref().map(kindred_wire::scram_verifier),
         may_create: creating,
+        log_bytes_max: u64::from(flags.log_mib) << 20,
     })
 }
 

@@ -9,12 +9,12 @@ use kindred_catalog::{CommitVersion, PartitionId, Result, Table, TableId, Transa
 use serde::{Deserialize, Serialize};
 
 use crate::contents::{Checker, Contents};
-use crate::layer::Layer;
 use crate::layers::LATEST;
 use crate::order::Keys;
+use crate::refill::Change;
 use crate::row_file::{Part, RowFile};
 use crate::segment::segment_groups;
-use crate::{Chunk, Claim, Intent, Rows, Segment, Store, files, parallel};
+use crate::{Chunk, Claim, Intent, Room, Rows, Segment, Store, files, parallel};
 
 /// One large write within its transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -83,7 +83,8 @@ impl Store {
         is_primary: &dyn Fn(&Table, PartitionId) -> bool,
     ) -> Result<()> {
         let (copies, slot) = (self.table(table)?, self.slot(claim.transaction));
-        let unsorted = std::mem::take(&mut slot.open(claim.statement)?.loads.entry(load).or_default().unsorted);
+        let unsorted =
+            std::mem::take(&mut slot.open(claim.statement)?.loads.entry(load).or_default().unsorted);
         let bytes = unsorted.values().flatten().map(Chunk::bytes).sum();
         let groups = unsorted.into_iter().flat_map(|(partition, chunks)| {
             segment_groups(chunks, Chunk::bytes).into_iter().map(move |group| (partition, group))
@@ -119,7 +120,8 @@ impl Store {
                 return Ok(earliest.map_or(LoadOutcome::Claimed(*is_changed), LoadOutcome::Duplicate));
             };
             let mut contents = copies.copy(sorted.partition)?.lock();
-            let (duplicate, blocker) = check(contents.checker(claim, true), claim, &sorted, is_changed);
+            let (duplicate, blocker) =
+                check(contents.checker(claim, self.applied(), true), claim, &sorted, is_changed);
             if let Some((position, row)) = duplicate {
                 if earliest.as_ref().is_none_or(|earliest| position < earliest.position) {
                     earliest = Some(Duplicate { position, row: sorted.segment.chunk().slice(row, 1) });
@@ -153,7 +155,8 @@ impl Store {
                 }
             }
         }
-        let file = RowFile::write(&self.folder, staged_name(transaction), &parts)?;
+        let needed = if parts.iter().all(|part| part.is_deleted) { Room::ForDeletes } else { Room::ForRows };
+        let file = RowFile::write(self, staged_name(transaction), &parts, needed)?;
         match slot.open(u32::MAX) {
             Ok(mut work) => work.staged = Some(Staged { file, parts }),
             Err(ended) => {
@@ -176,13 +179,8 @@ impl Store {
         };
         self.ledger.lock().add_file(file);
         for Part { table, partition, is_deleted, segment } in parts {
-            self.table(table)?.change(partition, |committed| {
-                if is_deleted {
-                    committed.delete_all(&segment, version.0);
-                    return Ok(());
-                }
-                committed.push(Layer::new(segment, version.0, None), self.horizon())
-            })?;
+            let change = if is_deleted { Change::DeleteAll(segment) } else { Change::InsertAll(segment) };
+            self.table(table)?.commit(partition, change, version, self.horizon())?;
         }
         Ok(())
     }

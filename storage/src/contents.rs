@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::layer::{Layer, Visible, edit_bits};
 use crate::layers::{Cursor, LATEST, Layers, Place};
+use crate::refill::Standing;
 use crate::{Row, Segment};
 
 /// PostgreSQL's locks on rows, weakest first.
@@ -80,6 +81,7 @@ impl Shapes {
 #[derive(Default)]
 pub(crate) struct Contents {
     pub(crate) committed: Layers,
+    pub(crate) standing: Standing,
     pub(crate) pending: BTreeMap<TransactionId, Box<Pending>>,
 }
 
@@ -139,6 +141,7 @@ impl Pending {
 impl Contents {
     /// Every row that `view` sees.
     pub(crate) fn read(&mut self, shapes: &Shapes, view: &ReadView, horizon: u64) -> Result<Vec<Visible>> {
+        self.serves(view.version)?;
         let mut rows = Vec::new();
         self.committed.read(&shapes.rows, view.version.0, horizon, &mut rows)?;
         if let Some((transaction, statement @ 1..)) = view.own_writes
@@ -155,36 +158,48 @@ impl Contents {
     }
 
     /// The row with `key` that `view` sees, as `Row::values`.
-    pub(crate) fn get(&self, key: &[u8], view: &ReadView) -> Option<Bytes> {
+    pub(crate) fn get(&self, key: &[u8], view: &ReadView) -> Result<Option<Bytes>> {
+        self.serves(view.version)?;
         let cursor = &mut Cursor::default();
         if let Some((transaction, statement @ 1..)) = view.own_writes
             && let Some(own) = self.pending.get(&transaction)
         {
             let earlier = u64::from(statement) - 1;
             if let Some(place) = own.inserted.find_live(key, earlier, cursor) {
-                return Some(own.inserted.values(place));
+                return Ok(Some(own.inserted.values(place)));
             }
             if own.deleted.find(key, earlier, cursor).is_some() {
-                return None;
+                return Ok(None);
             }
         }
-        self.committed.find_live(key, view.version.0, cursor).map(|place| self.committed.values(place))
+        Ok(self.committed.find_live(key, view.version.0, cursor).map(|place| self.committed.values(place)))
     }
 
-    pub(crate) fn checker(&self, claim: &Claim, keys_ascend: bool) -> Checker<'_> {
-        let search = |layers| Search { layers, cursor: Cursor::new(keys_ascend) };
+    /// `applied` must be read while this copy is locked. A later commit may be half applied, with a row
+    /// deleted and not yet put back, and its locks do not keep `KeyShare` out.
+    pub(crate) fn checker(&self, claim: &Claim, applied: u64, keys_ascend: bool) -> Checker<'_> {
+        let search = |layers| Search { layers, stamp: LATEST, cursor: Cursor::new(keys_ascend) };
         let mode = match claim.intent {
             Intent::Insert => LockMode::NoKeyUpdate,
             Intent::Delete(mode) | Intent::Lock(mode) => mode,
         };
         let mut rivals = Vec::new();
         for (&other, pending) in self.pending.iter().filter(|(other, _)| **other != claim.transaction) {
-            let locks = LockMode::ALL.into_iter().zip(&pending.locked).chain([(LockMode::NoKeyUpdate, &pending.inserted)]);
+            let locks = LockMode::ALL
+                .into_iter()
+                .zip(&pending.locked)
+                .chain([(LockMode::NoKeyUpdate, &pending.inserted)]);
             let conflicting = locks.filter(|(held, keys)| held.conflicts_with(mode) && !keys.is_empty());
             rivals.extend(conflicting.map(|(_, keys)| (other, search(keys))));
         }
-        let own = self.pending.get(&claim.transaction).map(|own| [search(&own.inserted), search(&own.deleted)]);
-        Checker { rivals, own, committed: search(&self.committed), since: claim.since }
+        let own =
+            self.pending.get(&claim.transaction).map(|own| [search(&own.inserted), search(&own.deleted)]);
+        Checker {
+            rivals,
+            own,
+            committed: Search { stamp: applied, ..search(&self.committed) },
+            since: claim.since,
+        }
     }
 }
 
@@ -193,7 +208,9 @@ fn without(Visible { segment, live }: Visible, keys: &Visible) -> Option<Visible
     let (mut cursor, mut key) = (Cursor::new(true), Vec::new());
     edit_bits(&mut bits, segment.rows(), |live| {
         for deleted in keys.row_numbers() {
-            cursor.rows(0, &segment, keys.segment.key(deleted as usize, &mut key)).for_each(|row| unset_bit(live, row));
+            cursor
+                .rows(0, &segment, keys.segment.key(deleted as usize, &mut key))
+                .for_each(|row| unset_bit(live, row));
         }
     });
     let live = bits.map(|bits| BooleanBuffer::new(bits, 0, segment.rows()));
@@ -202,12 +219,19 @@ fn without(Visible { segment, live }: Visible, keys: &Visible) -> Option<Visible
 
 struct Search<'a> {
     layers: &'a Layers,
+    stamp: u64,
     cursor: Cursor,
 }
 
 impl Search<'_> {
     fn newest(&mut self, key: &[u8]) -> Option<Place> {
-        self.layers.find(key, LATEST, &mut self.cursor)
+        self.layers.find(key, self.stamp, &mut self.cursor)
+    }
+
+    fn row(&self, place: Place, wants_values: bool) -> Option<Bytes> {
+        self.layers
+            .lasts(place, self.stamp)
+            .then(|| if wants_values { self.layers.values(place) } else { Bytes::new() })
     }
 }
 
@@ -228,21 +252,20 @@ impl Checker<'_> {
 
     /// Fails with a transaction that must end first.
     pub(crate) fn check(&mut self, key: &[u8], wants_values: bool) -> Result<Found, TransactionId> {
-        if let Some(blocker) = self.rivals.iter_mut().find_map(|(other, keys)| keys.newest(key).map(|_| *other)) {
+        if let Some(blocker) =
+            self.rivals.iter_mut().find_map(|(other, keys)| keys.newest(key).map(|_| *other))
+        {
             return Err(blocker);
         }
-        let row = |layers: &Layers, place| {
-            layers.lasts(place, LATEST).then(|| if wants_values { layers.values(place) } else { Bytes::new() })
-        };
         if let Some([inserted, deleted]) = &mut self.own {
-            let own_row = inserted.newest(key).and_then(|place| row(inserted.layers, place));
+            let own_row = inserted.newest(key).and_then(|place| inserted.row(place, wants_values));
             if own_row.is_some() || deleted.newest(key).is_some() {
                 return Ok(Found { row: own_row, is_changed: false });
             }
         }
         let Some(place) = self.committed.newest(key) else { return Ok(Found::default()) };
         let committed = self.committed.layers;
-        let row = row(committed, place);
+        let row = self.committed.row(place, wants_values);
         let is_changed = self.since.is_some_and(|CommitVersion(since)| {
             committed.inserted(place) > since || row.is_none() && committed.lasts(place, since)
         });

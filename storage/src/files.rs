@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAGIC: [u8; 8] = *b"KINDRED\n";
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 /// A long file is synced as it grows, so that the log's syncs never queue behind much of it.
 const SYNC_INTERVAL_BYTES: u64 = 32 << 20;
 
@@ -160,6 +160,12 @@ impl Iterator for Frames {
     }
 }
 
+/// The files in a folder.
+pub fn list(folder: &Path) -> Result<Vec<PathBuf>> {
+    let paths = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    paths.map_err(|error| io_error("read", folder, &error))
+}
+
 /// Covers the length too, so that a stretch of zeros cannot pass for the closing empty frame.
 fn checksum(length: [u8; 8], frame: &[u8]) -> [u8; 4] {
     let mut hasher = crc32fast::Hasher::new();
@@ -169,7 +175,7 @@ fn checksum(length: [u8; 8], frame: &[u8]) -> [u8; 4] {
 }
 
 /// Removes a file that nothing names. If that fails, the next start tries again.
-pub(crate) fn remove(path: &Path) {
+pub fn remove(path: &Path) {
     if let Err(error) = fs::remove_file(path)
         && error.kind() != ErrorKind::NotFound
     {

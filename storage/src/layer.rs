@@ -48,7 +48,10 @@ impl Visible {
         if self.live.is_none() {
             return Ok(self.segment);
         }
-        Ok(Arc::new(Segment::from_sorted(self.segment.table(), self.segment.chunk().take(self.row_numbers())?)?))
+        Ok(Arc::new(Segment::from_sorted(
+            self.segment.table(),
+            self.segment.chunk().take(self.row_numbers())?,
+        )?))
     }
 }
 
@@ -176,10 +179,12 @@ impl Merger {
             return Ok(Self { layer: None, moved, horizon });
         }
         let (segment, origins) = Segment::with_tags(inputs[0].segment.table(), chunks)?;
-        let origins = origins.iter().flatten().map(|&origin| ((origin >> 32) as usize, origin as u32 as usize));
+        let origins =
+            origins.iter().flatten().map(|&origin| ((origin >> 32) as usize, origin as u32 as usize));
         origins.clone().zip(0..).for_each(|((input, row), place)| moved[input][row] = place);
         let newest = inputs.iter().map(|input| input.newest).max().unwrap_or(0).min(until);
-        let stamps = (newest > horizon).then(|| origins.map(|(input, row)| inputs[input].inserted(row)).collect());
+        let stamps =
+            (newest > horizon).then(|| origins.map(|(input, row)| inputs[input].inserted(row)).collect());
         Ok(Self { layer: Some(Layer::new(Arc::new(segment), newest, stamps)), moved, horizon })
     }
 
@@ -188,7 +193,8 @@ impl Merger {
         let mut layer = self.layer?;
         let mut deletes: Vec<(u64, u32)> = Vec::new();
         for (input, moved) in inputs.iter().zip(&self.moved) {
-            let carried = input.deleted_after(self.horizon).iter().map(|&(stamp, row)| (stamp, moved[row as usize]));
+            let carried =
+                input.deleted_after(self.horizon).iter().map(|&(stamp, row)| (stamp, moved[row as usize]));
             deletes.extend(carried.filter(|&(_, row)| row != GONE));
         }
         deletes.sort();

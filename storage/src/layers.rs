@@ -70,7 +70,12 @@ impl Cursor {
     }
 
     /// The rows of `segment`, which is layer number `layer`, that have `key`, newest first.
-    pub(crate) fn rows(&mut self, layer: usize, segment: &Segment, key: &[u8]) -> impl Iterator<Item = usize> {
+    pub(crate) fn rows(
+        &mut self,
+        layer: usize,
+        segment: &Segment,
+        key: &[u8],
+    ) -> impl Iterator<Item = usize> {
         let from = self.reached.as_mut().map(|reached| {
             reached.resize(reached.len().max(layer + 1), 0);
             &mut reached[layer]
@@ -90,16 +95,13 @@ impl Layers {
         self.fresh_bytes + self.layers.iter().map(|layer| layer.segment.memory_bytes()).sum::<usize>()
     }
 
-    pub(crate) fn is_on_disk(&self) -> bool {
-        self.layers.iter().any(|layer| layer.segment.home.lock().is_some())
-    }
-
     /// The newest version of `key` that was inserted by `stamp`, deleted or not.
     pub(crate) fn find(&self, key: &[u8], stamp: u64, cursor: &mut Cursor) -> Option<Place> {
         let fresh = self.fresh.iter().rposition(|fresh| fresh.row.key == key && fresh.inserted <= stamp);
         fresh.map(Place::Fresh).or_else(|| {
             self.layers.iter().enumerate().rev().find_map(|(number, layer)| {
-                let row = cursor.rows(number, &layer.segment, key).find(|&row| layer.inserted(row) <= stamp)?;
+                let row =
+                    cursor.rows(number, &layer.segment, key).find(|&row| layer.inserted(row) <= stamp)?;
                 Some(Place::Sealed { layer: number, row })
             })
         })
@@ -165,7 +167,13 @@ impl Layers {
     }
 
     /// Appends the rows that a reader at `stamp` sees.
-    pub(crate) fn read(&mut self, shape: &Arc<Table>, stamp: u64, horizon: u64, out: &mut Vec<Visible>) -> Result<()> {
+    pub(crate) fn read(
+        &mut self,
+        shape: &Arc<Table>,
+        stamp: u64,
+        horizon: u64,
+        out: &mut Vec<Visible>,
+    ) -> Result<()> {
         if self.fresh.first().is_some_and(|oldest| oldest.inserted <= stamp) {
             self.seal(shape, horizon)?;
         }
@@ -176,7 +184,9 @@ impl Layers {
     /// Takes back everything stamped after `stamp`. Only pending rows can be taken back.
     pub(crate) fn truncate(&mut self, stamp: u64) -> Result<()> {
         self.fresh.retain(|fresh| fresh.inserted <= stamp);
-        self.fresh.iter_mut().for_each(|fresh| fresh.deleted = fresh.deleted.filter(|&deleted| deleted <= stamp));
+        self.fresh
+            .iter_mut()
+            .for_each(|fresh| fresh.deleted = fresh.deleted.filter(|&deleted| deleted <= stamp));
         self.fresh_bytes = self.fresh.iter().map(|fresh| fresh.row.bytes()).sum();
         for mut layer in std::mem::take(&mut self.layers) {
             layer.undelete_after(stamp);
@@ -201,7 +211,8 @@ impl Layers {
         let sorted = order.iter().flatten().map(|&row| &fresh[row as usize]);
         let stamps = sorted.clone().map(|fresh| fresh.inserted).collect();
         let mut layer = Layer::new(Arc::new(segment), newest, Some(stamps));
-        let mut deletes: Vec<_> = sorted.enumerate().filter_map(|(row, fresh)| Some((fresh.deleted?, row))).collect();
+        let mut deletes: Vec<_> =
+            sorted.enumerate().filter_map(|(row, fresh)| Some((fresh.deleted?, row))).collect();
         deletes.sort_unstable();
         deletes.into_iter().for_each(|(stamp, row)| layer.delete(row, stamp));
         self.layers.push(layer);
@@ -209,7 +220,9 @@ impl Layers {
     }
 
     fn tail_start(&self) -> usize {
-        let is_large = |layer: &Layer| layer.segment.rows() >= TAIL_ROWS_MAX || layer.segment.memory_bytes() >= TAIL_BYTES_MAX;
+        let is_large = |layer: &Layer| {
+            layer.segment.rows() >= TAIL_ROWS_MAX || layer.segment.memory_bytes() >= TAIL_BYTES_MAX
+        };
         self.layers.iter().rposition(is_large).map_or(0, |last| last + 1)
     }
 
@@ -234,7 +247,8 @@ impl Layers {
             let (dead, rows) = (layer.dead_rows(horizon), layer.segment.rows() + newer_rows);
             dead * DEAD_ONE_IN >= rows && (dead >= DEAD_ROWS_MIN || 2 * dead >= rows)
         };
-        let outgrown = oldest_due(&self.layers[..self.tail_start()], is_outgrown).map(|start| start..self.tail_start());
+        let outgrown =
+            oldest_due(&self.layers[..self.tail_start()], is_outgrown).map(|start| start..self.tail_start());
         let wasteful = oldest_due(&self.layers, is_wasteful).map(|start| start..self.layers.len());
         // A layer too large to merge with the newer ones is cleaned alone.
         let alone = self.layers.iter().position(|layer| is_wasteful(layer, 0) && is_half_full(layer));
@@ -244,8 +258,10 @@ impl Layers {
     }
 
     pub(crate) fn finish_merge(&mut self, inputs: Range<usize>, merger: Merger) {
-        self.reserved = 0;
-        self.replace(inputs, merger);
+        // A copy that has fallen behind meanwhile has other layers, with none reserved.
+        if std::mem::take(&mut self.reserved) > 0 {
+            self.replace(inputs, merger);
+        }
     }
 
     fn replace(&mut self, inputs: Range<usize>, merger: Merger) {

@@ -57,12 +57,16 @@ impl Store {
         let mut locks = self.named_locks.0.lock();
         let holds = locks.entry(name).or_default();
         if matches!(name, LockName::Advisory { .. }) && !is_exclusive {
-            holds.iter_mut().filter(|hold| hold.transaction == transaction).for_each(|hold| hold.is_exclusive = false);
+            holds
+                .iter_mut()
+                .filter(|hold| hold.transaction == transaction)
+                .for_each(|hold| hold.is_exclusive = false);
         }
         let is_own = |hold: &&Hold| hold.transaction == transaction;
         let conflicts = holds.iter().filter(|hold| !is_own(hold) && (is_exclusive || hold.is_exclusive));
         let blocker = conflicts.max_by_key(|hold| hold.is_exclusive).copied();
-        let queues = matches!(name, LockName::Table(_)) && blocker.is_some_and(|blocker| !blocker.is_exclusive);
+        let queues =
+            matches!(name, LockName::Table(_)) && blocker.is_some_and(|blocker| !blocker.is_exclusive);
         let is_held = holds.iter().filter(is_own).any(|hold| hold.is_exclusive >= is_exclusive);
         if !is_held && (blocker.is_none() || queues) {
             holds.push(Hold { transaction, statement, is_exclusive });

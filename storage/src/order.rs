@@ -102,7 +102,11 @@ fn shared_prefix_bytes(keys: &KeyBytes) -> usize {
 
 /// The first place before `end` that is not `before`, or `end`. If it is known not to lie before
 /// `from`, it is sought there first, so that a series of ascending searches costs a merge.
-pub(crate) fn partition_point(from: Option<usize>, end: usize, mut before: impl FnMut(usize) -> bool) -> usize {
+pub(crate) fn partition_point(
+    from: Option<usize>,
+    end: usize,
+    mut before: impl FnMut(usize) -> bool,
+) -> usize {
     let (mut low, mut high) = (from.unwrap_or(0), end);
     if from.is_some() {
         let mut step = 1;

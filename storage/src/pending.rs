@@ -37,7 +37,10 @@ impl Slot {
     pub(crate) fn open(&self, statement: u32) -> Result<MutexGuard<'_, Work>> {
         let work = self.work.lock();
         if work.ended || statement <= work.closed_statement {
-            return Err(SqlError::new(SqlState::SERIALIZATION_FAILURE, "could not write in an aborted transaction"));
+            return Err(SqlError::new(
+                SqlState::SERIALIZATION_FAILURE,
+                "could not write in an aborted transaction",
+            ));
         }
         Ok(work)
     }
@@ -54,7 +57,12 @@ pub struct Progress {
 
 impl Store {
     /// Makes room for rows of a table that `transaction` is creating.
-    pub fn prepare_table(&self, transaction: TransactionId, table: &Arc<Table>, held: &[PartitionId]) -> Result<()> {
+    pub fn prepare_table(
+        &self,
+        transaction: TransactionId,
+        table: &Arc<Table>,
+        held: &[PartitionId],
+    ) -> Result<()> {
         let slot = self.slot(transaction);
         let mut work = slot.open(u32::MAX)?;
         if !work.created.contains(&table.id) {
@@ -65,13 +73,19 @@ impl Store {
     }
 
     /// Claims `rows` in order, as their primary. A row to insert whose key is taken is left out.
-    pub fn claim_rows(&self, claim: &Claim, table: TableId, rows: &[Row], wants_values: bool) -> Result<Progress> {
+    pub fn claim_rows(
+        &self,
+        claim: &Claim,
+        table: TableId,
+        rows: &[Row],
+        wants_values: bool,
+    ) -> Result<Progress> {
         let (copies, slot) = (self.table(table)?, self.slot(claim.transaction));
         let mut work = slot.open(claim.statement)?;
         let mut progress = Progress { found: Vec::with_capacity(rows.len()), blocker: None };
         for row in rows {
             let mut contents = copies.copy(row.partition)?.lock();
-            let found = match contents.checker(claim, false).check(&row.key, wants_values) {
+            let found = match contents.checker(claim, self.applied(), false).check(&row.key, wants_values) {
                 Ok(found) => found,
                 Err(blocker) => {
                     progress.blocker = Some(blocker);
@@ -101,7 +115,13 @@ impl Store {
     }
 
     /// Takes back the statements after `kept`, up to `last`, which is the last that has begun.
-    pub fn roll_back(&self, transaction: TransactionId, kept: u32, last: u32, keeps_locks: bool) -> Result<()> {
+    pub fn roll_back(
+        &self,
+        transaction: TransactionId,
+        kept: u32,
+        last: u32,
+        keeps_locks: bool,
+    ) -> Result<()> {
         let slot = self.slot(transaction);
         let mut work = slot.open(u32::MAX)?;
         work.closed_statement = last;
@@ -146,7 +166,9 @@ impl Store {
     /// Whether releasing the transaction could take long.
     pub fn is_large(&self, transaction: TransactionId) -> bool {
         let slot = self.transactions.lock().get(&transaction).cloned();
-        slot.is_some_and(|slot| slot.work.try_lock().is_none_or(|work| work.pending.len() > 8 || !work.loads.is_empty()))
+        slot.is_some_and(|slot| {
+            slot.work.try_lock().is_none_or(|work| work.pending.len() > 8 || !work.loads.is_empty())
+        })
     }
 
     /// The transactions that have something here.

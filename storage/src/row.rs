@@ -3,7 +3,9 @@
 //! Each value is a byte that says whether it is present, then its Arrow bytes. Values of varying
 //! length have that length first, in 32 bits. All numbers are little-endian.
 
-use arrow::array::{Array, ArrayData, ArrayRef, AsArray, BooleanBufferBuilder, NullBufferBuilder, make_array};
+use arrow::array::{
+    Array, ArrayData, ArrayRef, AsArray, BooleanBufferBuilder, NullBufferBuilder, make_array,
+};
 use arrow::buffer::{Buffer, MutableBuffer};
 use arrow::datatypes::DataType;
 use bytes::Bytes;
@@ -25,7 +27,8 @@ impl Row {
     /// The rows of `chunk`, which has the columns of `shape`.
     pub fn encode_all(shape: &Table, chunk: &Chunk, partitions: &[PartitionId]) -> Result<Vec<Self>> {
         let keys = KeyEncoder::new(&chunk.project(&shape.sort_columns()))?;
-        let (values, mut buffer) = (RowEncoder::new(&chunk.columns[..shape.columns.len()]), Vec::with_capacity(128));
+        let (values, mut buffer) =
+            (RowEncoder::new(&chunk.columns[..shape.columns.len()]), Vec::with_capacity(128));
         let encode = |(row, &partition)| {
             buffer.clear();
             keys.write(row, &mut buffer);
@@ -67,7 +70,9 @@ impl RowEncoder {
             let data = column.to_data();
             (width, data.buffers()[0].slice(data.offset() * width))
         };
-        let part = |column: &ArrayRef| (column.clone(), width_of(column.data_type()).map(|width| fixed(column, width)));
+        let part = |column: &ArrayRef| {
+            (column.clone(), width_of(column.data_type()).map(|width| fixed(column, width)))
+        };
         Self(columns.iter().map(part).collect())
     }
 
@@ -104,7 +109,11 @@ fn decode_column(data_type: DataType, rows: &mut [&[u8]]) -> Result<ArrayRef> {
     let buffers = if let Some(width) = width_of(&data_type) {
         let mut values = MutableBuffer::new(count * width);
         for row in rows {
-            if is_present(row)? { values.extend_from_slice(take(row, width)?) } else { values.extend_zeros(width) }
+            if is_present(row)? {
+                values.extend_from_slice(take(row, width)?)
+            } else {
+                values.extend_zeros(width)
+            }
         }
         vec![values.into()]
     } else if data_type == DataType::Boolean {

@@ -1,13 +1,12 @@
 //! Files of segments, one to a frame. Each segment remembers the frame that it was last seen in.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use kindred_catalog::{PartitionId, Result, SqlError, TableId};
 
 use crate::files::{self, Frames};
-use crate::{Chunk, Segment, Store, parallel};
+use crate::{Chunk, Room, Segment, Store, parallel};
 
 #[derive(Clone)]
 pub(crate) struct RowFile {
@@ -33,16 +32,20 @@ pub(crate) struct Part {
 }
 
 impl RowFile {
-    pub(crate) fn write(folder: &Path, name: Arc<str>, parts: &[Part]) -> Result<Self> {
+    /// Fails with 53100 unless the disk will still have `needed` room.
+    pub(crate) fn write(store: &Store, name: Arc<str>, parts: &[Part], needed: Room) -> Result<Self> {
+        let bytes: usize = parts.iter().map(|part| part.segment.chunk().encoded_bytes_guess()).sum();
+        let _room = store.disk.promise(bytes as u64, needed)?;
         let mut sizes = Vec::with_capacity(parts.len());
         let frames = parts.iter().map(|Part { table, partition, is_deleted, segment }| {
             let frame = Vec::with_capacity(segment.chunk().encoded_bytes_guess());
-            let mut frame = postcard::to_extend(&(table, partition, is_deleted), frame).map_err(SqlError::internal)?;
+            let mut frame =
+                postcard::to_extend(&(table, partition, is_deleted), frame).map_err(SqlError::internal)?;
             segment.chunk().encode(&mut frame)?;
             sizes.push(frame.len() as u64);
             Ok(frame)
         });
-        files::write_frames(&folder.join(&*name), frames)?;
+        files::write_frames(&store.folder.join(&*name), frames)?;
         for (frame, (part, &bytes)) in parts.iter().zip(&sizes).enumerate() {
             *part.segment.home.lock() = Some(Home { file: name.clone(), frame, bytes });
         }
@@ -70,7 +73,8 @@ impl RowFile {
 }
 
 fn decode(store: &Store, frame: &[u8], home: Home) -> Result<Part> {
-    let ((table, partition, is_deleted), stream) = postcard::take_from_bytes(frame).map_err(SqlError::internal)?;
+    let ((table, partition, is_deleted), stream) =
+        postcard::take_from_bytes(frame).map_err(SqlError::internal)?;
     let (copies, chunk) = (store.table(table)?, Chunk::decode(stream)?);
     let shape = if is_deleted { &copies.shapes.keys } else { &copies.shapes.rows };
     let types = chunk.columns.iter().map(|column| column.data_type().clone());

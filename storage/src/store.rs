@@ -7,22 +7,26 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use bytes::Bytes;
-use kindred_catalog::{CommitVersion, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId};
+use kindred_catalog::{
+    CommitVersion, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId,
+};
 use parking_lot::{Mutex, RwLock};
 
 use crate::checkpoint::Ledger;
 use crate::contents::{Contents, Shapes};
 use crate::layer::{Merger, Visible};
-use crate::layers::{Cursor, LATEST, Layers};
+use crate::layers::LATEST;
 use crate::named_locks::NamedLocks;
 use crate::pending::Slot;
-use crate::{Row, files};
+use crate::refill::Change;
+use crate::{Disk, Row, files};
 
 pub struct Store {
     pub(crate) folder: PathBuf,
+    pub(crate) disk: Arc<Disk>,
     pub(crate) tables: RwLock<HashMap<TableId, Arc<TableCopies>>>,
     pub(crate) transactions: Mutex<BTreeMap<TransactionId, Arc<Slot>>>,
     pub(crate) named_locks: NamedLocks,
@@ -32,6 +36,7 @@ pub struct Store {
     /// Pending writes from before this version died with an earlier run of the member. Until
     /// recovery ends, that is true of every version.
     pub(crate) started: AtomicU64,
+    pub(crate) setbacks: AtomicU64,
     compacting: Mutex<()>,
 }
 
@@ -41,6 +46,8 @@ pub(crate) struct TableCopies {
     pub(crate) life: Mutex<Life>,
     /// Whether compaction may find something to do.
     unsettled: AtomicBool,
+    /// The memory of its committed rows, as compaction last saw it.
+    bytes: AtomicUsize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,39 +66,58 @@ impl TableCopies {
     }
 
     /// Changes the committed rows of one copy.
-    pub(crate) fn change(&self, partition: PartitionId, change: impl FnOnce(&mut Layers) -> Result<()>) -> Result<()> {
-        change(&mut self.copy(partition)?.lock().committed)?;
+    pub(crate) fn change(
+        &self,
+        partition: PartitionId,
+        change: impl FnOnce(&mut Contents) -> Result<()>,
+    ) -> Result<()> {
+        change(&mut self.copy(partition)?.lock())?;
         self.unsettled.store(true, SeqCst);
         Ok(())
     }
 
+    pub(crate) fn commit(
+        &self,
+        partition: PartitionId,
+        change: Change,
+        version: CommitVersion,
+        horizon: u64,
+    ) -> Result<()> {
+        self.change(partition, |contents| contents.commit(change, &self.shapes.rows, version.0, horizon))
+    }
+
     /// Returns about how many bytes of rows it found dead.
     fn compact(&self, horizon: u64) -> Result<usize> {
-        let mut dead_bytes = 0;
+        let (mut bytes, mut dead_bytes) = (0, 0);
         for copy in self.copies.values() {
             let merge = copy.lock().committed.start_merge(horizon);
             if let Some((places, inputs)) = merge {
                 let merger = Merger::new(&inputs, LATEST, horizon)?;
                 copy.lock().committed.finish_merge(places, merger);
                 self.unsettled.store(true, SeqCst);
-                for input in inputs.iter().filter(|input| input.segment.home.lock().is_some()) {
-                    dead_bytes += input.segment.memory_bytes() / input.segment.rows() * input.dead_rows(horizon);
+                for input in &inputs {
+                    dead_bytes +=
+                        input.segment.memory_bytes() / input.segment.rows() * input.dead_rows(horizon);
                 }
             }
-            if !copy.lock().committed.settle(horizon) {
+            let committed = &mut copy.lock().committed;
+            if !committed.settle(horizon) {
                 self.unsettled.store(true, SeqCst);
             }
+            bytes += committed.memory_bytes();
         }
+        self.bytes.store(bytes, SeqCst);
         Ok(dead_bytes)
     }
 }
 
 impl Store {
     /// An empty store that keeps its files in `folder`. `restore` fills it from a checkpoint.
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub fn open(folder: &Path, disk: Arc<Disk>) -> Result<Self> {
         files::create_folder(folder)?;
         Ok(Self {
             folder: folder.to_owned(),
+            disk,
             tables: RwLock::default(),
             transactions: Mutex::default(),
             named_locks: NamedLocks::default(),
@@ -99,6 +125,7 @@ impl Store {
             applied: AtomicU64::new(0),
             horizon: AtomicU64::new(0),
             started: AtomicU64::new(u64::MAX),
+            setbacks: AtomicU64::new(0),
             compacting: Mutex::default(),
         })
     }
@@ -108,18 +135,27 @@ impl Store {
     /// Fails if this member has no such copy, has not applied the view's version yet (wait for it
     /// first), or no longer has that version (40001).
     pub fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Visible>> {
-        self.look(table, view, |copies| copies.copy(partition)?.lock().read(&copies.shapes, view, self.horizon()))
+        self.look(table, view, |copies| {
+            copies.copy(partition)?.lock().read(&copies.shapes, view, self.horizon())
+        })
     }
 
     /// The row with a stored key that `view` sees, as `Row::values`. It fails as `read` does.
     pub fn get(&self, table: TableId, key: &Row, view: &ReadView) -> Result<Option<Bytes>> {
-        self.look(table, view, |copies| Ok(copies.copy(key.partition)?.lock().get(&key.key, view)))
+        self.look(table, view, |copies| copies.copy(key.partition)?.lock().get(&key.key, view))
     }
 
-    fn look<T: Default>(&self, table: TableId, view: &ReadView, look: impl FnOnce(&TableCopies) -> Result<T>) -> Result<T> {
+    fn look<T: Default>(
+        &self,
+        table: TableId,
+        view: &ReadView,
+        look: impl FnOnce(&TableCopies) -> Result<T>,
+    ) -> Result<T> {
         let version = view.version;
-        if version.0 > self.applied.load(SeqCst) {
-            return Err(SqlError::internal(format_args!("version {version} is not applied on this member yet")));
+        if version.0 > self.applied() {
+            return Err(SqlError::internal(format_args!(
+                "version {version} is not applied on this member yet"
+            )));
         }
         let copies = self.tables.read().get(&table).cloned();
         let seen = copies.as_deref().map(look).transpose()?;
@@ -137,6 +173,14 @@ impl Store {
         if version.0 < self.horizon() { Err(too_old()) } else { Ok(()) }
     }
 
+    pub(crate) fn applied(&self) -> u64 {
+        self.applied.load(SeqCst)
+    }
+
+    pub fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
     pub(crate) fn horizon(&self) -> u64 {
         self.horizon.load(SeqCst)
     }
@@ -145,7 +189,8 @@ impl Store {
     pub fn memory_bytes(&self) -> usize {
         let bytes_of = |copy: &Mutex<Contents>| {
             let contents = copy.lock();
-            contents.committed.memory_bytes() + contents.pending.values().map(|pending| pending.memory_bytes()).sum::<usize>()
+            contents.committed.memory_bytes()
+                + contents.pending.values().map(|pending| pending.memory_bytes()).sum::<usize>()
         };
         self.all_tables().iter().flat_map(|table| table.copies.values()).map(bytes_of).sum()
     }
@@ -160,23 +205,27 @@ impl Store {
     pub fn drop_table(&self, table: TableId, version: CommitVersion) -> Result<()> {
         let copies = self.table(table)?;
         *copies.life.lock() = Life::Dropped(version);
-        if copies.copies.values().any(|copy| copy.lock().committed.is_on_disk()) {
+        if copies.copies.values().any(|copy| !copy.lock().committed.is_empty())
+            && self.ledger.lock().has_files()
+        {
             self.ledger.lock().note_dropped_rows();
         }
         Ok(())
     }
 
     /// Applies rows or deleted keys that came inside a commit record, leaving out partitions held elsewhere.
-    pub fn commit_rows(&self, table: TableId, rows: &[Row], is_deleted: bool, version: CommitVersion) -> Result<()> {
-        let (copies, cursor) = (self.table(table)?, &mut Cursor::default());
+    pub fn commit_rows(
+        &self,
+        table: TableId,
+        rows: &[Row],
+        is_deleted: bool,
+        version: CommitVersion,
+    ) -> Result<()> {
+        let copies = self.table(table)?;
         rows.iter().filter(|row| copies.copies.contains_key(&row.partition)).try_for_each(|row| {
-            copies.change(row.partition, |committed| {
-                if is_deleted {
-                    committed.delete(&row.key, version.0, cursor);
-                    return Ok(());
-                }
-                committed.insert(&copies.shapes.rows, row.clone(), version.0, self.horizon())
-            })
+            let change =
+                if is_deleted { Change::Delete(row.key.clone()) } else { Change::Insert(row.clone()) };
+            copies.commit(row.partition, change, version, self.horizon())
         })
     }
 
@@ -189,19 +238,24 @@ impl Store {
     /// than `horizon`.
     pub fn compact(&self, horizon: CommitVersion) -> Result<()> {
         let _alone = self.compacting.lock();
-        let horizon = horizon.0.min(self.applied.load(SeqCst));
+        let horizon = horizon.0.min(self.applied());
         let horizon = self.horizon.fetch_max(horizon, SeqCst).max(horizon);
+        let mut table_bytes = 0;
         for copies in self.all_tables() {
             let life = *copies.life.lock();
             match life {
-                Life::Dropped(at) if at.0 <= horizon => drop(self.tables.write().remove(&copies.shapes.rows.id)),
+                Life::Dropped(at) if at.0 <= horizon => {
+                    drop(self.tables.write().remove(&copies.shapes.rows.id))
+                }
                 Life::Committed if copies.unsettled.swap(false, SeqCst) => {
                     let dead_bytes = copies.compact(horizon)?;
                     self.ledger.lock().add_waste(dead_bytes);
                 }
                 _ => {}
             }
+            table_bytes += if life == Life::Committed { copies.bytes.load(SeqCst) } else { 0 };
         }
+        self.disk.set_table_bytes(table_bytes);
         Ok(())
     }
 
@@ -217,6 +271,7 @@ impl Store {
                 copies: held.iter().map(|&partition| (partition, Mutex::default())).collect(),
                 life: Mutex::new(Life::Uncommitted),
                 unsettled: AtomicBool::new(false),
+                bytes: AtomicUsize::new(0),
             })
         };
         self.tables.write().entry(table.id).or_insert_with(new).clone()

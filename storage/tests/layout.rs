@@ -1,15 +1,17 @@
 //! How many segments there are, and what they weigh.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use arrow::array::{ArrayRef, AsArray, Int64Array};
+use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
 use kindred_catalog::{ColumnId, CommitVersion, PartitionId, ReadView, SqlState, SqlType};
-use kindred_storage::{Chunk, Segment};
+use kindred_storage::Intent;
 use rand::rngs::StdRng;
+use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 
-use crate::fixture::{Fixture, pairs, sorted, table};
+use crate::fixture::{DELETE, Fixture, claim, pairs, sorted, table, transaction};
 
 #[test]
 fn a_load_leaves_one_lean_segment_per_partition() {
@@ -35,6 +37,8 @@ fn a_load_leaves_one_lean_segment_per_partition() {
 #[test]
 fn integer_keys_of_any_range_come_out_in_order() {
     let rng = &mut StdRng::seed_from_u64(1);
+    let fixtures =
+        [&[0, 1][..], &[0]].map(|affinity| Fixture::new(table(&[SqlType::BigInt; 2], affinity, &[0, 1]), 1));
     for first_bits in 0..=64 {
         for second_bits in
             [0, 1, 64].into_iter().chain((55..=59_u32).map(|sum| sum.saturating_sub(first_bits)))
@@ -48,15 +52,18 @@ fn integer_keys_of_any_range_come_out_in_order() {
             let (first, second) = (column(first_bits), column(second_bits));
             let mut expected: Vec<_> = first.iter().copied().zip(second.iter().copied()).collect();
             expected.sort_unstable();
-            let columns = [first, second].map(|values| Arc::new(Int64Array::from(values)) as ArrayRef);
-            for affinity in [&[0, 1][..], &[0]] {
-                let chunk = Chunk { columns: columns.to_vec(), rows: expected.len() };
-                let segment =
-                    Segment::from_rows(&table(&[SqlType::BigInt; 2], affinity, &[]), vec![chunk]).unwrap();
+            expected.dedup();
+            let mut rows: Vec<_> = expected.iter().map(|(a, b)| vec![a.to_string(), b.to_string()]).collect();
+            rows.shuffle(rng);
+            for fixture in &fixtures {
+                let writer = transaction(1);
+                fixture.write(writer, 1, &rows);
+                let segment = fixture
+                    .segments(ReadView { own_writes: Some((writer, 2)), ..fixture.latest() })
+                    .remove(0);
+                fixture.store.release(writer);
                 let values = |id| segment.column(ColumnId(id)).as_primitive::<Int64Type>().values().to_vec();
-                let mut found: Vec<_> = values(0).into_iter().zip(values(1)).collect();
-                assert!(values(0).is_sorted() && (affinity.len() == 1 || found.is_sorted()));
-                found.sort_unstable();
+                let found: Vec<_> = values(0).into_iter().zip(values(1)).collect();
                 assert_eq!(found, expected);
             }
         }
@@ -80,15 +87,15 @@ fn single_rows_leave_a_short_tail_and_the_large_segment_alone() {
 }
 
 #[test]
-fn large_segments_merge_only_once_no_reader_tells_them_apart() {
+fn large_segments_merge_and_old_readers_still_see_their_rows() {
     let mut fixture = Fixture::of_pairs(1);
     for part in 0..3 {
         fixture.load(&pairs((0..5000).map(|key| key * 3 + part)));
     }
     let at = |version| ReadView { version: CommitVersion(version), own_writes: None };
     fixture.store.compact(CommitVersion(2)).unwrap();
-    assert_eq!(fixture.segments(at(2)).iter().map(|segment| segment.rows()).collect::<Vec<_>>(), [10_000]);
-    assert_eq!(fixture.segments(at(3)).len(), 2);
+    assert_eq!(fixture.rows(at(2)), sorted(pairs((0..15_000).filter(|key| key % 3 < 2))));
+    assert_eq!(fixture.segments(at(3)).len(), 1);
     let too_old = fixture.store.read(fixture.table.id, PartitionId(0), &at(1)).unwrap_err();
     assert_eq!(too_old.state, SqlState::SERIALIZATION_FAILURE);
     assert!(fixture.store.read(fixture.table.id, PartitionId(0), &at(4)).is_err());
@@ -113,4 +120,58 @@ fn a_dropped_table_stays_for_its_readers_and_then_goes() {
     assert!(fixture.store.wants_checkpoint());
     fixture.store.checkpoint(fixture.version).unwrap().save(|_| Ok(())).unwrap();
     assert!(fixture.files().is_empty());
+}
+
+#[test]
+fn steady_updates_leave_memory_and_files_flat() {
+    // The first table is all tail, and the second has large segments.
+    for (rows, partitions) in [(6000, 3), (12_000, 1)] {
+        let mut fixture = Fixture::of_pairs(partitions);
+        fixture.load(&pairs(0..rows));
+        let (memory_bytes, file_bytes) = (fixture.store.memory_bytes(), fixture.file_bytes());
+        let rng = &mut StdRng::seed_from_u64(1);
+        for round in 1..=40 {
+            if round % 8 == 0 {
+                let writer = transaction(round);
+                fixture.claim_load(claim(writer, 1, DELETE), &pairs(0..rows));
+                fixture.write(writer, 1, &pairs(0..rows));
+                fixture.commit_in_file(writer);
+            }
+            for _ in 0..100 {
+                let row = pairs([rng.random_range(0..rows)]);
+                fixture.commit_in_record_all(&[(DELETE, row.clone()), (Intent::Insert, row)]);
+            }
+            fixture.store.compact(fixture.version).unwrap();
+            fixture.checkpoint();
+            assert!(fixture.store.memory_bytes() < memory_bytes * 5 / 4, "round {round}");
+            assert!(fixture.file_bytes() < file_bytes * 5 / 2, "round {round}");
+        }
+        assert_eq!(fixture.rows(fixture.latest()), sorted(pairs(0..rows)));
+    }
+}
+
+#[test]
+fn deletes_that_land_during_a_merge_are_kept() {
+    const ROWS: i64 = 20_000;
+    let mut fixture = Fixture::of_pairs(1);
+    fixture.load(&pairs(0..ROWS));
+    let (store, is_done) = (fixture.store.clone(), AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) {
+                store.compact(CommitVersion(u64::MAX)).unwrap();
+            }
+        });
+        for key in (0..ROWS).step_by(20) {
+            fixture.commit_in_record_all(&[
+                (DELETE, pairs(key..key + 10)),
+                (Intent::Insert, pairs(key..key + 5)),
+            ]);
+        }
+        is_done.store(true, Ordering::Relaxed);
+    });
+    assert_eq!(
+        fixture.rows(fixture.latest()),
+        sorted(pairs((0..ROWS).filter(|key| !(5..10).contains(&(key % 20)))))
+    );
 }

@@ -3,3 +3,4 @@ mod layout;
 mod locks;
 mod model;
 mod recovery;
+mod refill;

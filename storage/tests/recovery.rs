@@ -2,19 +2,11 @@
 
 use std::fs;
 
-use kindred_catalog::{CommitVersion, PartitionId, ReadView, SqlState};
-use kindred_storage::Manifest;
+use kindred_catalog::{CommitVersion, PartitionId, ReadView, SqlError, SqlState};
 use kindred_storage::files::{self, FolderLock};
 use tempfile::TempDir;
 
 use crate::fixture::{Fixture, pairs, sorted, transaction};
-
-fn checkpoint(fixture: &Fixture) -> Manifest {
-    let mut saved = None;
-    let checkpoint = fixture.store.checkpoint(fixture.version).unwrap();
-    checkpoint.save(|manifest| Ok(saved.replace(manifest)).map(drop)).unwrap();
-    saved.unwrap()
-}
 
 #[test]
 fn checkpoints_keep_every_row_in_few_files() {
@@ -22,7 +14,7 @@ fn checkpoints_keep_every_row_in_few_files() {
     for round in 0..30 {
         fixture.load(&pairs(round * 100..round * 100 + 90));
         fixture.commit_in_record(&pairs(round * 100 + 90..round * 100 + 100));
-        let manifest = checkpoint(&fixture);
+        let manifest = fixture.checkpoint();
         assert!(fixture.files().len() <= 5);
         if round % 7 == 1 {
             fixture.reopen();
@@ -37,12 +29,12 @@ fn a_restart_loads_committed_files_and_removes_the_rest() {
     let mut fixture = Fixture::of_pairs(4);
     for (sequence, keys) in [(1, 0..100), (2, 100..200)] {
         fixture.write(transaction(sequence), 1, &pairs(keys));
-        fixture.store.stage(transaction(sequence), fixture.table.id).unwrap();
+        fixture.store.stage(transaction(sequence), &[fixture.table.id]).unwrap();
     }
     fs::write(fixture.folder.path().join("torn.rows"), b"KINDRED\n\x01").unwrap();
 
     fixture.reopen();
-    fixture.advance(|store, table, version| store.commit_staged(transaction(2), table, version));
+    fixture.advance(|store, _, version| store.commit_staged(transaction(2), version));
     fixture.store.finish_recovery(fixture.version).unwrap();
     assert_eq!(fixture.rows(fixture.latest()), sorted(pairs(100..200)));
     assert_eq!(fixture.files().len(), 1);
@@ -67,7 +59,7 @@ fn a_reader_whose_own_rows_died_in_a_restart_is_refused() {
 fn any_damage_is_refused_with_the_name_of_the_file() {
     let mut fixture = Fixture::of_pairs(2);
     fixture.load(&pairs(0..6));
-    let (manifest, path) = (checkpoint(&fixture), fixture.files().remove(0));
+    let (manifest, path) = (fixture.checkpoint(), fixture.files().remove(0));
     let whole = fs::read(&path).unwrap();
     let mut restore = || {
         fixture.reopen();
@@ -109,4 +101,26 @@ fn a_folder_has_one_owner_at_a_time() {
     assert!(FolderLock::acquire(folder.path()).is_err_and(|error| error.message.contains("is locked")));
     drop(lock);
     FolderLock::acquire(folder.path()).unwrap();
+}
+
+#[test]
+fn a_failed_checkpoint_spoils_neither_the_last_nor_the_next() {
+    let mut fixture = Fixture::of_pairs(2);
+    fixture.load(&pairs(0..100));
+    let (last, last_version) = (fixture.checkpoint(), fixture.version);
+    fixture.commit_in_record(&pairs(100..200));
+    let failing = fixture.store.checkpoint(fixture.version).unwrap();
+    failing.save(|_| Err(SqlError::internal("no room"))).unwrap_err();
+    assert!(fixture.store.wants_checkpoint());
+
+    let running = fixture.store.clone();
+    fixture.reopen();
+    fixture.store.restore(last, last_version).unwrap();
+    assert_eq!(fixture.rows(ReadView { version: last_version, own_writes: None }), sorted(pairs(0..100)));
+
+    fixture.store = running;
+    let next = fixture.checkpoint();
+    fixture.reopen();
+    fixture.store.restore(next, fixture.version).unwrap();
+    assert_eq!(fixture.rows(fixture.latest()), sorted(pairs(0..200)));
 }

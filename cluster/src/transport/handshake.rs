@@ -21,7 +21,7 @@ use tokio::net::TcpStream;
 use super::SILENCE_MAX;
 
 /// Ends with the version of the protocol between members.
-const GREETING: &[u8; 8] = b"KINDRED1";
+const GREETING: &[u8; 8] = b"KINDRED2";
 const NONCE_BYTES: usize = 16;
 const PROOF_BYTES: usize = 32;
 const ANY: u64 = 0;

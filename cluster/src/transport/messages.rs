@@ -7,9 +7,9 @@ use futures::future::BoxFuture;
 use kindred_catalog::{
     CommitVersion, MemberId, PartitionId, ReadView, Result, SqlError, TableId, TransactionId,
 };
-use kindred_storage::{LoadOutcome, LockName, Progress, Row};
+use kindred_storage::{LoadOutcome, LockName, Page, Progress, Row};
 use openraft::raft::{AppendEntriesRequest, SnapshotResponse, StreamAppendResult, VoteRequest, VoteResponse};
-use openraft::type_config::alias::{SnapshotMetaOf, VoteOf};
+use openraft::type_config::alias::{EntryOf, SnapshotMetaOf, VoteOf};
 use serde::{Deserialize, Serialize};
 
 use crate::counters::{Counter, Turn};
@@ -26,7 +26,10 @@ pub(crate) enum Request {
     Vote(VoteRequest<Types>),
     PreVote(VoteRequest<Types>),
     InstallState(VoteOf<Types>, SnapshotMetaOf<Types>, Image),
-    Ping { report: Report, measure_memory: bool },
+    Ping {
+        report: Report,
+        measure_memory: bool,
+    },
 
     // To the leader.
     Propose(Record),
@@ -37,7 +40,11 @@ pub(crate) enum Request {
 
     // To a holder.
     Write(Write),
-    Get { view: ReadView, table: TableId, keys: Vec<Row> },
+    Get {
+        view: ReadView,
+        table: TableId,
+        keys: Vec<Row>,
+    },
     LockName {
         transaction: TransactionId,
         statement: u32,
@@ -47,10 +54,34 @@ pub(crate) enum Request {
         is_exclusive: bool,
         patience: Duration,
     },
-    RollBack { transaction: TransactionId, kept: u32, last: u32, keeps_locks: bool },
-    Stage { transaction: TransactionId, tables: Vec<TableId>, incarnation: u64 },
+    RollBack {
+        transaction: TransactionId,
+        kept: u32,
+        last: u32,
+        keeps_locks: bool,
+    },
+    Stage {
+        transaction: TransactionId,
+        tables: Vec<TableId>,
+        incarnation: u64,
+    },
     Release(TransactionId),
-    Sizes { view: ReadView, copies: Vec<(TableId, Vec<PartitionId>)> },
+    Sizes {
+        view: ReadView,
+        copies: Vec<(TableId, Vec<PartitionId>)>,
+    },
+
+    // From a member that is catching up.
+    Page {
+        table: TableId,
+        partition: PartitionId,
+        version: CommitVersion,
+        start: Option<Bytes>,
+    },
+    SetAside {
+        member: MemberId,
+        after: CommitVersion,
+    },
 
     // To a coordinator.
     WaitOf(TransactionId),
@@ -73,6 +104,8 @@ pub(crate) enum Reply {
     Blocker(Option<TransactionId>),
     Sizes(Vec<CopySize>),
     Wait(Option<Edge>),
+    Page(Page),
+    Entries(Vec<EntryOf<Types>>),
 }
 
 macro_rules! accessors {
@@ -101,6 +134,8 @@ accessors! {
     blocker: Blocker(Option<TransactionId>),
     sizes: Sizes(Vec<CopySize>),
     wait: Wait(Option<Edge>),
+    page: Page(Page),
+    entries: Entries(Vec<EntryOf<Types>>),
 }
 
 impl Cluster {
@@ -147,14 +182,25 @@ impl Cluster {
             Request::Write(write) => self.write(write).await?,
             Request::Turn(counter, turn) => Reply::Value(self.turn_as_leader(counter, turn).await?),
             Request::Get { view, table, keys } => Reply::Rows(self.get(view, table, keys).await?),
-            Request::LockName { transaction, statement, incarnation, version, name, is_exclusive, patience } => {
+            Request::LockName {
+                transaction,
+                statement,
+                incarnation,
+                version,
+                name,
+                is_exclusive,
+                patience,
+            } => {
                 self.admit_claim(incarnation, version).await?;
                 Reply::Blocker(self.lock_name(transaction, statement, (name, is_exclusive), patience).await?)
             }
             Request::RollBack { transaction, kept, last, keeps_locks } => {
                 let store = self.store().clone();
                 let is_heavy = store.is_large(transaction);
-                offload(is_heavy, move || store.roll_back(transaction, kept, last, keeps_locks).map(|()| Reply::Done)).await?
+                offload(is_heavy, move || {
+                    store.roll_back(transaction, kept, last, keeps_locks).map(|()| Reply::Done)
+                })
+                .await?
             }
             Request::Stage { transaction, tables, incarnation } => {
                 self.check_incarnation(incarnation)?;
@@ -163,6 +209,14 @@ impl Cluster {
             }
             Request::Release(transaction) => self.release(transaction).await.map(|()| Reply::Done)?,
             Request::Sizes { view, copies } => Reply::Sizes(self.sizes(view, copies).await?),
+            Request::Page { table, partition, version, start } => {
+                self.wait_applied(version).await?;
+                let store = self.store().clone();
+                Reply::Page(
+                    offload(true, move || store.page(table, partition, version, start.as_deref())).await?,
+                )
+            }
+            Request::SetAside { member, after } => Reply::Entries(self.entries_for(member, after).await?),
             Request::WaitOf(transaction) => {
                 let is_current = transaction.incarnation == self.me.incarnation;
                 Reply::Wait(self.coordinator.wait_of(transaction.sequence).filter(|_| is_current))

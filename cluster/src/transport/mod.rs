@@ -91,7 +91,10 @@ impl Peers {
         member: MemberId,
         request: Request,
     ) -> Option<kindred_catalog::Result<Reply>> {
-        let carries_rows = matches!(request, Request::Write(_) | Request::Get { .. });
+        let carries_rows = matches!(
+            request,
+            Request::Write(_) | Request::Get { .. } | Request::Page { .. } | Request::SetAside { .. }
+        );
         let lane = |peer: &Peer| if carries_rows { peer.data.clone() } else { peer.control.clone() };
         let channel = self.known.lock().get(&member).map(lane)?;
         call(channel, request)
