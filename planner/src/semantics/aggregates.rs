@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType, Field, FieldRef};
 use datafusion::common::Result;
-use datafusion::functions_aggregate::{array_agg, bool_and_or, count, string_agg};
+use datafusion::functions_aggregate::{array_agg, bool_and_or, count};
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::utils::AggregateOrderSensitivity;
 use datafusion::logical_expr::{
@@ -24,7 +24,6 @@ static AGGREGATES: LazyLock<Vec<Arc<AggregateUDF>>> = LazyLock::new(|| {
         count::count_udaf(),
         bool_and_or::bool_and_udaf(),
         bool_and_or::bool_or_udaf(),
-        string_agg::string_agg_udaf(),
         array_agg::array_agg_udaf(),
     ];
     ours.into_iter().chain(stock).collect()

@@ -12,7 +12,7 @@ use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::arithmetic::{self, Arithmetic, result_type};
 use super::function::Operands;
-use super::{casts, comparison, decimal, moments, ordered_sets};
+use super::{casts, comparison, decimal, moments, ordered_sets, series};
 
 pub(super) struct Builtin {
     pub name: &'static str,
@@ -78,6 +78,8 @@ pub(super) static BUILTINS: &[Builtin] = &[
     fallible("percentile_disc", ordered_sets::item_type, ordered_sets::discrete_percentile),
     fallible("percentile_cont", ordered_sets::item_type, ordered_sets::continuous_percentile),
     total("mode", ordered_sets::item_type, ordered_sets::mode),
+    fallible("string_agg", |_| DataType::Utf8, ordered_sets::join_texts),
+    fallible("series", series::list_type, series::list),
 ];
 
 fn like_first(types: &[DataType]) -> DataType {

@@ -15,7 +15,7 @@ use super::kinds::{
 use super::overloads::{Overload, overloads};
 
 // Lengths in microseconds.
-pub(crate) const DAY: i64 = MICROSECONDS_PER_DAY;
+pub(super) const DAY: i64 = MICROSECONDS_PER_DAY;
 pub(super) const HOUR: i64 = 60 * MINUTE;
 pub(super) const MINUTE: i64 = 60 * SECOND;
 pub(super) const SECOND: i64 = MICROSECONDS_PER_SECOND;
@@ -146,7 +146,7 @@ fn days_between(end: i32, start: i32) -> Result<i32> {
 }
 
 /// Months and days move the zone's calendar, each in turn, and the rest is elapsed time.
-pub(crate) fn add_in_zone(mut time: i64, span: Span, zone: &Zone) -> Result<i64> {
+pub(super) fn add_in_zone(mut time: i64, span: Span, zone: &Zone) -> Result<i64> {
     if !is_finite(time) {
         return Ok(time);
     }

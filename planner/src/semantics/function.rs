@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use arrow::array::{ArrayRef, new_empty_array};
 use arrow::datatypes::DataType;
 use datafusion::common::tree_node::TreeNode;
-use datafusion::common::{Result, ScalarValue, internal_datafusion_err};
+use datafusion::common::{DataFusionError, Result, ScalarValue, internal_datafusion_err};
 use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
@@ -113,6 +113,10 @@ impl ScalarUDFImpl for Function {
     }
 
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
+        // The optimizer tries conditions on an untyped NULL, and gives that up at any error.
+        if arguments.contains(&DataType::Null) {
+            return Err(DataFusionError::Plan("an argument has no type".to_owned()));
+        }
         match self.builtin() {
             Some(builtin) => Ok((builtin.result)(arguments)),
             None => Ok(self.overload(arguments)?.result.arrow()),

@@ -25,7 +25,9 @@ mod ordered_sets;
 pub(crate) mod overloads;
 mod patterns;
 mod powers;
+mod pushdown;
 mod reducers;
+pub(crate) mod series;
 mod sliding;
 mod text;
 
@@ -37,7 +39,6 @@ use datafusion::optimizer::eliminate_cross_join::EliminateCrossJoin;
 use datafusion::optimizer::eliminate_outer_join::EliminateOuterJoin;
 use datafusion::optimizer::extract_equijoin_predicate::ExtractEquijoinPredicate;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
-use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::push_down_limit::PushDownLimit;
 
 pub use errors::{to_engine_error, to_sql_error};
@@ -60,7 +61,7 @@ pub fn session(mut config: SessionConfig) -> SessionStateBuilder {
         .with_optimizer_rules(vec![
             Arc::new(EliminateCrossJoin::new()),
             Arc::new(EliminateOuterJoin::new()),
-            Arc::new(PushDownFilter::new()),
+            Arc::new(pushdown::PushDownSafeFilters),
             Arc::new(ExtractEquijoinPredicate::new()),
             Arc::new(PushDownLimit::new()),
             Arc::new(OptimizeProjections::new()),

@@ -1,5 +1,5 @@
-//! Percentiles and the mode. Each takes a list of a group's values, without NULLs, and whether to
-//! count from the greatest. A percentile also takes its fraction.
+//! Aggregates that sort their group's values, which they take as a list: percentiles, the mode and
+//! `string_agg`. The first two then take whether to count from the greatest, and any fraction.
 
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use super::arithmetic::canonical;
 use super::comparison::keys;
 use super::datetime;
 use super::function::Operands;
+use super::kinds::{Build, Text, check_length};
 
 pub(super) fn item_type(types: &[DataType]) -> DataType {
     match &types[0] {
@@ -101,4 +102,42 @@ pub(super) fn mode(operands: Operands) -> Result<ArrayRef> {
         Ok(runs.rev().max_by_key(|run| run.len()).map(|run| run[0]))
     })?;
     Ok(take(&values, &UInt32Array::from(picked), None)?)
+}
+
+/// `string_agg`. Takes a list of texts and one of separators, or a constant one. For each sort key
+/// there follow a list, whether it descends, and whether NULLs come first. A group's lists line up.
+pub(super) fn join_texts(operands: Operands) -> Result<ArrayRef> {
+    let flag = |position| operands.constant(position) == Some(&ScalarValue::Boolean(Some(true)));
+    let (texts, separators) = (operands.array(0)?, operands.array(1)?);
+    let keys = (2..operands.values.len()).step_by(3).map(|position| {
+        Ok((
+            operands.array(position)?,
+            SortOptions { descending: flag(position + 1), nulls_first: flag(position + 2) },
+        ))
+    });
+    let keys = keys.collect::<Result<Vec<_>>>()?;
+    Text::build(operands.rows, |group| {
+        if texts.is_null(group) {
+            return Ok(None);
+        }
+        let list = |lists: &ArrayRef| lists.as_list::<i32>().value(group);
+        let (texts, own_separators) =
+            (list(&texts), separators.as_list_opt::<i32>().map(|lists| lists.value(group)));
+        let mut order: Vec<_> = (0..texts.len()).filter(|&position| texts.is_valid(position)).collect();
+        for (lists, options) in keys.iter().rev() {
+            let compare = make_comparator(&list(lists), &list(lists), *options)?;
+            order.sort_by(|&left, &right| compare(left, right));
+        }
+        let mut joined: Option<String> = None;
+        for position in order {
+            let (separators, row) =
+                own_separators.as_ref().map_or((&separators, group), |own| (own, position));
+            if let Some(joined) = joined.as_mut().filter(|_| separators.is_valid(row)) {
+                joined.push_str(separators.as_string::<i32>().value(row));
+                check_length(joined.len())?;
+            }
+            joined.get_or_insert_default().push_str(texts.as_string::<i32>().value(position));
+        }
+        Ok(joined)
+    })
 }

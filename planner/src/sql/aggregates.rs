@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::common::{Column, ScalarValue};
+use datafusion::common::Column;
 use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction, WindowFunctionParams};
-use datafusion::logical_expr::{AggregateUDF, Cast, Expr, SortExpr, lit};
+use datafusion::logical_expr::{AggregateUDF, Expr, SortExpr, lit};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
@@ -69,6 +69,7 @@ pub(super) struct Input {
     pub filter: Option<Expr>,
     pub window: Option<WindowFunctionParams>,
     distinct: bool,
+    /// The order in which `string_agg` joins them.
     order_by: Vec<SortExpr>,
 }
 
@@ -305,17 +306,16 @@ impl<'a> Binder<'a> {
     }
 
     fn string_agg(&mut self, value: Typed, separator: Typed, input: &Input) -> Result<Typed> {
-        if input.window.is_some() {
-            return Err(SqlError::unsupported("string_agg as a window function"));
+        let (value, separator) =
+            (self.convert(value, SqlType::Text)?, self.convert(separator, SqlType::Text)?);
+        let mut listed =
+            |expr| Expr::Column(self.result_column(aggregates::named("array_agg"), vec![expr], input));
+        let mut operands =
+            vec![listed(value), if separator.as_literal().is_some() { separator } else { listed(separator) }];
+        for key in &input.order_by {
+            operands.extend([listed(key.expr.clone()), lit(!key.asc), lit(key.nulls_first)]);
         }
-        let separator = self.convert(separator, SqlType::Text)?;
-        let separator = match self.constant(&separator, "a string_agg separator")? {
-            ScalarValue::Utf8(Some(text)) => text,
-            _ => String::new(),
-        };
-        let arguments = vec![self.convert(value, SqlType::Text)?, lit(separator)];
-        let joined = self.result_column(aggregates::named("string_agg"), arguments, input);
-        Ok(Typed::new(Expr::Cast(Cast::new(Box::new(joined.into()), SqlType::Text.arrow())), SqlType::Text))
+        Ok(Typed::new(call("string_agg", operands), SqlType::Text))
     }
 
     fn reduce(&mut self, name: &str, argument: Expr, result: SqlType, input: &Input) -> Typed {
@@ -329,17 +329,14 @@ impl<'a> Binder<'a> {
                 let params = WindowFunctionParams { args, filter, ..window.clone() };
                 Expr::from(WindowFunction { fun: function.into(), params })
             }
-            None => {
-                let order = input.order_by.clone();
-                Expr::AggregateFunction(AggregateFunction::new_udf(
-                    function,
-                    args,
-                    input.distinct,
-                    filter,
-                    order,
-                    None,
-                ))
-            }
+            None => Expr::AggregateFunction(AggregateFunction::new_udf(
+                function,
+                args,
+                input.distinct,
+                filter,
+                Vec::new(),
+                None,
+            )),
         };
         self.column_for_call(call, &name)
     }

@@ -118,6 +118,10 @@ pub(super) struct Level<'a> {
     /// The arguments of each `GROUPING`, with the column that will hold its result.
     pub groupings: Vec<(Vec<Expr>, Column)>,
     pub subqueries: Vec<Subquery>,
+    /// The scalar subqueries of the select list and its kin, so that a repeated one is the same value.
+    pub scalars: Vec<(&'a ast::Query, Typed)>,
+    /// The rows of a `generate_series` in the select list.
+    pub series: Option<LogicalPlan>,
     pub named_windows: Vec<(String, Window<'a>)>,
 }
 
@@ -230,6 +234,8 @@ impl<'a> Binder<'a> {
             repeats: Vec::new(),
             groupings: Vec::new(),
             subqueries: Vec::new(),
+            scalars: Vec::new(),
+            series: None,
             named_windows: Vec::new(),
         });
         let bound = bind(self)?;
@@ -265,6 +271,7 @@ impl<'a> Binder<'a> {
     pub fn count_plan_copy(&mut self, plan: &LogicalPlan) -> Result<()> {
         plan.expressions().iter().try_for_each(|expr| self.count_copy(expr))?;
         match plan.inputs().as_slice() {
+            [] if let Some(source) = super::shared::source_of(plan) => self.count_plan_copy(source),
             [] => self.count_relation(),
             inputs => inputs.iter().try_for_each(|input| self.count_plan_copy(input)),
         }

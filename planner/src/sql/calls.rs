@@ -20,7 +20,7 @@ pub(super) const DATABASE: &str = "kindred";
 const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
-const UNBUILT: &str = "acosd acosh age array* asind asinh atan2d atand atanh bit_* casefold \
+const UNBUILT: &str = "acosd acosh array* asind asinh atan2d atand atanh bit_* casefold \
     clock_timestamp col_description convert* cosd cotd crc32* current_query current_schemas current_time currval \
     cardinality date_add date_subtract decode encode enum_* erf* factorial format_type gamma gcd generate_* get_b* \
     has_* inet_* json* lastval lcm lgamma lo_* localtime make_time make_timestamptz nextval normalize \
@@ -134,6 +134,9 @@ impl<'a> Binder<'a> {
         if aggregates::is_aggregate(&name) {
             return self.aggregate_call(&name, &call);
         }
+        if name == "generate_series" {
+            return self.series_in_output(&call.arguments);
+        }
         if windows::is_window_function(&name) {
             return Err(wrong_object(format!("window function {name} requires an OVER clause")));
         }
@@ -201,6 +204,10 @@ impl<'a> Binder<'a> {
                     total = self.arithmetic(total, Arithmetic::Add, one)?;
                 }
                 Ok(total)
+            }
+            ("abs", [value]) if value.is_unknown() => {
+                let value = self.cast(arguments.remove(0), SqlType::Double, Context::Implicit)?;
+                self.function(name, vec![value])
             }
             ("abs", [value]) if value.known_type().map(category) == Some(Category::Number) => {
                 let value = arguments.remove(0);

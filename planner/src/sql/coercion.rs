@@ -2,7 +2,7 @@
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType};
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{Cast, Expr, lit};
+use datafusion::logical_expr::{Expr, lit};
 use kindred_catalog::codec::ColumnBuilder;
 use kindred_catalog::{Column, Result, SqlError, SqlState, SqlType, numeric};
 
@@ -162,9 +162,7 @@ impl Binder<'_> {
                 fold(call("fit_digits", vec![whole, lit(i32::from(precision)), lit(i32::from(scale))]))
             }
             _ if source == target => value.expr,
-            _ if widens && is_machine_number(&target) => {
-                fold(Expr::Cast(Cast::new(Box::new(value.expr), target)))
-            }
+            _ if widens && is_machine_number(&target) => fold(plans::cast(value.expr, target)),
             _ if [value.sql_type, to].contains(&SqlType::TimestampTz) => {
                 fold(call("cast", vec![value.expr, plans::null(to), self.zone()]))
             }

@@ -21,7 +21,6 @@ use kindred_catalog::{Result, SqlError};
 
 use super::binder::Binder;
 use super::plans;
-use super::windows::number_rows;
 use crate::semantics::function::call;
 
 /// The columns of `outer` that `plan` reads.
@@ -50,7 +49,7 @@ impl Binder<'_> {
         left: LogicalPlan,
         right: LogicalPlan,
         kind: JoinType,
-        mut conditions: Vec<Expr>,
+        conditions: Vec<Expr>,
     ) -> Result<LogicalPlan> {
         let read = outer_columns(&right, left.schema());
         if read.is_empty() {
@@ -60,10 +59,27 @@ impl Binder<'_> {
             let message = "the combining JOIN type must be INNER or LEFT for a LATERAL reference";
             return Err(SqlError::new(kindred_catalog::SqlState::INVALID_COLUMN_REFERENCE, message));
         }
+        self.rewritten(left, read, |rewrite| {
+            let (right, carried) = rewrite.carry(&right)?;
+            let conditions = [&conditions[..], &rewrite.matching(&rewrite.read, &carried)].concat();
+            plans::join(rewrite.outer.clone(), right, kind, conditions)
+        })
+    }
+
+    /// The domain is a second reading of `left`, so it must find the same rows as the first.
+    fn rewritten(
+        &mut self,
+        left: LogicalPlan,
+        read: Vec<Column>,
+        join: impl Fn(&mut Rewrite) -> Result<LogicalPlan>,
+    ) -> Result<LogicalPlan> {
         let mut rewrite = Rewrite { binder: self, outer: &left, read, uses_domain: false };
-        let (right, carried) = rewrite.carry(&right)?;
-        conditions.extend(rewrite.matching(&rewrite.read, &carried));
-        plans::join(left, right, kind, conditions)
+        let joined = join(&mut rewrite)?;
+        if !rewrite.uses_domain || plans::is_repeatable(&left) {
+            return Ok(joined);
+        }
+        let steady = rewrite.binder.repeatable(left.clone())?;
+        join(&mut Rewrite { outer: &steady, uses_domain: false, ..rewrite })
     }
 
     /// Adds to each row of `left` the one row that `aggregates` gives for it.
@@ -72,11 +88,7 @@ impl Binder<'_> {
             return Err(SqlError::internal("expected aggregates"));
         };
         let read = outer_columns(&aggregates, left.schema());
-        Rewrite { binder: self, outer: &left, read: read.clone(), uses_domain: false }.totals(
-            left.clone(),
-            &read,
-            aggregate,
-        )
+        self.rewritten(left, read.clone(), |rewrite| rewrite.totals(rewrite.outer.clone(), &read, aggregate))
     }
 }
 
@@ -125,11 +137,6 @@ impl Rewrite<'_, '_> {
     }
 
     fn domain(&mut self) -> Result<Carried> {
-        if !plans::is_repeatable(self.outer) {
-            return Err(SqlError::unsupported(
-                "this correlated subquery over rows that are volatile or have LIMIT without ORDER BY",
-            ));
-        }
         self.uses_domain = true;
         let carried = self.fresh_columns();
         let keys =
@@ -172,6 +179,10 @@ impl Rewrite<'_, '_> {
                     }
                 }
                 Ok((plans::window(input, calls)?, carried))
+            }
+            LogicalPlan::Unnest(unnest) => {
+                let (input, carried) = self.carry(&unnest.input)?;
+                Ok((plans::unnest(input, unnest.exec_columns[0].clone())?, carried))
             }
             LogicalPlan::Sort(sort) => self.carry(&sort.input),
             LogicalPlan::Limit(limit) => self.limited(limit),
@@ -263,7 +274,7 @@ impl Rewrite<'_, '_> {
             _ => Vec::new(),
         };
         let number = self.binder.fresh("row_number");
-        let numbered = number_rows(input, as_exprs(&carried).collect(), order, &number)?;
+        let numbered = self.binder.number_rows(input, as_exprs(&carried).collect(), order, &number)?;
         let mut bounds = vec![Expr::from(number.clone()).gt(lit(skip as u64))];
         bounds.extend(fetch.map(|fetch| Expr::from(number).lt_eq(lit((skip + fetch) as u64))));
         Ok((plans::filter(numbered, bounds)?, carried))

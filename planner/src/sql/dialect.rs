@@ -91,6 +91,10 @@ impl Dialect for KindredDialect {
         BASE.identifier_quote_style(identifier)
     }
 
+    fn supports_left_associative_joins_without_parens(&self) -> bool {
+        false
+    }
+
     as_base! {
         allow_extract_custom(),
         allow_extract_single_quotes(),

@@ -159,6 +159,18 @@ impl<'a> Binder<'a> {
                 let escape = escape_char.as_ref().map(|escape| self.literal(&escape.value)).transpose()?;
                 Ok(not_if(*negated, self.like(text, pattern, escape, matches!(expr, Syntax::ILike { .. }))?))
             }
+            Syntax::Like { negated, any: true, expr: text, pattern, escape_char: None }
+            | Syntax::ILike { negated, any: true, expr: text, pattern, escape_char: None }
+                if let Syntax::Array(array) = without_brackets(pattern) =>
+            {
+                let (text, patterns) = (self.expression(text)?, self.array_items(array)?);
+                self.any_item(&text, patterns, |binder, text, pattern| {
+                    Ok(not_if(
+                        *negated,
+                        binder.like(text, pattern, None, matches!(expr, Syntax::ILike { .. }))?,
+                    ))
+                })
+            }
             Syntax::SimilarTo { negated, expr, pattern, escape_char } => {
                 let (text, pattern) = (self.expression(expr)?, self.expression(pattern)?);
                 let escape = escape_char
@@ -345,17 +357,40 @@ impl<'a> Binder<'a> {
         let test = comparison_operator(op).and_then(|op| if all { op.negate() } else { Some(op) });
         let any = match (test, without_brackets(right)) {
             (Some(test), ast::Expr::Subquery(query)) => self.any_subquery(left, test, query)?,
-            (Some(Operator::Eq), ast::Expr::Array(array)) if array.named && !array.elem.is_empty() => {
-                let (value, items) = (self.expression(left)?, self.expressions(&array.elem)?);
-                let (items, element) = self.unify("ARRAY", items)?;
-                self.in_list(
-                    value,
-                    items.into_iter().map(|item| Typed::new(item, element.sql_type)).collect(),
-                )?
+            (Some(test), ast::Expr::Array(array)) if array.named && !array.elem.is_empty() => {
+                let (value, items) = (self.expression(left)?, self.array_items(array)?);
+                match test {
+                    Operator::Eq => self.in_list(value, items)?,
+                    _ => {
+                        self.any_item(&value, items, |binder, value, item| binder.compare(value, test, item))?
+                    }
+                }
             }
             _ => return Err(SqlError::unsupported("ANY or ALL over an array")),
         };
         Ok(not_if(all, any))
+    }
+
+    fn array_items(&mut self, array: &'a ast::Array) -> Result<Vec<Typed>> {
+        let items = self.expressions(&array.elem)?;
+        let (items, element) = self.unify("ARRAY", items)?;
+        Ok(items.into_iter().map(|item| Typed::new(item, element.sql_type)).collect())
+    }
+
+    fn any_item(
+        &mut self,
+        value: &Typed,
+        items: Vec<Typed>,
+        test: impl Fn(&mut Self, Typed, Typed) -> Result<Typed>,
+    ) -> Result<Typed> {
+        if value.expr.is_volatile() {
+            return Err(SqlError::unsupported("comparing a volatile value with an array's items"));
+        }
+        let test_item = |item| {
+            let value = self.copy(value)?;
+            Ok(test(self, value, item)?.expr)
+        };
+        Ok(connect(Operator::Or, items.into_iter().map(test_item).collect::<Result<_>>()?))
     }
 
     fn case(

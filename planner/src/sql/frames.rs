@@ -2,7 +2,7 @@
 
 use arrow::datatypes::{DECIMAL128_MAX_PRECISION, DataType};
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{Cast, Expr, SortExpr, WindowFrame, WindowFrameBound, WindowFrameUnits};
+use datafusion::logical_expr::{Expr, SortExpr, WindowFrame, WindowFrameBound, WindowFrameUnits};
 use datafusion::sql::sqlparser::ast::WindowFrameBound::{CurrentRow, Following, Preceding};
 use datafusion::sql::sqlparser::ast::{self};
 use kindred_catalog::codec::Zone;
@@ -10,6 +10,7 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use super::binder::{Binder, Typed};
 use super::coercion::{Category, Context, can_cast, category, is_integer, sort_key};
+use super::plans::{built, cast};
 use super::select::OrderKey;
 use super::windows::windowing_error;
 use crate::semantics::arithmetic::decimal_digits;
@@ -26,10 +27,6 @@ fn offset_of(bound: &ast::WindowFrameBound) -> Option<&ast::Expr> {
         Preceding(offset) | Following(offset) => offset.as_deref(),
         CurrentRow => None,
     }
-}
-
-fn cast(expr: Expr, to: DataType) -> Expr {
-    Expr::Cast(Cast::new(Box::new(expr), to))
 }
 
 impl<'a> Binder<'a> {
@@ -169,7 +166,7 @@ impl<'a> Binder<'a> {
                     return Err(refusal);
                 }
                 for constant in constants.iter_mut().filter(|constant| !constant.is_null()) {
-                    *constant = super::plans::built(constant.cast_to(&wide(scale)))?;
+                    *constant = built(constant.cast_to(&wide(scale)))?;
                 }
                 cast(key.expr, wide(scale))
             }

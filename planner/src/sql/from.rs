@@ -122,9 +122,7 @@ impl<'a> Binder<'a> {
                 if name != "generate_series" {
                     return Err(SqlError::unsupported(format_args!("function {name} in FROM")));
                 }
-                let bind = |binder: &mut Self| binder.series(&call.arguments);
-                let ((plan, value), _) =
-                    self.in_level(Names::default(), Clause::Other("functions in FROM"), bind)?;
+                let (plan, value) = self.series(&call.arguments)?;
                 let column = Named {
                     name: alias.as_ref().map_or(name.clone(), |alias| identifier(&alias.name)),
                     value,
@@ -242,7 +240,10 @@ impl<'a> Binder<'a> {
                     let product = binder.cross_join(left_plan, right_plan)?;
                     binder.filter(product, conditions.remove(0))
                 }
-                (false, _) => Err(SqlError::unsupported("a subquery in the condition of an outer join")),
+                (false, _) => {
+                    let [left_plan, right_plan] = binder.attach_to_sides([left_plan, right_plan])?;
+                    binder.dependent_join(left_plan, right_plan, kind, conditions)
+                }
             }
         })?;
         names.schema = plan.schema().clone();

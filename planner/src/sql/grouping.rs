@@ -1,5 +1,7 @@
 //! `GROUP BY` and `DISTINCT`: rows are grouped by SQL's equality, under which `1.0` is `1.00`.
 
+use std::collections::HashSet;
+
 use datafusion::common::Column;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
@@ -9,7 +11,6 @@ use super::binder::{Binder, Typed};
 use super::coercion::sort_key;
 use super::grouping_sets::Sets;
 use super::plans;
-use super::windows::number_rows;
 
 /// A value to group by, and the column that holds it afterwards. A plain column keeps its name.
 #[derive(Clone)]
@@ -87,13 +88,21 @@ impl Binder<'_> {
             .attach_subqueries(plan, inputs.chain(calls.repeats.iter().flat_map(|(identity, _)| identity)))?;
         let mut windows = std::mem::take(&mut self.level().windows);
         let mut subqueries = std::mem::take(&mut self.level().subqueries);
+        let mut read = HashSet::new();
         for expr in later {
             self.read_groups(expr, &mut keys, &in_all)?;
+            read.extend(expr.column_refs().into_iter().cloned());
         }
         for (call, _) in &mut windows {
             self.read_groups(call, &mut keys, &in_all)?;
+            read.extend(call.column_refs().into_iter().cloned());
         }
-        for subquery in &mut subqueries {
+        // A subquery reads only earlier ones. One that nothing reads was folded away.
+        for subquery in subqueries.iter_mut().rev() {
+            if !read.iter().any(|column| subquery.supplies(column)) {
+                continue;
+            }
+            read.extend(subquery.conditions.iter().flat_map(Expr::column_refs).cloned());
             for column in super::decorrelate::outer_columns(&subquery.plan, plan.schema()) {
                 self.read_groups(&mut Expr::Column(column), &mut keys, &in_all)?;
             }
@@ -121,7 +130,7 @@ impl Binder<'_> {
                 return Err(SqlError::unsupported("this DISTINCT aggregate in groups of a volatile value"));
             }
             let groups = keys.iter().map(|key| sort_key(key.value.expr.clone(), key.value.sql_type));
-            plan = number_rows(plan, groups.chain(identity).collect(), Vec::new(), &number)?;
+            plan = self.number_rows(plan, groups.chain(identity).collect(), Vec::new(), &number)?;
         }
         self.group(plan, keys, named_calls(calls.aggregates))
     }

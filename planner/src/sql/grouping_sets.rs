@@ -128,9 +128,10 @@ impl<'a> Binder<'a> {
         calls: &Calls,
     ) -> Result<LogicalPlan> {
         let is_unsure = |key: &Key| key.value.expr.is_volatile() || !plans::reads_columns(&key.value.expr);
-        if sets.len() > 1 && (!plans::is_repeatable(&plan) || keys.iter().any(is_unsure)) {
+        if sets.len() > 1 && keys.iter().any(is_unsure) {
             return Err(SqlError::unsupported("grouping sets of constant or volatile values"));
         }
+        let plan = if sets.len() > 1 { self.repeatable(plan)? } else { plan };
         let groupings = std::mem::take(&mut self.level().groupings);
         let position = |argument: &Expr| {
             keys.iter().position(|key| key.value.expr == *argument).ok_or_else(|| {

@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::{Ident, ObjectName, Statement};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::dialect::KindredDialect;
@@ -23,9 +23,7 @@ pub fn parse(text: &str) -> Result<Vec<Statement>> {
 /// Like `parse`, for a caller that reads some statements itself.
 pub fn parse_each<T>(text: &str, statement: impl Fn(&mut Parser<'_>) -> Result<T>) -> Result<Vec<T>> {
     let dialect = KindredDialect::for_text(text);
-    let tokens =
-        Tokenizer::new(&dialect, text).tokenize_with_location().map_err(|error| parse_error(error.into()))?;
-    check_spelling(&tokens)?;
+    let tokens = super::tokens::tokenize(&dialect, text)?;
     check_chains(&tokens)?;
     let mut parser =
         Parser::new(&dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
@@ -91,30 +89,6 @@ pub fn parse_error(error: ParserError) -> SqlError {
     }
 }
 
-/// Refuses what the parser would read otherwise than PostgreSQL, such as `0b1` as `0 AS b1`.
-fn check_spelling(tokens: &[TokenWithSpan]) -> Result<()> {
-    for pair in tokens.windows(2) {
-        match (&pair[0].token, &pair[1].token) {
-            (Token::Number(digits, _), Token::Word(word)) if word.quote_style.is_none() => {
-                return Err(if digits == "0" && word.value.starts_with(['b', 'B', 'o', 'O', 'X']) {
-                    SqlError::unsupported("an integer literal in another base")
-                } else {
-                    syntax_error(format!("trailing junk after numeric literal at or near \"{digits}{word}\""))
-                });
-            }
-            (_, Token::Number(digits, true)) => return Err(syntax_error_near(format_args!("{digits}L"))),
-            (_, Token::DoubleEq) => {
-                return Err(SqlError::new(SqlState::UNDEFINED_FUNCTION, "operator does not exist: =="));
-            }
-            (_, Token::Word(word)) if word.value.is_empty() => {
-                return Err(syntax_error("zero-length delimited identifier"));
-            }
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
 /// An upper bound on the depth of the tree inside one pair of brackets.
 #[derive(Default)]
 struct Chain {
@@ -139,7 +113,7 @@ fn check_chains(tokens: &[TokenWithSpan]) -> Result<()> {
             Token::Comma => (chain.tokens, chain.inner) = (0, 0),
             Token::SemiColon => (chain, set_operations, distinct_test_work) = (Chain::default(), 0, 0),
             Token::Word(word) => match word.keyword {
-                Keyword::UNION | Keyword::EXCEPT | Keyword::INTERSECT | Keyword::MINUS => set_operations += 1,
+                Keyword::UNION | Keyword::EXCEPT | Keyword::INTERSECT => set_operations += 1,
                 Keyword::DISTINCT => distinct_test_work += chain.tokens + chain.inner,
                 _ => {}
             },

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::DataType;
 use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{Column, DFSchema, NullEquality, ScalarValue, TableReference};
+use datafusion::common::{Column, DFSchema, NullEquality, ScalarValue, TableReference, UnnestOptions};
 use datafusion::datasource::provider_as_source;
 use datafusion::error::DataFusionError;
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::utils::{find_valid_equijoin_key_pair, split_conjunction_owned};
 use datafusion::logical_expr::{
-    Aggregate, BinaryExpr, ColumnarValue, EmptyRelation, Expr, Filter, Join, JoinConstraint, JoinType, Limit,
-    LogicalPlan, LogicalPlanBuilder, Operator, Projection, Sort, SortExpr, Union, Volatility, Window, lit,
+    Aggregate, BinaryExpr, Cast, ColumnarValue, EmptyRelation, Expr, ExprSchemable, Filter, Join,
+    JoinConstraint, JoinType, Limit, LogicalPlan, LogicalPlanBuilder, Operator, Projection, Sort, SortExpr,
+    Union, Volatility, Window, lit,
 };
 use datafusion::physical_expr::create_physical_expr;
 use kindred_catalog::{Result, SqlType};
@@ -33,6 +35,11 @@ pub(super) fn named(expr: Expr, column: &Column) -> Expr {
         Expr::Column(same) if same == column => expr,
         _ => expr.alias_qualified(column.relation.clone(), &column.name),
     }
+}
+
+/// Arrow's own cast, for the conversions that can neither round nor fail.
+pub(super) fn cast(expr: Expr, to: DataType) -> Expr {
+    Expr::Cast(Cast::new(Box::new(expr), to))
 }
 
 pub(super) fn null(sql_type: SqlType) -> Expr {
@@ -180,11 +187,44 @@ pub(super) fn join(
         .map(LogicalPlan::Join)
 }
 
-/// Whether running the plan twice in one statement is sure to give the same rows.
+/// Turns each item of a list column into a row.
+pub(super) fn unnest(input: LogicalPlan, list: Column) -> Result<LogicalPlan> {
+    let options = UnnestOptions::new().with_preserve_nulls(false);
+    built(
+        LogicalPlanBuilder::from(input)
+            .unnest_column_with_options(list, options)
+            .and_then(LogicalPlanBuilder::build),
+    )
+}
+
+fn any_expression(plan: &LogicalPlan, test: &impl Fn(&Expr) -> bool) -> bool {
+    plan.expressions().iter().any(|expr| contains(expr, test))
+        || plan.inputs().iter().any(|input| any_expression(input, test))
+}
+
+pub(super) fn reads_outer_query(plan: &LogicalPlan) -> bool {
+    any_expression(plan, &|node| matches!(node, Expr::OuterReferenceColumn(..)))
+}
+
+pub(super) fn has_volatile(plan: &LogicalPlan) -> bool {
+    any_expression(plan, &Expr::is_volatile_node)
+}
+
+/// Whether running the plan twice in one statement is sure to give the same rows. Not so if it is
+/// volatile, or depends on the order in which rows arrive: on ties, or on how a float sum rounds.
 pub(super) fn is_repeatable(plan: &LogicalPlan) -> bool {
-    let picks_any_rows =
-        matches!(plan, LogicalPlan::Limit(limit) if !matches!(*limit.input, LogicalPlan::Sort(_)));
-    !picks_any_rows
-        && !plan.expressions().iter().any(Expr::is_volatile)
+    let is_float = |expr: &Expr| {
+        plan.inputs().iter().any(|input| expr.get_type(input.schema()).is_ok_and(|own| own.is_floating()))
+    };
+    let varies = |node: &Expr| match node {
+        Expr::AggregateFunction(call) => match call.func.name() {
+            "sum" => call.params.args.iter().any(is_float),
+            name => matches!(name, "any_value" | "array_agg" | "moments"),
+        },
+        Expr::WindowFunction(_) => true,
+        _ => node.is_volatile_node(),
+    };
+    !matches!(plan, LogicalPlan::Limit(_))
+        && !plan.expressions().iter().any(|expr| contains(expr, varies))
         && plan.inputs().into_iter().all(is_repeatable)
 }

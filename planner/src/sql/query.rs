@@ -1,12 +1,16 @@
 //! What surrounds a query's body: `WITH`, `ORDER BY` and `LIMIT`.
 
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::binder::{Binder, Clause, Rows};
 use super::from::rename;
-use super::names::Names;
-use super::parse::{syntax_error, syntax_error_near};
+use super::names::{Named, Names};
+use super::parse::{qualified_name, syntax_error, syntax_error_near};
+use super::shared::{Shared, volatile_twice};
 use super::{identifier, plans};
 
 /// A `WITH` query. It is bound anew for each use, so that each has column names of its own.
@@ -15,8 +19,25 @@ pub(super) struct CommonTable<'a> {
     definition: &'a ast::Cte,
     /// How many query levels enclose the definition.
     depth: usize,
-    /// The binding that checked the definition, kept for its first use.
-    unused: Option<Rows>,
+    reading: Reading,
+}
+
+enum Reading {
+    /// Each use computes the rows, where they live. The binding that checked the definition is
+    /// kept for the first use.
+    Apart(Option<Box<Rows>>),
+    Shared(Arc<Shared>, Vec<Named>),
+}
+
+/// Whether the query might read a table of this name more than once.
+fn names_twice(query: &ast::Query, name: &str) -> bool {
+    let mut uses = 0;
+    let count = |table: &ast::ObjectName| {
+        uses +=
+            usize::from(qualified_name(table).is_ok_and(|(schema, table)| schema.is_none() && table == name));
+        if uses > 1 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    };
+    ast::visit_relations(query, count).is_break()
 }
 
 impl<'a> Binder<'a> {
@@ -34,7 +55,7 @@ impl<'a> Binder<'a> {
         self.nested(|binder| {
             let outer_tables = binder.common_tables.len();
             if let Some(with) = &query.with {
-                binder.define_common_tables(with)?;
+                binder.define_common_tables(with, query)?;
             }
             let rows = binder.ordered_body(query)?;
             let (skip, fetch) = binder.limits(query)?;
@@ -101,7 +122,7 @@ impl<'a> Binder<'a> {
         Ok((skip, fetch.transpose()?.flatten()))
     }
 
-    fn define_common_tables(&mut self, with: &'a ast::With) -> Result<()> {
+    fn define_common_tables(&mut self, with: &'a ast::With, query: &ast::Query) -> Result<()> {
         if with.recursive {
             return Err(SqlError::unsupported("WITH RECURSIVE"));
         }
@@ -113,8 +134,15 @@ impl<'a> Binder<'a> {
                 return Err(SqlError::new(SqlState::DUPLICATE_ALIAS, message));
             }
             self.count_relation()?;
-            let unused = Some(self.common_table_rows(definition)?);
-            self.common_tables.push(CommonTable { name, definition, depth: self.levels.len(), unused });
+            let rows = self.common_table_rows(definition)?;
+            let may_differ = !plans::is_repeatable(&rows.plan) && !plans::reads_outer_query(&rows.plan);
+            let reading = if may_differ && names_twice(query, &name) {
+                let exprs = rows.columns.iter().map(|column| column.value.expr.clone()).collect();
+                Reading::Shared(self.share(rows.plan, exprs)?, rows.columns)
+            } else {
+                Reading::Apart(Some(Box::new(rows)))
+            };
+            self.common_tables.push(CommonTable { name, definition, depth: self.levels.len(), reading });
         }
         Ok(())
     }
@@ -132,8 +160,19 @@ impl<'a> Binder<'a> {
             return Ok(None);
         };
         let table = &mut self.common_tables[position];
-        if let Some(rows) = table.unused.take() {
-            return Ok(Some(rows));
+        match &mut table.reading {
+            Reading::Apart(unused @ Some(_)) => return Ok(unused.take().map(|rows| *rows)),
+            Reading::Apart(None) => {}
+            Reading::Shared(shared, columns) => {
+                let (shared, mut columns) = (shared.clone(), columns.clone());
+                let plan = plans::scan(self.fresh_qualifier(name), shared)?;
+                self.count_plan_copy(&plan)?;
+                columns
+                    .iter_mut()
+                    .zip(plans::columns_of(&plan))
+                    .for_each(|(column, read)| column.value.expr = read);
+                return Ok(Some(Rows { plan, columns }));
+            }
         }
         let (definition, depth) = (table.definition, table.depth);
         let (mut later_tables, mut inner_levels) =
@@ -142,11 +181,8 @@ impl<'a> Binder<'a> {
         self.common_tables.append(&mut later_tables);
         self.levels.append(&mut inner_levels);
         self.count_plan_copy(&rows.plan)?;
-        if !plans::is_repeatable(&rows.plan) {
-            let feature = format!(
-                "reading WITH query \"{name}\" twice, when it is volatile or has LIMIT without ORDER BY,"
-            );
-            return Err(SqlError::unsupported(feature).hint("Save its rows with CREATE TABLE AS."));
+        if plans::has_volatile(&rows.plan) {
+            return Err(volatile_twice());
         }
         Ok(Some(rows))
     }

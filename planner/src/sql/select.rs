@@ -12,7 +12,6 @@ use super::coercion::sort_key;
 use super::expressions::without_brackets;
 use super::names::{Named, ambiguous, missing_relation, output_name};
 use super::parse::{qualified_name, syntax_error, syntax_error_near};
-use super::windows::{add_windows, number_rows};
 use super::{identifier, plans};
 
 pub(super) struct OrderKey {
@@ -47,8 +46,7 @@ impl<'a> Binder<'a> {
         order_by: &'a [ast::OrderByExpr],
     ) -> Result<Rows> {
         self.define_windows(&select.named_window)?;
-        let mut series = None;
-        let mut columns = self.outputs(&select.projection, &mut series)?;
+        let mut columns = self.outputs(&select.projection)?;
         if let Some(condition) = &select.selection {
             let condition =
                 self.in_clause(Clause::Other("WHERE"), |binder| binder.condition(condition, "WHERE"))?;
@@ -73,6 +71,7 @@ impl<'a> Binder<'a> {
             ));
         }
 
+        let series = self.level().series.take();
         let mut values: Vec<_> = columns.iter_mut().map(|column| &mut column.value).collect();
         values.extend(order.iter_mut().map(|key| &mut key.value).chain(&mut distinct_on));
         let has_calls = !self.level().aggregates.is_empty() || !self.level().groupings.is_empty();
@@ -88,7 +87,7 @@ impl<'a> Binder<'a> {
         }
         let windows = std::mem::take(&mut self.level().windows);
         plan = self.attach_subqueries(plan, windows.iter().map(|(call, _)| call))?;
-        plan = add_windows(plan, windows)?;
+        plan = self.add_windows(plan, windows)?;
         if let Some(series) = series {
             plan = self.cross_join(plan, series)?;
         }
@@ -102,7 +101,7 @@ impl<'a> Binder<'a> {
             let (number, order) = (self.fresh("row_number"), self.sort_exprs(&order));
             let partition_by =
                 distinct_on.into_iter().map(|value| sort_key(value.expr, value.sql_type)).collect();
-            plan = number_rows(plan, partition_by, order, &number)?;
+            plan = self.number_rows(plan, partition_by, order, &number)?;
             plan = plans::filter(plan, vec![Expr::Column(number).eq(lit(1_u64))])?;
         }
         Ok(Rows { plan: plans::sort(plan, self.sort_exprs(&order)), columns })
@@ -150,23 +149,13 @@ impl<'a> Binder<'a> {
         Ok(Rows { plan: self.compute(plan, &mut values, outputs)?, columns })
     }
 
-    fn outputs(
-        &mut self,
-        items: &'a [ast::SelectItem],
-        series: &mut Option<LogicalPlan>,
-    ) -> Result<Vec<Named>> {
+    fn outputs(&mut self, items: &'a [ast::SelectItem]) -> Result<Vec<Named>> {
         let mut columns = Vec::new();
         for item in items {
             let (expr, name) = match item {
                 ast::SelectItem::UnnamedExpr(expr) => (expr, None),
                 ast::SelectItem::ExprWithAlias { alias, .. } if alias.quote_style == Some('\'') => {
                     return Err(syntax_error_near(alias));
-                }
-                // The parser takes this postfix operator for an alias.
-                ast::SelectItem::ExprWithAlias { alias, .. }
-                    if alias.quote_style.is_none() && identifier(alias) == "isnull" =>
-                {
-                    return Err(SqlError::unsupported("ISNULL").hint("Write IS NULL, or quote the alias."));
                 }
                 ast::SelectItem::ExprWithAlias { expr, alias } => (expr, Some(identifier(alias))),
                 ast::SelectItem::Wildcard(_) if self.level().names.relations.is_empty() => {
@@ -193,14 +182,7 @@ impl<'a> Binder<'a> {
                     )));
                 }
             };
-            let value = match super::series::series_call(expr).filter(|_| series.is_none()) {
-                Some(call) => {
-                    let (plan, value) = self.series(&call?.arguments)?;
-                    *series = Some(plan);
-                    value
-                }
-                None => self.expression(expr)?,
-            };
+            let value = self.expression(expr)?;
             columns.push(Named { name: name.unwrap_or_else(|| output_name(expr)), value });
         }
         Ok(columns)

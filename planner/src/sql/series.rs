@@ -1,44 +1,28 @@
-//! `generate_series`. Every series with an even step streams from a counter of 64-bit integers.
+//! `generate_series`. A series with constant bounds and an even step streams from a counter of
+//! 64-bit integers. Any other is listed first.
 
 use std::sync::Arc;
 
-use arrow::array::{Int64Array, RecordBatch};
-use arrow::datatypes::{DataType, Field, IntervalMonthDayNano, Schema};
+use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
-use datafusion::datasource::MemTable;
 use datafusion::functions_table::generate_series::{GenSeriesArgs, GenerateSeriesTable};
-use datafusion::logical_expr::{Cast, Expr, LogicalPlan, lit};
+use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::sql::sqlparser::ast;
+use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
-use super::binder::{Binder, Typed};
-use super::calls::{Call, ambiguous_function, no_function};
+use super::binder::{Binder, Clause, Typed};
+use super::calls::{ambiguous_function, no_function};
 use super::coercion::{Category, Context, category, common_base, is_integer};
-use super::parse::qualified_name;
+use super::names::Names;
 use super::plans;
 use crate::semantics::arithmetic::Arithmetic;
-use crate::semantics::datetime::{DAY, add_in_zone, interval_span};
+use crate::semantics::datetime::interval_span;
+use crate::semantics::function::call;
+use crate::semantics::series::zero_step;
 
 const NAME: &str = "generate_series";
-/// A series that steps by the calendar is listed before the query runs.
-const LISTED_ROWS_MAX: usize = 10_000_000;
-
-/// The call, if a select item is just `generate_series(...)`.
-pub(super) fn series_call(expr: &ast::Expr) -> Option<Result<Call<'_>>> {
-    match expr {
-        ast::Expr::Function(function)
-            if function.over.is_none() && qualified_name(&function.name).ok()?.1 == NAME =>
-        {
-            Some(Call::of(function))
-        }
-        _ => None,
-    }
-}
-
-fn zero_step() -> SqlError {
-    SqlError::new(SqlState::INVALID_PARAMETER_VALUE, "step size cannot equal zero")
-}
 
 fn schema() -> Arc<Schema> {
     Arc::new(Schema::new(vec![Field::new("value", DataType::Int64, false)]))
@@ -57,8 +41,23 @@ fn counter(bounds: Option<[i64; 3]>) -> Result<Arc<dyn TableProvider>> {
 }
 
 impl<'a> Binder<'a> {
-    /// A plan with one column, and that column.
+    /// A plan with one column, and that column. The arguments may read the current level's columns.
     pub fn series(&mut self, arguments: &[&'a ast::Expr]) -> Result<(LogicalPlan, Typed)> {
+        let bind = |binder: &mut Self| binder.series_in_level(arguments);
+        Ok(self.in_level(Names::default(), Clause::Other("arguments of generate_series"), bind)?.0)
+    }
+
+    /// A call in the select list, whose rows multiply those of the query.
+    pub fn series_in_output(&mut self, arguments: &[&'a ast::Expr]) -> Result<Typed> {
+        if self.level().clause != Clause::Output || self.level().series.is_some() {
+            return Err(SqlError::unsupported("generate_series here"));
+        }
+        let (plan, value) = self.series(arguments)?;
+        self.level().series = Some(plan);
+        Ok(value)
+    }
+
+    fn series_in_level(&mut self, arguments: &[&'a ast::Expr]) -> Result<(LogicalPlan, Typed)> {
         let mut arguments = self.expressions(arguments.iter().copied())?;
         if arguments.iter().all(Typed::is_unknown) {
             return Err(ambiguous_function(NAME, &arguments));
@@ -94,20 +93,38 @@ impl<'a> Binder<'a> {
         counter: Arc<dyn TableProvider>,
         sql_type: SqlType,
     ) -> Result<(LogicalPlan, Typed)> {
-        let plan = plans::scan(self.fresh_qualifier(NAME), counter)?;
-        let mut expr = plans::columns_of(&plan).remove(0);
-        if sql_type != SqlType::BigInt {
-            expr = Expr::Cast(Cast::new(Box::new(expr), sql_type.arrow()));
-        }
-        Ok((plan, Typed::new(expr, sql_type)))
+        Ok(as_values(plans::scan(self.fresh_qualifier(NAME), counter)?, sql_type))
     }
 
     fn integer_series(&mut self, arguments: Vec<Typed>, sql_type: SqlType) -> Result<(LogicalPlan, Typed)> {
-        let bounds = arguments
-            .into_iter()
-            .map(|bound| self.constant_count(bound, sql_type, "a bound of generate_series"));
-        let bounds: Option<Vec<_>> = bounds.collect::<Result<Vec<_>>>()?.into_iter().collect();
-        self.scan_counter(counter(bounds.and_then(|bounds| bounds.try_into().ok()))?, sql_type)
+        let mut bounds = Vec::new();
+        for bound in arguments {
+            let bound = self.cast(bound, sql_type, Context::Implicit)?;
+            bounds.push(self.convert(bound, SqlType::BigInt)?);
+        }
+        self.counted(bounds, sql_type)
+    }
+
+    /// The bounds and the step are 64-bit integers.
+    fn counted(&mut self, bounds: Vec<Expr>, sql_type: SqlType) -> Result<(LogicalPlan, Typed)> {
+        if bounds.iter().any(plans::reads_columns) {
+            return self.listed(bounds, sql_type);
+        }
+        let bounds = match bounds.iter().map(plans::evaluate).collect::<Result<Vec<_>>>()?[..] {
+            [
+                ScalarValue::Int64(Some(start)),
+                ScalarValue::Int64(Some(end)),
+                ScalarValue::Int64(Some(step)),
+            ] => Some([start, end, step]),
+            _ => None,
+        };
+        self.scan_counter(counter(bounds)?, sql_type)
+    }
+
+    fn listed(&mut self, operands: Vec<Expr>, sql_type: SqlType) -> Result<(LogicalPlan, Typed)> {
+        let (row, list) = (self.attach_subqueries(plans::one_row(), &operands)?, self.fresh(NAME));
+        let lists = plans::project(row, vec![plans::named(call("series", operands), &list)])?;
+        Ok(as_values(plans::unnest(lists, list)?, sql_type))
     }
 
     /// `start + step * n`. As in PostgreSQL, the first value keeps the scale of `start`.
@@ -141,60 +158,29 @@ impl<'a> Binder<'a> {
         Ok((plan, Typed::new(expr, unified.sql_type)))
     }
 
-    fn time_series(&mut self, arguments: Vec<Typed>, sql_type: SqlType) -> Result<(LogicalPlan, Typed)> {
-        let mut bounds = Vec::new();
-        for (bound, to) in arguments.into_iter().zip([sql_type, sql_type, SqlType::Interval]) {
-            let bound = self.require(bound, to, NAME)?;
-            bounds.push(self.constant(&bound, "a bound of generate_series")?);
+    fn time_series(&mut self, mut arguments: Vec<Typed>, sql_type: SqlType) -> Result<(LogicalPlan, Typed)> {
+        let step = self.require(arguments.remove(2), SqlType::Interval, NAME)?;
+        let mut operands = Vec::new();
+        for bound in arguments {
+            operands.push(plans::cast(self.require(bound, sql_type, NAME)?, DataType::Int64));
         }
-        let provider = match bounds[..] {
-            [
-                ScalarValue::TimestampMicrosecond(Some(start), _),
-                ScalarValue::TimestampMicrosecond(Some(end), _),
-                ScalarValue::IntervalMonthDayNano(Some(step)),
-            ] => {
-                if step.months == 0 && (step.days == 0 || sql_type == SqlType::Timestamp) {
-                    counter(Some([
-                        start,
-                        end,
-                        i64::from(step.days).saturating_mul(DAY).saturating_add(step.nanoseconds / 1000),
-                    ]))?
-                } else {
-                    self.calendar_steps(start, end, step, sql_type)?
-                }
-            }
-            _ => counter(None)?,
-        };
-        self.scan_counter(provider, sql_type)
+        let zone = if sql_type == SqlType::Timestamp { Zone::UTC } else { self.scope.zone.clone() };
+        if let Some(&ScalarValue::IntervalMonthDayNano(Some(step))) = step.as_literal()
+            && step.months == 0
+            && (step.days == 0 || zone == Zone::UTC)
+            && let Ok(step) = i64::try_from(interval_span(step))
+        {
+            operands.push(lit(step));
+            return self.counted(operands, sql_type);
+        }
+        operands.extend([step, lit(zone.to_string())]);
+        self.listed(operands, sql_type)
     }
+}
 
-    fn calendar_steps(
-        &self,
-        mut next: i64,
-        end: i64,
-        step: IntervalMonthDayNano,
-        sql_type: SqlType,
-    ) -> Result<Arc<dyn TableProvider>> {
-        let zone = if sql_type == SqlType::Timestamp {
-            kindred_catalog::codec::Zone::UTC
-        } else {
-            self.scope.zone.clone()
-        };
-        let beyond = interval_span(step).cmp(&0);
-        if beyond.is_eq() {
-            return Err(zero_step());
-        }
-        let mut values = Vec::new();
-        while next.cmp(&end) != beyond {
-            if values.len() == LISTED_ROWS_MAX {
-                let message =
-                    format!("a series of days or months cannot have more than {LISTED_ROWS_MAX} rows");
-                return Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
-            }
-            values.push(next);
-            next = add_in_zone(next, step, &zone)?;
-        }
-        let batch = RecordBatch::try_new(schema(), vec![Arc::new(Int64Array::from(values))])?;
-        Ok(Arc::new(plans::built(MemTable::try_new(schema(), vec![vec![batch]]))?))
-    }
+/// Reads the plan's one column of 64-bit integers as values of `sql_type`.
+fn as_values(plan: LogicalPlan, sql_type: SqlType) -> (LogicalPlan, Typed) {
+    let counter = plans::columns_of(&plan).remove(0);
+    let expr = if sql_type == SqlType::BigInt { counter } else { plans::cast(counter, sql_type.arrow()) };
+    (plan, Typed::new(expr, sql_type))
 }

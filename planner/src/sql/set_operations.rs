@@ -14,7 +14,6 @@ use super::coercion::sort_key;
 use super::names::Named;
 use super::parse::{syntax_error, syntax_error_near};
 use super::plans;
-use super::windows::number_rows;
 
 impl<'a> Binder<'a> {
     pub fn set_operation(&mut self, body: &'a SetExpr) -> Result<Rows> {
@@ -82,7 +81,7 @@ impl<'a> Binder<'a> {
         for (number, mut plan) in (0_i32..).zip(inputs) {
             if keeps_copies {
                 let row = values.iter().map(|value| sort_key(value.expr.clone(), value.sql_type)).collect();
-                plan = number_rows(plan, row, Vec::new(), &copy)?;
+                plan = self.number_rows(plan, row, Vec::new(), &copy)?;
             }
             let mut exprs = plans::columns_of(&plan);
             exprs.push(plans::named(lit(number), &side));

@@ -13,12 +13,13 @@ use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlType};
 
 use super::aggregates::{count_rows, plain_aggregate};
-use super::binder::{Binder, Rows, Typed};
+use super::binder::{Binder, Clause, Rows, Typed};
 use super::decorrelate::outer_columns;
+use super::expressions::choose;
 use super::operators::connect;
 use super::parse::syntax_error;
 use super::plans;
-use crate::semantics::function::call;
+use crate::semantics::function::{call, can_fail};
 
 /// A subquery that awaits its join.
 pub(super) struct Subquery {
@@ -30,7 +31,7 @@ pub(super) struct Subquery {
 }
 
 impl Subquery {
-    fn supplies(&self, column: &Column) -> bool {
+    pub fn supplies(&self, column: &Column) -> bool {
         self.mark.as_ref().map_or_else(|| self.plan.schema().has_column(column), |mark| mark == column)
     }
 }
@@ -66,20 +67,45 @@ impl<'a> Binder<'a> {
     }
 
     pub fn scalar_subquery(&mut self, query: &'a ast::Query) -> Result<Typed> {
+        let level = self.level();
+        if !matches!(level.clause, Clause::Output | Clause::Other("GROUP BY")) {
+            return self.only_value(query);
+        }
+        let earlier =
+            level.scalars.iter().find(|(earlier, _)| *earlier == query).map(|(_, value)| value.clone());
+        let value = earlier.map_or_else(|| self.only_value(query), Ok)?;
+        if !self.level().subqueries.last().is_some_and(|last| plans::has_volatile(&last.plan)) {
+            self.level().scalars.push((query, value.clone()));
+        }
+        Ok(value)
+    }
+
+    fn only_value(&mut self, query: &'a ast::Query) -> Result<Typed> {
         let (plan, mut values) = self.subquery_values(query, 1)?;
         let value = values.remove(0);
         if matches!(&plan, LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty()) {
             self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
             return Ok(Typed { expr: self.as_local(value.expr)?, ..value });
         }
-        let (any, count) = (self.fresh("subquery"), self.fresh("count"));
-        let calls = vec![
-            plans::named(plain_aggregate("any_value", value.expr, None), &any),
-            plans::named(count_rows(None), &count),
-        ];
+        let count = self.fresh("count");
+        let mut calls = vec![plans::named(count_rows(None), &count)];
+        let mut only = |binder: &mut Self, expr: Expr| {
+            let any = binder.fresh("subquery");
+            calls.push(plans::named(plain_aggregate("any_value", expr, None), &any));
+            call("only_row", vec![any.into(), count.clone().into()])
+        };
+        let expr = if can_fail(&value.expr) && !value.expr.is_volatile() {
+            // The join aggregates rows that no outer row asks for, and those must raise no error.
+            let late =
+                plans::replace(value.expr, |node| node.try_as_col().map(|_| only(self, node.clone())))?;
+            let has_row = call("only_row", vec![count.clone().into(), count.clone().into()]).gt(lit(0_i64));
+            choose(None, [(has_row, self.as_local(late)?)], plans::null(value.sql_type))
+        } else {
+            only(self, value.expr)
+        };
         let plan = plans::aggregate(plan, Vec::new(), calls)?;
         self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
-        Ok(Typed { expr: call("only_row", vec![any.into(), count.into()]), ..value })
+        Ok(Typed { expr, ..value })
     }
 
     pub fn exists_subquery(&mut self, query: &'a ast::Query) -> Result<Typed> {
@@ -212,6 +238,25 @@ impl<'a> Binder<'a> {
             plan = self.attach(plan, subquery, JoinType::LeftMark)?;
         }
         Ok(plan)
+    }
+
+    /// Joins each subquery of an outer join's condition to the one side whose columns it reads.
+    pub fn attach_to_sides(&mut self, mut sides: [LogicalPlan; 2]) -> Result<[LogicalPlan; 2]> {
+        for subquery in std::mem::take(&mut self.level().subqueries) {
+            let reads = |side: &LogicalPlan| {
+                let mut tested = subquery.conditions.iter().flat_map(Expr::column_refs);
+                tested.any(|column| side.schema().has_column(column))
+                    || !outer_columns(&subquery.plan, side.schema()).is_empty()
+            };
+            let side = match sides.each_ref().map(reads) {
+                [true, true] => {
+                    return Err(SqlError::unsupported("a subquery that reads both sides of an outer join"));
+                }
+                [is_left, _] => &mut sides[usize::from(!is_left)],
+            };
+            *side = self.attach(side.clone(), subquery, JoinType::LeftMark)?;
+        }
+        Ok(sides)
     }
 
     fn attach(&mut self, plan: LogicalPlan, subquery: Subquery, kind: JoinType) -> Result<LogicalPlan> {

@@ -1,10 +1,12 @@
 //! Window functions and their frames.
 
+use std::collections::HashSet;
+
 use datafusion::common::{Column, ScalarValue};
 use datafusion::functions_window::{cume_dist, lead_lag, nth_value, ntile, rank, row_number};
 use datafusion::logical_expr::expr::{WindowFunction, WindowFunctionParams};
 use datafusion::logical_expr::{
-    Cast, Expr, LogicalPlan, SortExpr, WindowFrame, WindowFrameBound, WindowFrameUnits, lit,
+    Expr, LogicalPlan, SortExpr, WindowFrame, WindowFrameBound, WindowFrameUnits, lit,
 };
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
@@ -31,7 +33,8 @@ fn parameters(
     order_by: Vec<SortExpr>,
     window_frame: WindowFrame,
 ) -> WindowFunctionParams {
-    partition_by.retain(|key| key.as_literal().is_none());
+    let mut seen = HashSet::new();
+    partition_by.retain(|key| key.as_literal().is_none() && seen.insert(key.clone()));
     WindowFunctionParams {
         args: Vec::new(),
         partition_by,
@@ -43,38 +46,6 @@ fn parameters(
     }
 }
 
-/// Adds a column that numbers the rows of each partition from 1, as unsigned integers.
-pub(super) fn number_rows(
-    plan: LogicalPlan,
-    partition_by: Vec<Expr>,
-    order_by: Vec<SortExpr>,
-    number: &Column,
-) -> Result<LogicalPlan> {
-    let frame = WindowFrame::new_bounds(
-        WindowFrameUnits::Rows,
-        WindowFrameBound::Preceding(unbounded()),
-        WindowFrameBound::CurrentRow,
-    );
-    let call = WindowFunction {
-        fun: row_number::row_number_udwf().into(),
-        params: parameters(partition_by, order_by, frame),
-    };
-    plans::window(plan, vec![plans::named(call.into(), number)])
-}
-
-/// Computes the calls, with one node for each partitioning and order.
-pub(super) fn add_windows(mut plan: LogicalPlan, mut calls: Vec<(Expr, Column)>) -> Result<LogicalPlan> {
-    let arrangement = |call: &Expr| match call {
-        Expr::WindowFunction(call) => Some((call.params.partition_by.clone(), call.params.order_by.clone())),
-        _ => None,
-    };
-    while let Some(first) = calls.first().map(|(call, _)| arrangement(call)) {
-        let together = calls.extract_if(.., |(call, _)| arrangement(call) == first).collect();
-        plan = plans::window(plan, named_calls(together))?;
-    }
-    Ok(plan)
-}
-
 /// A window with what it inherits from named ones filled in.
 #[derive(Clone, Copy)]
 pub(super) struct Window<'a> {
@@ -84,6 +55,68 @@ pub(super) struct Window<'a> {
 }
 
 impl<'a> Binder<'a> {
+    /// Adds a column that numbers the rows of each partition from 1, as unsigned integers.
+    pub fn number_rows(
+        &mut self,
+        plan: LogicalPlan,
+        partition_by: Vec<Expr>,
+        order_by: Vec<SortExpr>,
+        number: &Column,
+    ) -> Result<LogicalPlan> {
+        let start = WindowFrameBound::Preceding(unbounded());
+        let frame = WindowFrame::new_bounds(WindowFrameUnits::Rows, start, WindowFrameBound::CurrentRow);
+        let params = parameters(partition_by, order_by, frame);
+        let call = WindowFunction { fun: row_number::row_number_udwf().into(), params };
+        self.add_windows(plan, vec![(call.into(), number.clone())])
+    }
+
+    /// Computes the calls, with one node for each partitioning and order.
+    pub fn add_windows(
+        &mut self,
+        mut plan: LogicalPlan,
+        mut calls: Vec<(Expr, Column)>,
+    ) -> Result<LogicalPlan> {
+        plan = self.compute_window_keys(plan, &mut calls)?;
+        let arrangement = |call: &Expr| match call {
+            Expr::WindowFunction(call) => {
+                Some((call.params.partition_by.clone(), call.params.order_by.clone()))
+            }
+            _ => None,
+        };
+        while let Some(first) = calls.first().map(|(call, _)| arrangement(call)) {
+            let together = calls.extract_if(.., |(call, _)| arrangement(call) == first).collect();
+            plan = plans::window(plan, named_calls(together))?;
+        }
+        Ok(plan)
+    }
+
+    /// Makes every key a column. DataFusion computes a key both to sort and to find the bounds of
+    /// a partition, and cannot plan one that is a function of another.
+    fn compute_window_keys(
+        &mut self,
+        plan: LogicalPlan,
+        calls: &mut [(Expr, Column)],
+    ) -> Result<LogicalPlan> {
+        let mut computed: Vec<(Expr, Column)> = Vec::new();
+        for (call, _) in calls {
+            let Expr::WindowFunction(call) = call else { continue };
+            let WindowFunctionParams { partition_by, order_by, .. } = &mut call.params;
+            let keys = partition_by.iter_mut().chain(order_by.iter_mut().map(|key| &mut key.expr));
+            for key in keys.filter(|key| key.try_as_col().is_none()) {
+                let position = computed.iter().position(|(expr, _)| expr == key).unwrap_or_else(|| {
+                    computed.push((key.clone(), self.fresh("key")));
+                    computed.len() - 1
+                });
+                *key = computed[position].1.clone().into();
+            }
+        }
+        if computed.is_empty() {
+            return Ok(plan);
+        }
+        let exprs = [plans::columns_of(&plan), named_calls(computed)].concat();
+        plans::project(plan, exprs)
+    }
+
     pub fn define_windows(&mut self, definitions: &'a [ast::NamedWindowDefinition]) -> Result<()> {
         for ast::NamedWindowDefinition(name, definition) in definitions {
             let window = match definition {
@@ -241,10 +274,7 @@ impl<'a> Binder<'a> {
         let call = WindowFunction { fun: function.into(), params: WindowFunctionParams { args, ..window } };
         let column = Expr::Column(self.column_for_call(call.into(), name));
         let is_unsigned = matches!(name, "row_number" | "rank" | "dense_rank" | "ntile");
-        Ok(Typed::new(
-            if is_unsigned { Expr::Cast(Cast::new(Box::new(column), result.arrow())) } else { column },
-            result,
-        ))
+        Ok(Typed::new(if is_unsigned { plans::cast(column, result.arrow()) } else { column }, result))
     }
 
     fn positive_count(&mut self, function: &str, count: Typed, state: SqlState) -> Result<Option<i64>> {
@@ -273,9 +303,6 @@ impl<'a> Binder<'a> {
         let keys = window.order_by.iter().map(|key| self.order_key(key)).collect::<Result<Vec<_>>>()?;
         let mut order_by = self.sort_exprs(&keys);
         order_by.retain(|key| key.expr.as_literal().is_none());
-        if partition_by.iter().chain(order_by.iter().map(|key| &key.expr)).any(Expr::is_volatile) {
-            return Err(SqlError::unsupported("a window partitioned or ordered by a volatile value"));
-        }
         let frame = self.frame(window.frame, &keys, &mut order_by)?;
         Ok(parameters(partition_by, order_by, frame))
     }
