@@ -65,7 +65,7 @@ impl Cluster {
             let mut outcome = LockOutcome::Locked;
             for step in steps {
                 match step {
-                    Step::Append(rows) => store.append(transaction, table, &rows)?,
+                    Step::Append(rows) => store.append(transaction, table, rows)?,
                     Step::Sort => store.sort(transaction, statement, table, &is_primary)?,
                     Step::Lock => outcome = store.lock(transaction)?,
                 }

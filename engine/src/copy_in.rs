@@ -1,4 +1,4 @@
-//! Runs a COPY: blocks are parsed side by side on the query threads, and loaded in their order.
+//! Runs a COPY: blocks are parsed side by side, and loaded in their order.
 //!
 //! Invariant: of several bad lines, the error names the first.
 
@@ -12,19 +12,23 @@ use kindred_cluster::{TableWriter, Transaction};
 use kindred_wire::{CopySink, Outcome};
 use tokio::task::JoinHandle;
 
-use crate::Engine;
 use crate::context::Context;
 use crate::copy::{Block, BlockParser, CopyFrom, ParsedBlock, Splitter};
 use crate::deadline::Deadline;
 use crate::names::table_name;
 
-pub fn start(context: &Context, transaction: &mut Transaction, copy: &CopyFrom, deadline: Deadline) -> Result<Outcome> {
+pub fn start(
+    context: &Context,
+    transaction: &mut Transaction,
+    copy: &CopyFrom,
+    deadline: Deadline,
+) -> Result<Outcome> {
     let table = context.statement.catalog().require(&table_name(&copy.table)?)?;
     let zone = context.settings.zone();
     let (splitter, parser) = copy.open(table, zone.clone(), context.now)?;
     let columns = parser.column_count();
     let sink = Sink {
-        engine: context.engine.clone(),
+        parsing_max: context.engine.pool.threads + 1,
         splitter,
         parser: Arc::new(parser),
         parsing: VecDeque::new(),
@@ -35,7 +39,7 @@ pub fn start(context: &Context, transaction: &mut Transaction, copy: &CopyFrom, 
 }
 
 struct Sink {
-    engine: Arc<Engine>,
+    parsing_max: usize,
     splitter: Splitter,
     parser: Arc<BlockParser>,
     parsing: VecDeque<JoinHandle<Result<ParsedBlock>>>,
@@ -46,7 +50,7 @@ struct Sink {
 impl Sink {
     fn parse(&mut self, block: Block) {
         let parser = self.parser.clone();
-        self.parsing.push_back(self.engine.pool.handle.spawn(async move { parser.parse(&block) }));
+        self.parsing.push_back(tokio::task::spawn_blocking(move || parser.parse(&block)));
     }
 
     /// Loads the oldest blocks until at most `remaining` are left.
@@ -70,8 +74,8 @@ impl CopySink for Sink {
         };
         for block in blocks {
             self.parse(block);
-            let (deadline, in_flight) = (self.deadline, self.engine.pool.threads + 1);
-            deadline.bound(self.load(in_flight)).await?;
+            let deadline = self.deadline;
+            deadline.bound(self.load(self.parsing_max)).await?;
         }
         Ok(())
     }

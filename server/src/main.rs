@@ -40,7 +40,6 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     start_logging()?;
     raise_open_file_limit();
-    memory::keep_returning();
     match command {
         Command::Demo(flags) => block_on(demo::run(&flags)),
         Command::Init(flags) => block_on(serve::init(&flags)),
@@ -53,10 +52,9 @@ fn run(command: Command) -> Result<()> {
 }
 
 fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .thread_stack_size(THREAD_STACK_BYTES)
-        .enable_all()
-        .build()?;
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    memory::return_when_idle(&mut builder);
+    let runtime = builder.thread_stack_size(THREAD_STACK_BYTES).enable_all().build()?;
     let outcome = runtime.block_on(work);
     runtime.shutdown_timeout(EXIT_GRACE);
     outcome

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::{self, Frames};
 use crate::layers::worth_merging;
-use crate::rows::group_by_partition;
+use crate::segment::segment_groups;
 use crate::store::TableCopies;
 use crate::{Chunk, Segment, Store, parallel};
 
@@ -180,10 +180,8 @@ fn merge(
         chunks.extend(segments.into_iter().map(|(partition, segment)| (partition, segment.chunk().clone())));
     }
     let mut segments = Vec::new();
-    for (partition, chunks) in group_by_partition(chunks) {
-        for group in crate::segment::segment_groups(chunks, Chunk::bytes) {
-            segments.push((partition, Segment::from_rows(table, group)?));
-        }
+    for (partition, group) in segment_groups(chunks) {
+        segments.push((partition, Segment::from_rows(table, group)?));
     }
     RowFile::write(folder, name, segments.iter().map(|(partition, segment)| (*partition, segment.chunk())))
 }

@@ -23,10 +23,11 @@ pub(crate) fn map<T, R: Send>(
     let items = Mutex::new(items.fuse());
     let drain = || std::iter::from_fn(|| items.lock().next()).map(&work).collect::<Result<Vec<R>>>();
     std::thread::scope(|scope| {
-        let others: Vec<_> = (1..*CORES).map(|_| scope.spawn(drain)).collect();
-        let mut results = drain()?;
-        for other in others {
-            results.extend(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        // The caller only waits. The allocator lets go of what a thread has freed when the thread ends.
+        let workers: Vec<_> = (0..*CORES).map(|_| scope.spawn(drain)).collect();
+        let mut results = Vec::new();
+        for worker in workers {
+            results.extend(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
         }
         Ok(results)
     })

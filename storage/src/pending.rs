@@ -22,6 +22,10 @@ use crate::segment::segment_groups;
 use crate::store::{Life, TableCopies};
 use crate::{Chunk, Rows, Segment, Store, files, parallel};
 
+/// Rows are copied out by partition this much at a time. Smaller copies would leave gaps, once freed,
+/// that are too small for the sorted segments to reuse.
+const ARRIVED_BYTES_MAX: usize = 64 << 20;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum LockOutcome {
     Locked,
@@ -43,11 +47,20 @@ pub struct Duplicate {
 pub(crate) struct Work {
     ended: bool,
     created: Vec<TableId>,
-    unsorted: BTreeMap<(TableId, PartitionId), Vec<Chunk>>,
+    unsorted: BTreeMap<TableId, Unsorted>,
     /// In partition order: statements that all lock in one order cannot deadlock each other.
     unlocked: VecDeque<Sorted>,
     pending: BTreeSet<(TableId, PartitionId)>,
     staged: BTreeMap<TableId, RowFile>,
+}
+
+/// What a statement has sent of one table so far.
+#[derive(Default)]
+struct Unsorted {
+    arrived: Vec<Rows>,
+    arrived_bytes: usize,
+    /// Earlier arrivals. Each partition has memory of its own, to give back as soon as it is sorted.
+    by_partition: Vec<(PartitionId, Chunk)>,
 }
 
 struct Sorted {
@@ -79,15 +92,24 @@ impl Store {
 
     /// Takes some of a statement's rows. Those of a table with a primary key are tagged with their
     /// positions in the statement.
-    pub fn append(&self, transaction: TransactionId, table: TableId, rows: &Rows) -> Result<()> {
-        // Each partition gets memory of its own, to give back as soon as it is sorted.
-        let copy = |(partition, chunk)| Ok((partition, Chunk::concat(&[chunk])?));
-        let chunks = rows.by_partition(|_| true).map(copy).collect::<Result<Vec<_>>>()?;
+    pub fn append(&self, transaction: TransactionId, table: TableId, rows: Rows) -> Result<()> {
         let work = self.work(transaction);
-        let mut work = live(&work)?;
-        for (partition, chunk) in chunks {
-            work.unsorted.entry((table, partition)).or_default().push(chunk);
+        let arrived = {
+            let mut work = live(&work)?;
+            let unsorted = work.unsorted.entry(table).or_default();
+            unsorted.arrived_bytes += rows.bytes();
+            unsorted.arrived.push(rows);
+            if unsorted.arrived_bytes < ARRIVED_BYTES_MAX {
+                return Ok(());
+            }
+            unsorted.arrived_bytes = 0;
+            std::mem::take(&mut unsorted.arrived)
+        };
+        let mut copies = Vec::new();
+        for (partition, chunks) in segment_groups(stretches_of(&arrived)) {
+            copies.push((partition, Chunk::concat(&chunks)?));
         }
+        live(&work)?.unsorted.entry(table).or_default().by_partition.extend(copies);
         Ok(())
     }
 
@@ -101,11 +123,12 @@ impl Store {
         is_primary: &(dyn Fn(&Table, PartitionId) -> bool + Sync),
     ) -> Result<()> {
         let (copies, work) = (self.table(table)?, self.work(transaction));
-        let unsorted: Vec<_> = live(&work)?.unsorted.extract_if(.., |key, _| key.0 == table).collect();
-        let bytes = unsorted.iter().flat_map(|(_, chunks)| chunks).map(Chunk::bytes).sum();
-        let groups = unsorted.into_iter().flat_map(|((_, partition), chunks)| {
-            segment_groups(chunks, Chunk::bytes).into_iter().map(move |group| (partition, group))
-        });
+        let Unsorted { arrived, mut by_partition, .. } =
+            live(&work)?.unsorted.remove(&table).unwrap_or_default();
+        by_partition.extend(stretches_of(&arrived));
+        drop(arrived);
+        let bytes = by_partition.iter().map(|(_, chunk)| chunk.bytes()).sum();
+        let groups = segment_groups(by_partition).into_iter();
         let mut sorted = parallel::map(groups, bytes, |(partition, chunks)| {
             let (segment, positions) = Segment::with_tags(&copies.table, chunks)?;
             let positions = positions.filter(|_| is_primary(&copies.table, partition));
@@ -261,6 +284,10 @@ fn live(work: &Mutex<Work>) -> Result<MutexGuard<'_, Work>> {
         ));
     }
     Ok(work)
+}
+
+fn stretches_of(sets: &[Rows]) -> impl Iterator<Item = (PartitionId, Chunk)> {
+    sets.iter().flat_map(|rows| rows.by_partition(|_| true))
 }
 
 fn make_pending(

@@ -1,6 +1,5 @@
 //! Rows on their way into the store, and their form in messages, log records and files.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, UInt32Array};
@@ -174,12 +173,4 @@ impl Rows {
             wanted(partition).then(|| (partition, self.chunk.slice(end - rows, rows)))
         })
     }
-}
-
-pub(crate) fn group_by_partition(
-    chunks: impl IntoIterator<Item = (PartitionId, Chunk)>,
-) -> BTreeMap<PartitionId, Vec<Chunk>> {
-    let mut groups = BTreeMap::<_, Vec<_>>::new();
-    chunks.into_iter().for_each(|(partition, chunk)| groups.entry(partition).or_default().push(chunk));
-    groups
 }

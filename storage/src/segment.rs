@@ -10,7 +10,7 @@ use std::sync::{Arc, LazyLock};
 use arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::UInt64Type;
-use kindred_catalog::{ColumnId, Result, Table};
+use kindred_catalog::{ColumnId, PartitionId, Result, Table};
 use parking_lot::Mutex;
 
 use crate::order::Keys;
@@ -131,18 +131,22 @@ fn allocated_bytes<'a>(arrays: impl Iterator<Item = &'a ArrayRef>) -> usize {
     allocations.values().sum()
 }
 
-/// Cuts `items` into groups that each fit in a segment.
-pub(crate) fn segment_groups<T>(items: Vec<T>, bytes_of: impl Fn(&T) -> usize) -> Vec<Vec<T>> {
-    let mut groups: Vec<Vec<T>> = Vec::new();
+/// Gathers each partition's chunks into groups that each fit in a segment, in order of partition.
+pub(crate) fn segment_groups(
+    chunks: impl IntoIterator<Item = (PartitionId, Chunk)>,
+) -> Vec<(PartitionId, Vec<Chunk>)> {
+    let mut chunks = Vec::from_iter(chunks);
+    chunks.sort_by_key(|(partition, _)| *partition);
+    let mut groups: Vec<(PartitionId, Vec<Chunk>)> = Vec::new();
     let mut bytes = 0;
-    for item in items {
-        let item_bytes = bytes_of(&item);
-        bytes += item_bytes;
+    for (partition, chunk) in chunks {
+        let chunk_bytes = chunk.bytes();
+        bytes += chunk_bytes;
         match groups.last_mut() {
-            Some(group) if bytes <= SEGMENT_BYTES_MAX => group.push(item),
+            Some((last, group)) if *last == partition && bytes <= SEGMENT_BYTES_MAX => group.push(chunk),
             _ => {
-                groups.push(vec![item]);
-                bytes = item_bytes;
+                groups.push((partition, vec![chunk]));
+                bytes = chunk_bytes;
             }
         }
     }

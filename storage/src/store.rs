@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use crate::checkpoint::Ledger;
 use crate::layers::Layers;
 use crate::pending::Work;
-use crate::rows::group_by_partition;
+use crate::segment::segment_groups;
 use crate::{Rows, Segment, files};
 
 pub struct Store {
@@ -184,7 +184,7 @@ impl Store {
     pub fn commit_rows(&self, table: TableId, rows: &Rows, version: CommitVersion) -> Result<()> {
         let copies = self.table(table)?;
         let held = rows.by_partition(|partition| copies.copies.contains_key(&partition));
-        for (partition, chunks) in group_by_partition(held) {
+        for (partition, chunks) in segment_groups(held) {
             let segment = Arc::new(Segment::from_rows(&copies.table, chunks)?);
             self.ledger.lock().add_unsaved(table, partition, segment.chunk().clone());
             copies.install(partition, segment, version)?;

@@ -99,11 +99,14 @@ impl Fixture {
         Rows::split(chunk, &partitions).unwrap()
     }
 
+    pub fn append(&self, transaction: TransactionId, columns: Vec<ArrayRef>, first_position: u64) {
+        self.store.append(transaction, self.table.id, self.split(columns, Some(first_position))).unwrap();
+    }
+
     /// One statement, whose rows arrive a thousand at a time.
     pub fn write(&self, transaction: TransactionId, statement: u32, rows: &[Row]) -> LockOutcome {
         for (rows, first) in rows.chunks(1000).zip((0..).step_by(1000)) {
-            let rows = self.split(self.columns(rows), Some(first));
-            self.store.append(transaction, self.table.id, &rows).unwrap();
+            self.append(transaction, self.columns(rows), first);
         }
         self.store.sort(transaction, statement, self.table.id, &|_, _| true).unwrap();
         self.store.lock(transaction).unwrap()

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array};
+use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
 use arrow::datatypes::Int64Type;
 use kindred_catalog::{ColumnId, CommitVersion, PartitionId, ReadView, SqlState, SqlType};
-use kindred_storage::{Chunk, Segment};
+use kindred_storage::{Chunk, LockOutcome, Segment};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::fixture::{Fixture, pairs, sorted, table};
+use crate::fixture::{Fixture, pairs, sorted, table, transaction};
 
 #[test]
 fn a_load_leaves_one_lean_segment_per_partition() {
@@ -29,6 +29,31 @@ fn a_load_leaves_one_lean_segment_per_partition() {
         let bytes = fixture.store.memory_bytes();
         assert!((plain_bytes..plain_bytes * 21 / 20).contains(&bytes), "{bytes} bytes for {plain_bytes}");
     }
+}
+
+#[test]
+fn a_load_that_is_regrouped_on_its_way_keeps_every_row() {
+    let fixture = Fixture::new(table(&[SqlType::BigInt, SqlType::Text], &[0], &[0]), 3);
+    let rows = 2500;
+    let note = |id: i64| format!("{id:05}").repeat(7000);
+    for first in (0..rows).step_by(500) {
+        let ids = (first..first + 500).map(|id| id * 7 % rows);
+        let notes = StringArray::from_iter_values(ids.clone().map(note));
+        fixture.append(transaction(1), vec![Arc::new(Int64Array::from_iter_values(ids)), Arc::new(notes)], 0);
+    }
+    assert!(matches!(fixture.write(transaction(1), 1, &[]), LockOutcome::Locked));
+
+    let segments = fixture.segments(ReadView { own_writes: Some((transaction(1), 2)), ..fixture.latest() });
+    assert_eq!(segments.len(), 3);
+    let mut found = Vec::new();
+    for segment in segments {
+        let ids = segment.column(ColumnId(0)).as_primitive::<Int64Type>().values();
+        let notes = segment.column(ColumnId(1)).as_string::<i32>();
+        assert!(ids.iter().zip(notes).all(|(&id, text)| text == Some(&note(id))));
+        found.extend_from_slice(ids);
+    }
+    found.sort_unstable();
+    assert!(found.into_iter().eq(0..rows));
 }
 
 /// Narrow keys are packed into one word to be sorted, so ranges on both sides of what fits are tried.
