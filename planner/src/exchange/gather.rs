@@ -21,7 +21,7 @@ use super::url_of;
 use super::worker::run_here;
 use crate::leaf::{Leaf, Plan, estimated_rows};
 use crate::planner::Member;
-use crate::semantics::{to_engine_error, to_sql_error};
+use crate::semantics::{carried, to_engine_error};
 
 /// Why rows travel.
 #[derive(Clone, Copy, Debug)]
@@ -114,13 +114,10 @@ fn run_on(member: MemberId, mut fragment: Plan, context: &TaskContext) -> Result
     DistributedExec::new(boundary).execute(0, Arc::new(context))
 }
 
-/// An error of SQL's passes as it is. Any other means that the member did not answer.
+/// An error that the fragment raised passes as it is. Any other means that the member did not answer.
 fn blame(member: &str, error: DataFusionError) -> DataFusionError {
-    let error = to_sql_error(error);
-    to_engine_error(if error.state == SqlState::INTERNAL_ERROR {
+    to_engine_error(carried(&error).unwrap_or_else(|| {
         SqlError::new(SqlState::SYSTEM_ERROR, format!("could not get rows from member \"{member}\""))
-            .detail(&error.message)
-    } else {
-        error
-    })
+            .hint("kindred.members shows which members are up.")
+    }))
 }

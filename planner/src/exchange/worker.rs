@@ -5,13 +5,16 @@ use std::sync::Arc;
 use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion_distributed::{
     DistributedExt, Worker, WorkerPlanRewriteEvent, WorkerPlanRewriteEventResponse, WorkerQueryContext,
 };
+use futures::TryStreamExt;
 
 use super::on_pool;
 use crate::leaf::{Leaf, Plan};
 use crate::planner::{Member, finish};
+use crate::semantics::{to_engine_error, to_sql_error};
 
 pub fn worker(member: Arc<Member>) -> Worker {
     Worker::from_session_builder(move |mut task: WorkerQueryContext| {
@@ -33,7 +36,11 @@ impl Leaf for Task {
 
     fn execute(&self, _: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let fragment = self.0.clone();
-        Ok(on_pool(&Member::of(&context)?.pool, fragment.schema(), move || run_here(fragment, context)))
+        let batches =
+            on_pool(&Member::of(&context)?.pool, fragment.schema(), move || run_here(fragment, context));
+        // Every error leaves as one of ours, which tells it from a failure of the connection.
+        let batches = batches.map_err(|error| to_engine_error(to_sql_error(error)));
+        Ok(Box::pin(RecordBatchStreamAdapter::new(self.0.schema(), batches)))
     }
 
     fn estimated_rows(&self) -> Option<usize> {

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use tokio::task::coop::consume_budget;
 
 use super::piece::{Columns, PIECE_ROWS, Pieces};
+use super::top::{Leaders, Top};
 use super::{Operator, Request};
 use crate::host::Host;
 use crate::key_columns::KeyColumns;
@@ -38,20 +39,28 @@ pub(super) struct Pipeline {
     pub partitions: Arc<[PartitionId]>,
     pub view: ReadView,
     pub estimated_rows: Option<usize>,
+    /// Set if a sort that keeps only its first rows reads the output.
+    pub top: Option<Top>,
 }
 
 /// Streams take the next unread partition when they are free, so that none waits for a slow one.
-/// A plan may be run again: the nth start of each stream shares the nth cursor.
+/// A plan may be run again: the nth start of each stream shares the nth round.
 #[derive(Debug)]
 struct Rounds {
     starts_by_stream: Vec<usize>,
-    cursors: Vec<Arc<AtomicUsize>>,
+    rounds: Vec<Arc<Round>>,
+}
+
+#[derive(Debug, Default)]
+struct Round {
+    next_partition: AtomicUsize,
+    leaders: Leaders,
 }
 
 impl RunsExec {
     pub(super) fn plan(pipeline: Pipeline, threads: usize) -> Plan {
         let (schema, streams) = (pipeline.schema.clone(), threads.min(pipeline.partitions.len()).max(1));
-        let rounds = Mutex::new(Rounds { starts_by_stream: vec![0; streams], cursors: Vec::new() });
+        let rounds = Mutex::new(Rounds { starts_by_stream: vec![0; streams], rounds: Vec::new() });
         Self { pipeline, rounds }.into_plan(schema, streams, None)
     }
 
@@ -59,14 +68,14 @@ impl RunsExec {
         &self.pipeline.root
     }
 
-    fn cursor(&self, stream: usize) -> Arc<AtomicUsize> {
+    fn round(&self, stream: usize) -> Arc<Round> {
         let mut rounds = self.rounds.lock();
         let round = rounds.starts_by_stream[stream];
         rounds.starts_by_stream[stream] += 1;
-        if round == rounds.cursors.len() {
-            rounds.cursors.push(Arc::default());
+        if round == rounds.rounds.len() {
+            rounds.rounds.push(Arc::default());
         }
-        rounds.cursors[round].clone()
+        rounds.rounds[round].clone()
     }
 }
 
@@ -78,7 +87,7 @@ impl Leaf for RunsExec {
         let reader = Reader {
             pipeline: self.pipeline.clone(),
             host: Member::of(&context)?.host.clone(),
-            cursor: self.cursor(stream),
+            round: self.round(stream),
             partition: None,
             output: BatchCoalescer::new(schema.clone(), PIECE_ROWS)
                 .with_biggest_coalesce_batch_size(Some(BATCH_ROWS_MIN)),
@@ -97,7 +106,7 @@ impl Leaf for RunsExec {
 struct Reader {
     pipeline: Pipeline,
     host: Arc<dyn Host>,
-    cursor: Arc<AtomicUsize>,
+    round: Arc<Round>,
     /// What remains of the partition at hand. It is `None` before the first one.
     partition: Option<(Columns, Pieces)>,
     output: BatchCoalescer,
@@ -125,7 +134,8 @@ impl Reader {
     }
 
     async fn open_next(&mut self) -> Result<bool> {
-        let Some(&partition) = self.pipeline.partitions.get(self.cursor.fetch_add(1, Ordering::Relaxed))
+        let Some(&partition) =
+            self.pipeline.partitions.get(self.round.next_partition.fetch_add(1, Ordering::Relaxed))
         else {
             return Ok(false);
         };
@@ -143,7 +153,10 @@ impl Reader {
 
     fn push(&mut self, columns: Vec<arrow::array::ArrayRef>, rows: usize) -> Result<()> {
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
-        let batch = RecordBatch::try_new_with_options(self.pipeline.schema.clone(), columns, &options)?;
+        let mut batch = RecordBatch::try_new_with_options(self.pipeline.schema.clone(), columns, &options)?;
+        if let Some(top) = self.pipeline.top.as_ref().filter(|_| rows > 0) {
+            batch = top.narrow(batch, &self.round.leaders)?;
+        }
         Ok(self.output.push_batch(batch)?)
     }
 }

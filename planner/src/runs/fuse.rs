@@ -20,9 +20,11 @@ use datafusion::logical_expr::Operator as Op;
 use datafusion::physical_expr::conjunction_opt;
 use datafusion::physical_expr::expressions::BinaryExpr;
 use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::execution_plan::replace_children_if_necessary;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::HashJoinExec;
 use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
 
 use super::aggregate::Aggregate;
 use super::exec::{Pipeline, RunsExec};
@@ -31,6 +33,7 @@ use super::formula::{Formula, renumbered};
 use super::join::{Join, Kind};
 use super::project::Project;
 use super::scan::Scan;
+use super::top::Top;
 use crate::explain::{equalities, join_name};
 use crate::key_columns::KeyColumns;
 use crate::leaf::{Expr, Leaf, Plan};
@@ -42,6 +45,12 @@ const KEPT_ONE_IN: usize = 5;
 
 pub fn fuse(plan: Plan, threads: usize) -> Result<Plan> {
     let fused = plan.transform_up(|step| {
+        if let Some(sort) = step.downcast_ref::<SortExec>()
+            && let (Some(input), top @ Some(_)) = (fused(sort.input()), Top::of(sort))
+        {
+            let input = RunsExec::plan(Pipeline { top, ..input.clone() }, threads);
+            return replace_children_if_necessary(step, vec![input]).map(Transformed::yes);
+        }
         Ok(match pipeline(&step)? {
             Some(pipeline) => {
                 Transformed::yes(RunsExec::plan(Pipeline { schema: step.schema(), ..pipeline }, threads))
@@ -65,6 +74,7 @@ fn pipeline(step: &Plan) -> Result<Option<Pipeline>> {
             partitions: scan.partitions.as_slice().into(),
             view: scan.view,
             estimated_rows: scan.estimated_rows(),
+            top: None,
         }));
     }
     if let Some(filter) = step.downcast_ref::<FilterExec>().filter(|filter| filter.projection().is_none()) {

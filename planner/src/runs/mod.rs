@@ -23,6 +23,7 @@ mod keys;
 mod piece;
 mod project;
 mod scan;
+mod top;
 
 use std::fmt::Debug;
 use std::sync::Arc;

@@ -13,17 +13,19 @@ pub fn to_engine_error(error: SqlError) -> DataFusionError {
     }
 }
 
-pub fn to_sql_error(error: DataFusionError) -> SqlError {
+/// The error that `to_engine_error` was given, however it has been wrapped since.
+pub(crate) fn carried(error: &DataFusionError) -> Option<SqlError> {
     let text = error.to_string();
-    let carried = || {
-        let (digits, _) = text.split_once(MARKER)?.1.split_once(';')?;
-        postcard::from_bytes(&hex::decode(digits).ok()?).ok()
-    };
-    carried().unwrap_or_else(|| match error.find_root() {
+    let (digits, _) = text.split_once(MARKER)?.1.split_once(';')?;
+    postcard::from_bytes(&hex::decode(digits).ok()?).ok()
+}
+
+pub fn to_sql_error(error: DataFusionError) -> SqlError {
+    carried(&error).unwrap_or_else(|| match error.find_root() {
         DataFusionError::ResourcesExhausted(detail) => {
             SqlError::new(SqlState::OUT_OF_MEMORY, "out of memory").detail(detail)
         }
         DataFusionError::NotImplemented(detail) => SqlError::unsupported("this query").detail(detail),
-        _ => SqlError::internal(text),
+        _ => SqlError::internal(&error),
     })
 }

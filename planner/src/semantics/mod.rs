@@ -41,6 +41,7 @@ use datafusion::optimizer::extract_equijoin_predicate::ExtractEquijoinPredicate;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::optimizer::push_down_limit::PushDownLimit;
 
+pub(crate) use errors::carried;
 pub use errors::{to_engine_error, to_sql_error};
 
 /// A session that can optimize and run bound plans.
