@@ -17,6 +17,7 @@ mod placement;
 mod planner;
 mod runs;
 pub mod semantics;
+mod sorts;
 pub mod sql;
 mod table_scan;
 

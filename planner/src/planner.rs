@@ -38,6 +38,7 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
         Box::new(OutputRequirements::new_add_mode()),
         Box::new(JoinSelection::new()),
         Box::new(EnsureRequirements::new()),
+        Box::new(crate::sorts::RestoreSorts),
         Box::new(CombinePartialFinalAggregate::new()),
         Box::new(OutputRequirements::new_remove_mode()),
         Box::new(LimitPushdown::new()),

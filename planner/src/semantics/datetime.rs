@@ -10,7 +10,7 @@ use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::arithmetic::division_by_zero;
 use super::kinds::{
-    Boolean, Date, Double, Integer, Interval, NamedZone, SessionZone, Timestamp, TimestampTz,
+    BigInt, Boolean, Date, Double, Integer, Interval, NamedZone, SessionZone, Timestamp, TimestampTz,
 };
 use super::overloads::{Overload, overloads};
 
@@ -43,6 +43,13 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "*"(span: Interval, factor: Double) -> Interval = multiply(span, factor)?;
     "*"(factor: Double, span: Interval) -> Interval = multiply(span, factor)?;
     "/"(span: Interval, divisor: Double) -> Interval = divide(span, divisor)?;
+
+    // The steps of `avg` of intervals.
+    total "months_of"(span: Interval) -> Integer = span.months;
+    total "days_of"(span: Interval) -> Integer = span.days;
+    total "microseconds_of"(span: Interval) -> BigInt = span.nanoseconds / 1000;
+    "mean_interval"(months: Double, days: Double, time: Double, count: Double) -> Interval =
+        from_parts([months, days, time].map(|sum| sum / count))?;
 
     "age"(end: Timestamp, start: Timestamp) -> Interval = age(end, start, end < start)?;
     "age"(end: TimestampTz, start: TimestampTz, zone: SessionZone) -> Interval =
@@ -203,7 +210,7 @@ fn multiply(span: Span, factor: f64) -> Result<Span> {
     if factor.is_infinite() && interval_span(span) != 0 {
         return Err(SqlError::unsupported("an infinite interval"));
     }
-    scale(span, |part| part * factor)
+    from_parts(parts(span).map(|part| part * factor))
 }
 
 /// The interval that lies `share` of the way from `low` to `high`.
@@ -213,16 +220,19 @@ pub(super) fn interpolate(low: Span, high: Span, share: f64) -> Result<Span> {
 }
 
 fn divide(span: Span, divisor: f64) -> Result<Span> {
-    if divisor == 0.0 { Err(division_by_zero()) } else { scale(span, |part| part / divisor) }
+    if divisor == 0.0 { Err(division_by_zero()) } else { from_parts(parts(span).map(|part| part / divisor)) }
+}
+
+fn parts(span: Span) -> [f64; 3] {
+    [span.months.into(), span.days.into(), (span.nanoseconds / 1000) as f64]
 }
 
 /// Fractions of a month spill into days, and those of a day into time, but nothing carries upward.
-fn scale(span: Span, apply: impl Fn(f64) -> f64) -> Result<Span> {
+fn from_parts([months, days, time]: [f64; 3]) -> Result<Span> {
     let to_millionths = |value: f64| (value * 1e6).round_ties_even() / 1e6;
-    let (months, days) = (apply(span.months.into()), apply(span.days.into()));
     let spilled_days = to_millionths(months.fract() * 30.0);
     let seconds = to_millionths((days.fract() + spilled_days - spilled_days.trunc()) * 86_400.0);
-    let time = apply((span.nanoseconds / 1000) as f64) + seconds % 86_400.0 * 1e6;
+    let time = time + seconds % 86_400.0 * 1e6;
     let days = whole(days)? + whole(spilled_days)? + whole(seconds / 86_400.0)?;
     interval(whole(months)?, days, whole(time.round_ties_even())?)
 }

@@ -93,7 +93,6 @@ fn guarded(expr: Expr, is_test: bool) -> Result<Expr> {
             let mut expr = other.map_children(|child| guarded(child, false).map(Transformed::yes))?.data;
             let (arguments, filter) = match &mut expr {
                 Expr::AggregateFunction(call) => (&mut call.params.args, &call.params.filter),
-                Expr::WindowFunction(call) => (&mut call.params.args, &call.params.filter),
                 _ => return Ok(expr),
             };
             if let Some(filter) = filter.as_deref().filter(|filter| !filter.is_volatile()) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::Column;
 use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction, WindowFunctionParams};
-use datafusion::logical_expr::{AggregateUDF, Expr, SortExpr, lit};
+use datafusion::logical_expr::{AggregateUDF, Case, Expr, SortExpr, lit};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
@@ -81,6 +81,14 @@ impl Input {
 
 impl<'a> Binder<'a> {
     pub fn aggregate_call(&mut self, name: &str, call: &Call<'a>) -> Result<Typed> {
+        let result = self.checked_aggregate(name, call)?;
+        if result.expr.try_as_col().is_none() && !result.expr.contains_outer() {
+            self.final_steps.insert(result.expr.clone());
+        }
+        Ok(result)
+    }
+
+    fn checked_aggregate(&mut self, name: &str, call: &Call<'a>) -> Result<Typed> {
         let refusal = match self.level().clause {
             Clause::Output | Clause::Having | Clause::WindowArgument => None,
             Clause::AggregateArgument => Some("aggregate function calls cannot be nested".to_owned()),
@@ -274,6 +282,17 @@ impl<'a> Binder<'a> {
         }
         let counted = self.copy(&value)?.expr;
         let count = self.reduce("count", counted, SqlType::BigInt, input);
+        if value.sql_type == SqlType::Interval {
+            // The parts are summed apart, since their total may be too long for an interval.
+            let mut operands = Vec::new();
+            for part in ["months_of", "days_of", "microseconds_of"] {
+                let copy = self.copy(&value)?;
+                let part = self.function(part, vec![copy])?;
+                operands.push(self.sum(part, input)?);
+            }
+            operands.push(count);
+            return self.function("mean_interval", operands);
+        }
         let mut sum = self.sum(value, input)?;
         if sum.sql_type == SqlType::BigInt {
             sum = self.cast(sum, SqlType::Numeric(None), Context::Implicit)?;
@@ -326,7 +345,12 @@ impl<'a> Binder<'a> {
         let (name, filter) = (function.name().to_owned(), input.filter.clone().map(Box::new));
         let call = match &input.window {
             Some(window) => {
-                let params = WindowFunctionParams { args, filter, ..window.clone() };
+                // A window's `FILTER` is lost on the way to another member, but all of these skip NULLs.
+                let args = match &input.filter {
+                    Some(test) => args.into_iter().map(|value| only_when(test, value)).collect(),
+                    None => args,
+                };
+                let params = WindowFunctionParams { args, ..window.clone() };
                 Expr::from(WindowFunction { fun: function.into(), params })
             }
             None => Expr::AggregateFunction(AggregateFunction::new_udf(
@@ -364,4 +388,8 @@ pub(super) fn named_calls(calls: Vec<(Expr, Column)>) -> Vec<Expr> {
 
 fn is_number(value: &Typed) -> bool {
     value.is_unknown() || category(value.sql_type) == Category::Number
+}
+
+fn only_when(test: &Expr, value: Expr) -> Expr {
+    Expr::Case(Case::new(None, vec![(Box::new(test.clone()), Box::new(value))], None))
 }

@@ -133,6 +133,8 @@ pub(super) struct Binder<'a> {
     pub common_tables: Vec<CommonTable<'a>>,
     /// Float sums, which are never `-0` and so sort rightly as they are.
     pub float_sums: HashSet<Column>,
+    /// What turns sums, counts and lists into the results of aggregates. Each is NULL for no rows.
+    pub final_steps: HashSet<Expr>,
     qualifiers: HashSet<String>,
     names_made: usize,
     depth: usize,
@@ -148,6 +150,7 @@ impl<'a> Binder<'a> {
             levels: Vec::new(),
             common_tables: Vec::new(),
             float_sums: HashSet::new(),
+            final_steps: HashSet::new(),
             qualifiers: HashSet::new(),
             names_made: 0,
             depth: 0,

@@ -84,11 +84,19 @@ impl Binder<'_> {
 
     /// Adds to each row of `left` the one row that `aggregates` gives for it.
     pub fn join_aggregates(&mut self, left: LogicalPlan, aggregates: LogicalPlan) -> Result<LogicalPlan> {
-        let LogicalPlan::Aggregate(aggregate) = &aggregates else {
+        let (grouping, finished) = match &aggregates {
+            LogicalPlan::Projection(outputs) => {
+                (&*outputs.input, &outputs.expr[outputs.input.schema().fields().len()..])
+            }
+            _ => (&aggregates, &[][..]),
+        };
+        let LogicalPlan::Aggregate(aggregate) = grouping else {
             return Err(SqlError::internal("expected aggregates"));
         };
         let read = outer_columns(&aggregates, left.schema());
-        self.rewritten(left, read.clone(), |rewrite| rewrite.totals(rewrite.outer.clone(), &read, aggregate))
+        self.rewritten(left, read.clone(), |rewrite| {
+            rewrite.totals(rewrite.outer.clone(), &read, aggregate, finished)
+        })
     }
 }
 
@@ -165,7 +173,7 @@ impl Rewrite<'_, '_> {
             }
             LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty() => {
                 let (domain, carried) = self.domain()?;
-                Ok((self.totals(domain, &carried, aggregate)?, carried))
+                Ok((self.totals(domain, &carried, aggregate, &[])?, carried))
             }
             LogicalPlan::Aggregate(aggregate) => self.grouped(aggregate),
             LogicalPlan::Window(window) => {
@@ -241,9 +249,12 @@ impl Rewrite<'_, '_> {
         left: LogicalPlan,
         left_columns: &[Column],
         aggregate: &Aggregate,
+        finished: &[Expr],
     ) -> Result<LogicalPlan> {
         let (groups, carried) = self.grouped(aggregate)?;
-        let mut exprs = plans::columns_of(&left);
+        let (own, mut exprs) = (plans::columns_of(&groups), plans::columns_of(&left));
+        let groups = plans::project(groups, [&own, finished].concat())?;
+        exprs.extend(plans::columns_of(&groups).split_off(own.len()));
         for (function, column) in aggregate.aggr_expr.iter().zip(aggregate.schema.columns()) {
             let is_count = plans::contains(
                 function,

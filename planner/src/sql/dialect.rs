@@ -36,19 +36,23 @@ impl Dialect for KindredDialect {
         BASE.dialect()
     }
 
-    /// A sign binds tighter than `^`, so `-2 ^ 2` is 4.
+    /// A sign binds tighter than `^`, so `-2 ^ 2` is 4. Other prefixes bind more loosely than `+`.
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
         let Some(left) = self.operands_left.get().checked_sub(1) else {
             return Some(Err(ParserError::RecursionLimitExceeded));
         };
         self.operands_left.set(left);
-        let op = match parser.peek_token_ref().token {
-            Token::Minus => UnaryOperator::Minus,
-            Token::Plus => UnaryOperator::Plus,
+        let (op, precedence) = match parser.peek_token_ref().token {
+            Token::Minus => (UnaryOperator::Minus, Precedence::AtTz),
+            Token::Plus => (UnaryOperator::Plus, Precedence::AtTz),
+            Token::Tilde => (UnaryOperator::BitwiseNot, Precedence::PgOther),
+            Token::AtSign => (UnaryOperator::PGAbs, Precedence::PgOther),
+            Token::PGSquareRoot => (UnaryOperator::PGSquareRoot, Precedence::PgOther),
+            Token::PGCubeRoot => (UnaryOperator::PGCubeRoot, Precedence::PgOther),
             _ => return None,
         };
         parser.advance_token();
-        let operand = parser.parse_subexpr(self.prec_value(Precedence::AtTz));
+        let operand = parser.parse_subexpr(self.prec_value(precedence));
         Some(operand.map(|operand| Expr::UnaryOp { op, expr: Box::new(operand) }))
     }
 
@@ -93,6 +97,11 @@ impl Dialect for KindredDialect {
 
     fn supports_left_associative_joins_without_parens(&self) -> bool {
         false
+    }
+
+    fn is_table_alias(&self, keyword: &Keyword, parser: &mut Parser) -> bool {
+        matches!(keyword, Keyword::START | Keyword::FORMAT | Keyword::OPEN)
+            || BASE.is_table_alias(keyword, parser)
     }
 
     as_base! {

@@ -84,8 +84,20 @@ impl<'a> Binder<'a> {
         let (plan, mut values) = self.subquery_values(query, 1)?;
         let value = values.remove(0);
         if matches!(&plan, LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty()) {
+            // Aggregates are finished once, before the join, and the rest is computed for each outer row.
+            let mut outputs = plans::columns_of(&plan);
+            let expr = plans::replace(value.expr, |node| {
+                let column = self.final_steps.contains(node).then(|| self.fresh("subquery"))?;
+                outputs.push(plans::named(node.clone(), &column));
+                Some(column.into())
+            })?;
+            let plan = if outputs.len() > plan.schema().fields().len() {
+                plans::project(plan, outputs)?
+            } else {
+                plan
+            };
             self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
-            return Ok(Typed { expr: self.as_local(value.expr)?, ..value });
+            return Ok(Typed { expr: self.as_local(expr)?, ..value });
         }
         let count = self.fresh("count");
         let mut calls = vec![plans::named(count_rows(None), &count)];
@@ -140,15 +152,21 @@ impl<'a> Binder<'a> {
         if left.iter().any(|value| value.expr.is_volatile()) {
             return Err(SqlError::unsupported("comparing a volatile value with a subquery's rows"));
         }
-        let (mut tests, mut nulls) = (Vec::new(), Vec::new());
+        let (mut tests, mut nulls) = (Vec::new(), [Vec::new(), Vec::new()]);
         for (left, right) in left.into_iter().zip(right) {
-            nulls.extend([self.copy(&left)?.expr.is_null(), self.copy(&right)?.expr.is_null()]);
+            nulls[0].push(plans::fold(self.copy(&left)?.expr.is_null()));
+            nulls[1].push(plans::fold(self.copy(&right)?.expr.is_null()));
             tests.push(self.compare(left, op, right)?.expr);
         }
-        // For one column the two causes of NULL are tested apart, which needs no join of all pairs.
-        let causes = match tests.len() {
-            1 => nulls.into_iter().map(|is_null| vec![plans::fold(is_null)]).collect(),
-            _ => vec![tests.iter().map(|test| test.clone().is_not_false()).collect::<Vec<_>>()],
+        // The two causes of NULL are tested apart, so that neither needs a join of all pairs.
+        let causes = match nulls.map(|tests| connect(Operator::Or, tests).expr) {
+            [on_left, on_right] if tests.len() == 1 => [vec![on_left], vec![on_right]],
+            [on_left, on_right] => {
+                let undecided: Vec<_> = tests.iter().map(|test| test.clone().is_not_false()).collect();
+                // As an equality of both sides, this is a join key, and only outer rows with a NULL match.
+                let on_left = on_left.eq(on_right.clone().is_not_null());
+                [on_left, on_right].map(|cause| [&[cause], &undecided[..]].concat())
+            }
         };
         let mut open = Vec::new();
         for cause in causes {

@@ -99,7 +99,7 @@ fn is_unbuilt(first: Keyword, second: Keyword) -> bool {
 fn without_signs(symbol: &str) -> Option<String> {
     let (operator, signs) = symbol.split_at(symbol.trim_end_matches(['+', '-']).len());
     let may_end_in_sign = operator.contains(['~', '!', '@', '#', '^', '&', '|', '`', '?', '%']);
-    (!signs.is_empty() && !may_end_in_sign)
+    (!signs.is_empty() && !may_end_in_sign && !symbol.contains("--"))
         .then(|| signs.chars().fold(operator.to_owned(), |text, sign| format!("{text} {sign}")))
 }
 
