@@ -21,6 +21,7 @@ Loaded = tuple[str, Callable[[str], pa.Table]]
 @contextmanager
 def load_duckdb(job: Job, by_buyer: bool) -> Iterator[Loaded]:
     with duckdb.connect(config={"threads": job.threads}) as database:
+        database.execute("SET enable_progress_bar = false")
         for table in job.tables():
             database.from_arrow(job.dataset.rows(table, by_buyer=by_buyer)).create(table.name)
         yield duckdb.__version__, lambda sql: database.sql(sql).to_arrow_table()
