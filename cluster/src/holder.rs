@@ -98,7 +98,7 @@ impl Cluster {
                 })
                 .await?;
             }
-            Action::Append(load, rows) => offload(true, move || store.append(&claim, load, &rows)).await?,
+            Action::Append(load, rows) => offload(true, move || store.append(&claim, load, rows)).await?,
             Action::Sort(load) => {
                 let (state, me) = (self.state(), self.me.id);
                 let is_primary =

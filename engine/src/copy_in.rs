@@ -1,4 +1,4 @@
-//! Runs a COPY: blocks are parsed side by side on the query threads, and loaded in their order.
+//! Runs a COPY: blocks are parsed side by side, and loaded in their order.
 //!
 //! Invariant: of several bad lines, the error names the first.
 
@@ -105,7 +105,7 @@ struct Sink {
 impl Sink {
     fn parse(&mut self, block: Block) {
         let parser = self.parser.clone();
-        self.parsing.push_back(self.context.engine.pool.handle.spawn(async move { parser.parse(&block) }));
+        self.parsing.push_back(tokio::task::spawn_blocking(move || parser.parse(&block)));
     }
 
     /// Loads the oldest blocks until at most `remaining` are left.

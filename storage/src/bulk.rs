@@ -1,7 +1,7 @@
 //! Large writes: appended as they come, sorted into one segment per partition, claimed a segment at
 //! a time, and staged in a file before they commit.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::buffer::ScalarBuffer;
@@ -15,6 +15,10 @@ use crate::refill::Change;
 use crate::row_file::{Part, RowFile};
 use crate::segment::segment_groups;
 use crate::{Chunk, Claim, Intent, Room, Rows, Segment, Store, files, parallel};
+
+/// Rows are copied out by partition this much at a time. Smaller copies would leave gaps, once freed,
+/// that are too small for the sorted segments to reuse.
+const ARRIVED_BYTES_MAX: usize = 64 << 20;
 
 /// One large write within its transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -39,10 +43,18 @@ pub struct Duplicate {
 
 #[derive(Default)]
 pub(crate) struct Load {
-    unsorted: BTreeMap<PartitionId, Vec<Chunk>>,
+    unsorted: Unsorted,
     /// In partition order: statements that all claim in one order cannot deadlock each other.
     unclaimed: VecDeque<Sorted>,
     is_changed: bool,
+}
+
+#[derive(Default)]
+struct Unsorted {
+    arrived: Vec<Rows>,
+    arrived_bytes: usize,
+    /// Earlier arrivals. Each partition has memory of its own, to give back as soon as it is sorted.
+    by_partition: Vec<(PartitionId, Chunk)>,
 }
 
 struct Sorted {
@@ -62,14 +74,24 @@ pub(crate) struct Staged {
 impl Store {
     /// Takes some of a load's rows or keys. Rows to insert under a primary key are tagged with their
     /// positions in the statement.
-    pub fn append(&self, claim: &Claim, load: LoadId, rows: &Rows) -> Result<()> {
-        // Each partition gets memory of its own, to give back as soon as it is sorted.
-        let copy = |(partition, chunk)| Ok((partition, Chunk::concat(&[chunk])?));
-        let chunks = rows.by_partition(|_| true).map(copy).collect::<Result<Vec<_>>>()?;
+    pub fn append(&self, claim: &Claim, load: LoadId, rows: Rows) -> Result<()> {
         let slot = self.slot(claim.transaction);
-        let mut work = slot.open(claim.statement)?;
-        let unsorted = &mut work.loads.entry(load).or_default().unsorted;
-        chunks.into_iter().for_each(|(partition, chunk)| unsorted.entry(partition).or_default().push(chunk));
+        let arrived = {
+            let mut work = slot.open(claim.statement)?;
+            let unsorted = &mut work.loads.entry(load).or_default().unsorted;
+            unsorted.arrived_bytes += rows.bytes();
+            unsorted.arrived.push(rows);
+            if unsorted.arrived_bytes < ARRIVED_BYTES_MAX {
+                return Ok(());
+            }
+            unsorted.arrived_bytes = 0;
+            std::mem::take(&mut unsorted.arrived)
+        };
+        let mut copies = Vec::new();
+        for (partition, chunks) in segment_groups(stretches_of(&arrived)) {
+            copies.push((partition, Chunk::concat(&chunks)?));
+        }
+        slot.open(claim.statement)?.loads.entry(load).or_default().unsorted.by_partition.extend(copies);
         Ok(())
     }
 
@@ -83,12 +105,12 @@ impl Store {
         is_primary: &dyn Fn(&Table, PartitionId) -> bool,
     ) -> Result<()> {
         let (copies, slot) = (self.table(table)?, self.slot(claim.transaction));
-        let unsorted =
+        let Unsorted { arrived, mut by_partition, .. } =
             std::mem::take(&mut slot.open(claim.statement)?.loads.entry(load).or_default().unsorted);
-        let bytes = unsorted.values().flatten().map(Chunk::bytes).sum();
-        let groups = unsorted.into_iter().flat_map(|(partition, chunks)| {
-            segment_groups(chunks, Chunk::bytes).into_iter().map(move |group| (partition, group))
-        });
+        by_partition.extend(stretches_of(&arrived));
+        drop(arrived);
+        let bytes = by_partition.iter().map(|(_, chunk)| chunk.bytes()).sum();
+        let groups = segment_groups(by_partition).into_iter();
         let mut sorted = parallel::map(groups, bytes, |(partition, chunks)| {
             let (segment, positions) = Segment::with_tags(copies.shapes.of(claim.intent), chunks)?;
             let repeat = positions.as_ref().map(|positions| first_repeat(&segment, positions)).transpose()?;
@@ -184,6 +206,10 @@ impl Store {
         }
         Ok(())
     }
+}
+
+fn stretches_of(sets: &[Rows]) -> impl Iterator<Item = (PartitionId, Chunk)> {
+    sets.iter().flat_map(|rows| rows.by_partition(|_| true))
 }
 
 fn add(contents: &mut Contents, claim: &Claim, sorted: Sorted) -> Result<()> {

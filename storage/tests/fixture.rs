@@ -128,7 +128,7 @@ impl Fixture {
             if claim.intent == Intent::Insert && self.table.primary_key.is_some() {
                 chunk.columns.push(Arc::new(UInt64Array::from_iter_values((first..).take(rows.len()))));
             }
-            self.store.append(&claim, load_of(&claim), &Rows::split(chunk, &partitions).unwrap()).unwrap();
+            self.store.append(&claim, load_of(&claim), Rows::split(chunk, &partitions).unwrap()).unwrap();
         }
         self.store.sort(&claim, load_of(&claim), self.table.id, &|_, _| is_primary).unwrap();
     }

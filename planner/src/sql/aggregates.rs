@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::common::{Column, ScalarValue};
+use datafusion::common::Column;
 use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction, WindowFunctionParams};
-use datafusion::logical_expr::{AggregateUDF, Cast, Expr, SortExpr, lit};
+use datafusion::logical_expr::{AggregateUDF, Case, Expr, SortExpr, lit};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
@@ -69,6 +69,7 @@ pub(super) struct Input {
     pub filter: Option<Expr>,
     pub window: Option<WindowFunctionParams>,
     distinct: bool,
+    /// The order in which `string_agg` joins them.
     order_by: Vec<SortExpr>,
 }
 
@@ -80,6 +81,14 @@ impl Input {
 
 impl<'a> Binder<'a> {
     pub fn aggregate_call(&mut self, name: &str, call: &Call<'a>) -> Result<Typed> {
+        let result = self.checked_aggregate(name, call)?;
+        if result.expr.try_as_col().is_none() && !result.expr.contains_outer() {
+            self.final_steps.insert(result.expr.clone());
+        }
+        Ok(result)
+    }
+
+    fn checked_aggregate(&mut self, name: &str, call: &Call<'a>) -> Result<Typed> {
         let refusal = match self.level().clause {
             Clause::Output | Clause::Having | Clause::WindowArgument => None,
             Clause::AggregateArgument => Some("aggregate function calls cannot be nested".to_owned()),
@@ -273,6 +282,17 @@ impl<'a> Binder<'a> {
         }
         let counted = self.copy(&value)?.expr;
         let count = self.reduce("count", counted, SqlType::BigInt, input);
+        if value.sql_type == SqlType::Interval {
+            // The parts are summed apart, since their total may be too long for an interval.
+            let mut operands = Vec::new();
+            for part in ["months_of", "days_of", "microseconds_of"] {
+                let copy = self.copy(&value)?;
+                let part = self.function(part, vec![copy])?;
+                operands.push(self.sum(part, input)?);
+            }
+            operands.push(count);
+            return self.function("mean_interval", operands);
+        }
         let mut sum = self.sum(value, input)?;
         if sum.sql_type == SqlType::BigInt {
             sum = self.cast(sum, SqlType::Numeric(None), Context::Implicit)?;
@@ -305,17 +325,16 @@ impl<'a> Binder<'a> {
     }
 
     fn string_agg(&mut self, value: Typed, separator: Typed, input: &Input) -> Result<Typed> {
-        if input.window.is_some() {
-            return Err(SqlError::unsupported("string_agg as a window function"));
+        let (value, separator) =
+            (self.convert(value, SqlType::Text)?, self.convert(separator, SqlType::Text)?);
+        let mut listed =
+            |expr| Expr::Column(self.result_column(aggregates::named("array_agg"), vec![expr], input));
+        let mut operands =
+            vec![listed(value), if separator.as_literal().is_some() { separator } else { listed(separator) }];
+        for key in &input.order_by {
+            operands.extend([listed(key.expr.clone()), lit(!key.asc), lit(key.nulls_first)]);
         }
-        let separator = self.convert(separator, SqlType::Text)?;
-        let separator = match self.constant(&separator, "a string_agg separator")? {
-            ScalarValue::Utf8(Some(text)) => text,
-            _ => String::new(),
-        };
-        let arguments = vec![self.convert(value, SqlType::Text)?, lit(separator)];
-        let joined = self.result_column(aggregates::named("string_agg"), arguments, input);
-        Ok(Typed::new(Expr::Cast(Cast::new(Box::new(joined.into()), SqlType::Text.arrow())), SqlType::Text))
+        Ok(Typed::new(call("string_agg", operands), SqlType::Text))
     }
 
     fn reduce(&mut self, name: &str, argument: Expr, result: SqlType, input: &Input) -> Typed {
@@ -326,20 +345,22 @@ impl<'a> Binder<'a> {
         let (name, filter) = (function.name().to_owned(), input.filter.clone().map(Box::new));
         let call = match &input.window {
             Some(window) => {
-                let params = WindowFunctionParams { args, filter, ..window.clone() };
+                // A window's `FILTER` is lost on the way to another member, but all of these skip NULLs.
+                let args = match &input.filter {
+                    Some(test) => args.into_iter().map(|value| only_when(test, value)).collect(),
+                    None => args,
+                };
+                let params = WindowFunctionParams { args, ..window.clone() };
                 Expr::from(WindowFunction { fun: function.into(), params })
             }
-            None => {
-                let order = input.order_by.clone();
-                Expr::AggregateFunction(AggregateFunction::new_udf(
-                    function,
-                    args,
-                    input.distinct,
-                    filter,
-                    order,
-                    None,
-                ))
-            }
+            None => Expr::AggregateFunction(AggregateFunction::new_udf(
+                function,
+                args,
+                input.distinct,
+                filter,
+                Vec::new(),
+                None,
+            )),
         };
         self.column_for_call(call, &name)
     }
@@ -367,4 +388,8 @@ pub(super) fn named_calls(calls: Vec<(Expr, Column)>) -> Vec<Expr> {
 
 fn is_number(value: &Typed) -> bool {
     value.is_unknown() || category(value.sql_type) == Category::Number
+}
+
+fn only_when(test: &Expr, value: Expr) -> Expr {
+    Expr::Case(Case::new(None, vec![(Box::new(test.clone()), Box::new(value))], None))
 }

@@ -284,8 +284,8 @@ impl<'a> Binder<'a> {
     }
 
     fn plain_outputs(&mut self, items: &'a [ast::SelectItem]) -> Result<Vec<Named>> {
-        let mut series = None;
-        let columns = self.outputs(items, &mut series)?;
+        let columns = self.outputs(items)?;
+        let series = self.level().series.take();
         if series.is_some() { Err(SqlError::unsupported("generate_series in RETURNING")) } else { Ok(columns) }
     }
 
