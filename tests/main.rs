@@ -10,9 +10,12 @@ mod generated;
 mod harness;
 mod lifecycle;
 mod loading;
+mod locks;
 mod placement;
 #[path = "../server/src/process.rs"]
 mod process;
 mod protocol;
+mod schedules;
+mod sequences;
 mod session;
 mod transactions;

@@ -1,5 +1,11 @@
 //! BEGIN, COMMIT and ROLLBACK, as other members' clients see them.
 
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
 use crate::harness::{cluster, sessions};
 use crate::session::{COPY_TRADES, trade_lines};
 
@@ -85,4 +91,91 @@ async fn rows_for_a_table_that_was_dropped_meanwhile_do_not_reach_its_successor(
     // The commit may come first and succeed, or second and fail.
     let _ = tokio::join!(replace, a.try_run("COMMIT"));
     assert_eq!(a.row("SELECT count(*), count(body) FROM note").await, "0|0");
+}
+
+#[tokio::test]
+async fn lone_statements_retry_their_conflicts_and_commit_once() {
+    const ROUNDS: usize = 10;
+    let members = cluster::<3>().await;
+    let sessions = sessions(&members).await;
+    sessions[0].run("CREATE TABLE ticket (number BIGINT)").await;
+    // Any two of these that overlap conflict, and learn it only when they commit.
+    let draw = "INSERT INTO ticket SELECT count(*) FROM ticket RETURNING number";
+    let drawn = join_all(sessions.iter().map(async |session| {
+        session.run("SET default_transaction_isolation = 'serializable'").await;
+        let mut numbers = Vec::new();
+        for _ in 0..ROUNDS {
+            numbers.push(session.row(draw).await.parse::<i64>().unwrap());
+            numbers.push(session.client.query_one(draw, &[]).await.unwrap().get(0));
+        }
+        numbers
+    }));
+    let mut drawn = drawn.await.concat();
+    drawn.sort_unstable();
+    assert_eq!(drawn, Vec::from_iter(0..6 * ROUNDS as i64));
+    assert_eq!(sessions[1].row("SELECT count(*), max(number) FROM ticket").await, "60|59");
+}
+
+#[tokio::test]
+async fn random_savepoints_agree_with_a_stack_of_copies() {
+    let members = cluster::<3>().await;
+    let [a, b, _] = sessions(&members).await;
+    a.run("CREATE TABLE pair (k INTEGER PRIMARY KEY, v INTEGER); COMMIT; BEGIN").await;
+    let mut random = StdRng::seed_from_u64(3);
+    let (mut rows, mut saved) = (BTreeMap::new(), Vec::new());
+    let shown = |rows: &BTreeMap<i32, i32>| Vec::from_iter(rows.iter().map(|(k, v)| format!("{k}|{v}")));
+    for step in 0..300 {
+        let (key, depth) = (random.random_range(0..12), random.random_range(0..saved.len().max(1)));
+        match random.random_range(0..8) {
+            0 | 1 => {
+                a.run(&format!("SAVEPOINT s{}", saved.len())).await;
+                saved.push(rows.clone());
+            }
+            2 if !saved.is_empty() => {
+                a.run(&format!("RELEASE s{depth}")).await;
+                saved.truncate(depth);
+            }
+            3 if !saved.is_empty() => {
+                if step % 2 == 0 {
+                    assert_eq!(a.failure("INSERT INTO pair VALUES (-1, 0), (-1, 0)").await, "23505");
+                }
+                a.run(&format!("ROLLBACK TO s{depth}")).await;
+                saved.truncate(depth + 1);
+                rows = saved[depth].clone();
+            }
+            4 => {
+                a.run(&format!("DELETE FROM pair WHERE k % 6 = {key}")).await;
+                rows.retain(|k, _| k % 6 != key);
+            }
+            _ => {
+                a.run(&format!("INSERT INTO pair VALUES ({key}, {step}) ON CONFLICT (k) DO UPDATE SET v = {step}")).await;
+                rows.insert(key, step);
+            }
+        }
+        assert_eq!(a.rows("SELECT * FROM pair ORDER BY k").await, shown(&rows), "step {step}");
+        if step % 30 == 29 {
+            a.run("COMMIT AND CHAIN").await;
+            saved.clear();
+            assert_eq!(b.rows("SELECT * FROM pair ORDER BY k").await, shown(&rows), "step {step}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_portal_outlasts_a_return_to_a_later_savepoint() {
+    let members = cluster::<1>().await;
+    let [mut a] = sessions(&members).await;
+    let transaction = a.client.transaction().await.unwrap();
+    let series = "SELECT * FROM generate_series(1, 9)";
+    let fetch = async |portal| Ok(transaction.query_portal(portal, 1).await?[0].get::<_, i32>(0));
+    let code = |answer: Result<i32, tokio_postgres::Error>| answer.unwrap_err().code().unwrap().code().to_owned();
+    let earlier = transaction.bind(series, &[]).await.unwrap();
+    assert_eq!(fetch(&earlier).await.unwrap(), 1);
+    transaction.batch_execute("SAVEPOINT s").await.unwrap();
+    let later = transaction.bind(series, &[]).await.unwrap();
+    transaction.batch_execute("SELECT 1 / 0").await.unwrap_err();
+    transaction.batch_execute("ROLLBACK TO s").await.unwrap();
+    assert_eq!(fetch(&earlier).await.unwrap(), 2);
+    assert_eq!(code(fetch(&later).await), "34000");
+    assert_eq!(code(fetch(&earlier).await), "25P02");
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use kindred_catalog::{Result, SqlError, SqlState};
 use kindred_cluster::Transaction;
 use kindred_wire::TransactionStatus::{Failed, Idle, Open};
-use kindred_wire::{Notice, Statement};
+use kindred_wire::{Notice, Savepoints, Statement, in_failed_transaction};
 
 use crate::control::{Control, Mode};
 use crate::dml::Deferred;
@@ -28,10 +28,12 @@ pub struct Block {
     /// What `transaction` was last told.
     lock_timeout: Option<Duration>,
     savepoints: Vec<Savepoint>,
+    savepoints_made: u64,
 }
 
 struct Savepoint {
     name: String,
+    number: u64,
     writes: kindred_cluster::Savepoint,
     settings: SavedSettings,
     deferred: Deferred,
@@ -43,6 +45,10 @@ impl Block {
     pub fn note_statement(&mut self, is_in_batch: bool) -> bool {
         self.is_shared |= is_in_batch || self.has_statements;
         !std::mem::replace(&mut self.has_statements, true)
+    }
+
+    pub fn savepoint_counts(&self) -> Savepoints {
+        Savepoints { made: self.savepoints_made, innermost: self.savepoints.last().map_or(0, |last| last.number) }
     }
 
     pub async fn statement(&mut self, settings: &Settings) -> Result<kindred_cluster::Statement> {
@@ -61,8 +67,7 @@ impl Connection {
     /// Checks that the statement may run now, and starts a transaction if there is none.
     pub fn admit(&mut self, statement: &Statement) -> Result<()> {
         if self.status == Failed && !statement.ends_transaction {
-            let message = "current transaction is aborted, commands ignored until end of transaction block";
-            return Err(SqlError::new(SqlState::IN_FAILED_SQL_TRANSACTION, message));
+            return Err(in_failed_transaction());
         }
         self.begin();
         Ok(())
@@ -77,6 +82,7 @@ impl Connection {
             has_snapshot: false,
             lock_timeout: None,
             savepoints: Vec::new(),
+            savepoints_made: 0,
         });
     }
 
@@ -213,7 +219,13 @@ impl Connection {
             self.status = Failed;
         }
         if self.status == Idle || self.block.as_ref().is_none_or(|block| block.savepoints.is_empty()) {
-            return self.roll_back().await;
+            let modes = self.settings.modes;
+            self.roll_back().await;
+            if self.status == Failed {
+                // AND CHAIN passes them on.
+                self.settings.modes = modes;
+            }
+            return;
         }
         // ROLLBACK TO does this again, and reports its failure.
         if let Err(error) = self.return_to_savepoint().await {
@@ -227,14 +239,15 @@ impl Connection {
         }
         let (settings, deferred) = (self.settings.save(), self.deferred.lock().clone());
         let advisory_locks = self.state.transaction_lock_count().await;
-        let Block { transaction, savepoints, .. } = self.block()?;
+        let Block { transaction, savepoints, savepoints_made, .. } = self.block()?;
         if savepoints.len() >= SAVEPOINTS_MAX {
             let message = format!("a transaction cannot hold more than {SAVEPOINTS_MAX} savepoints");
             return Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
                 .hint("Release those that are no longer needed."));
         }
         let (name, writes) = (name.to_owned(), transaction.savepoint());
-        savepoints.push(Savepoint { name, writes, settings, deferred, advisory_locks });
+        *savepoints_made += 1;
+        savepoints.push(Savepoint { name, number: *savepoints_made, writes, settings, deferred, advisory_locks });
         Ok(())
     }
 

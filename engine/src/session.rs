@@ -14,7 +14,7 @@ use kindred_catalog::{ObjectId, Result, SqlError, SqlState, SqlType};
 use kindred_planner::semantics::to_sql_error;
 use kindred_planner::sql::{self, Parameters, identifier};
 use kindred_wire::{
-    Description, Notice, Outcome, Parameter, Rows, Session, Startup, Statement, TransactionStatus,
+    Description, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup, Statement, TransactionStatus,
 };
 use parking_lot::Mutex;
 
@@ -317,6 +317,10 @@ impl Session for Connection {
 
     fn transaction_status(&self) -> TransactionStatus {
         self.status
+    }
+
+    fn savepoints(&self) -> Savepoints {
+        self.block.as_ref().map(Block::savepoint_counts).unwrap_or_default()
     }
 
     fn idle_timeout(&self) -> Option<Duration> {

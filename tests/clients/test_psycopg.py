@@ -1,5 +1,5 @@
 import resource
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, date, datetime
 from decimal import Decimal
 from uuid import UUID
@@ -71,3 +71,29 @@ def test_a_thousand_connections_each_hold_a_transaction(members):
                 connection.execute("INSERT INTO visit VALUES (%s)", [n])
             assert observer.execute("SELECT count(*) FROM visit").fetchone() == (0,)
         assert observer.execute("SELECT count(*) FROM visit").fetchone() == (1000,)
+
+
+def test_nested_transactions_and_the_deallocation_after_a_rollback(members):
+    with psycopg.connect(members[0].url, prepare_threshold=0) as connection:
+        connection.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+        connection.execute("CREATE TABLE seat (id INTEGER PRIMARY KEY)")
+        connection.commit()
+        for last in (connection.rollback, connection.commit):
+            assert connection.execute("SHOW transaction_isolation").fetchone() == ("serializable",)
+            for n in (1, 2, 1, 3):
+                with suppress(psycopg.errors.UniqueViolation), connection.transaction():
+                    connection.execute("INSERT INTO seat VALUES (%s)", [n + 10])
+                    connection.execute("INSERT INTO seat VALUES (%s)", [n % 2])
+            last()
+        assert connection.execute("SELECT id FROM seat ORDER BY id").fetchall() == [(0,), (1,), (11,), (12,)]
+
+
+def test_a_pipeline_commits_only_at_its_sync(members):
+    with members[0].connect() as connection, members[1].connect() as observer:
+        connection.execute("CREATE TABLE parcel (id INTEGER PRIMARY KEY)")
+        with connection.pipeline() as pipeline:
+            assert connection.execute("INSERT INTO parcel VALUES (1) RETURNING id").fetchone() == (1,)
+            assert observer.execute("SELECT count(*) FROM parcel").fetchone() == (0,)
+            connection.execute("INSERT INTO parcel VALUES (2)")
+            pipeline.sync()
+            assert observer.execute("SELECT count(*) FROM parcel").fetchone() == (2,)

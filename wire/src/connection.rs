@@ -19,7 +19,7 @@ use crate::interrupt::{Interrupt, shutting_down};
 use crate::outbox::Outbox;
 use crate::retry::Tries;
 use crate::rows::{Cursor, Formats};
-use crate::session::{CopySink, Outcome, Parameter, Rows, Session, Statement, TransactionStatus};
+use crate::session::{CopySink, Outcome, Parameter, Rows, Savepoints, Session, Statement, TransactionStatus};
 use crate::{Flow, Stop, violation};
 
 impl Interrupt {
@@ -142,7 +142,9 @@ impl<'a> Connection<'a> {
         if error.state == SqlState::STALE_STATEMENT {
             error = SqlError::conflict("The statement could not be run again on newer rows.");
         }
-        self.named.close_portals();
+        // A COMMIT that failed has ended its block, savepoints and all.
+        let is_in_block = self.session.transaction_status() != TransactionStatus::Idle;
+        self.named.close_portals_since(if is_in_block { self.session.savepoints() } else { Savepoints::default() });
         self.session.fail().await;
         self.interrupt.forget_cancel();
         self.forward_notices();
@@ -228,8 +230,9 @@ impl<'a> Connection<'a> {
     /// Runs a statement up to its first row, or to its end if it has none.
     pub async fn start(&mut self, statement: &Statement, parameters: &[Parameter]) -> Flow<Started> {
         let outcome = if statement.ends_transaction {
-            self.named.close_portals();
-            to_its_end(self.session.execute(statement, parameters)).await?
+            let outcome = to_its_end(self.session.execute(statement, parameters)).await?;
+            self.named.close_portals_since(self.session.savepoints());
+            outcome
         } else {
             self.interrupt.watch(&mut self.inbox, self.session.execute(statement, parameters)).await?
         };

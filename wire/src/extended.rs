@@ -17,7 +17,7 @@ use crate::connection::{Connection, Started};
 use crate::inbox::Body;
 use crate::retry::Tries;
 use crate::rows::{Cursor, Formats};
-use crate::session::{Description, Parameter, Statement, TransactionStatus};
+use crate::session::{Description, Parameter, Savepoints, Statement, TransactionStatus, in_failed_transaction};
 use crate::{Flow, violation};
 
 /// For each connection.
@@ -46,6 +46,8 @@ struct Portal {
     prepared: Arc<Prepared>,
     formats: Formats,
     progress: Progress,
+    /// How many savepoints had been made when it was bound, or when it began to run.
+    savepoints_made: u64,
 }
 
 enum Progress {
@@ -57,6 +59,11 @@ enum Progress {
 impl Named {
     pub fn close_portals(&mut self) {
         self.portals.clear();
+    }
+
+    /// Closes those that a return to the innermost savepoint spoils; all, if there is none.
+    pub fn close_portals_since(&mut self, savepoints: Savepoints) {
+        self.portals.retain(|_, portal| portal.savepoints_made < savepoints.innermost);
     }
 
     pub fn close_unnamed(&mut self) {
@@ -152,7 +159,8 @@ impl Connection<'_> {
             pushed.map_err(|error| error.context(format!("parameter ${}", index + 1)))?;
             parameters.push(Parameter { sql_type, value: builder.finish() });
         }
-        self.named.portals.insert(name, Portal { prepared, formats, progress: Progress::Bound(parameters) });
+        let (progress, savepoints_made) = (Progress::Bound(parameters), self.session.savepoints().made);
+        self.named.portals.insert(name, Portal { prepared, formats, progress, savepoints_made });
         self.outbox.push(&BindComplete::new());
         Ok(())
     }
@@ -189,13 +197,14 @@ impl Connection<'_> {
         let (name, rows_max) = (body.text()?, body.int32()?);
         body.end()?;
         let rows_max = u64::try_from(rows_max).ok().filter(|&rows| rows > 0).unwrap_or(u64::MAX);
-        let Portal { prepared, formats, progress } = self.named.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
+        let Portal { prepared, formats, progress, mut savepoints_made } = self.named.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
         let progress = match (&prepared.statement, progress) {
             (None, progress) => {
                 self.outbox.push(&EmptyQueryResponse::new());
                 progress
             }
             (Some(statement), Progress::Bound(parameters)) => {
+                savepoints_made = self.session.savepoints().made;
                 let mut tries = Tries::new(self.outbox);
                 loop {
                     match self.run_portal(statement, &parameters, &prepared.description, &formats, rows_max).await {
@@ -204,6 +213,9 @@ impl Connection<'_> {
                     }
                 }
             }
+            (_, Progress::Sending(_)) if self.session.transaction_status() == TransactionStatus::Failed => {
+                return Err(in_failed_transaction().into());
+            }
             (_, Progress::Sending(cursor)) => self.resume(cursor, rows_max).await?,
             (_, Progress::Done) => {
                 let message = format!("portal \"{name}\" cannot be run");
@@ -211,7 +223,7 @@ impl Connection<'_> {
             }
         };
         if !self.is_committed {
-            self.named.portals.insert(name, Portal { prepared, formats, progress });
+            self.named.portals.insert(name, Portal { prepared, formats, progress, savepoints_made });
         }
         Ok(())
     }

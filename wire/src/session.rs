@@ -2,8 +2,8 @@
 //! the encoding of values; a `Session` owns SQL, settings and transactions.
 //!
 //! Invariants:
-//! - Every error, whoever raised it, is followed by `Session::fail` or a retry. Open streams and
-//!   sinks are dropped first.
+//! - Every error, whoever raised it, is followed by `Session::fail` or a retry. The streams and
+//!   sinks that it spoils are dropped first.
 //! - Every simple query and every Sync that saw no error ends with `Session::commit_implicit`.
 //! - A cancel request, a hang-up or a shutdown drops the running future, stream or sink, so dropping
 //!   one must stop its work. `commit_implicit`, `fail` and statements that `end_transaction` are
@@ -19,7 +19,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{Result, SqlError, SqlType};
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use crate::Interrupt;
 
@@ -74,6 +74,10 @@ pub trait Session: Send {
 
     fn transaction_status(&self) -> TransactionStatus;
 
+    fn savepoints(&self) -> Savepoints {
+        Savepoints::default()
+    }
+
     /// How long the client may now stay silent before its connection is ended.
     fn idle_timeout(&self) -> Option<Duration> {
         None
@@ -94,7 +98,7 @@ pub trait Session: Send {
 #[derive(Clone)]
 pub struct Statement {
     pub parsed: Arc<dyn Any + Send + Sync>,
-    /// Whether it is a COMMIT or any ROLLBACK, which run to their end and close every portal.
+    /// Whether it is a COMMIT or any ROLLBACK, which run to their end and close portals.
     pub ends_transaction: bool,
 }
 
@@ -151,6 +155,19 @@ pub enum TransactionStatus {
     Idle,
     Open,
     Failed,
+}
+
+pub fn in_failed_transaction() -> SqlError {
+    let message = "current transaction is aborted, commands ignored until end of transaction block";
+    SqlError::new(SqlState::IN_FAILED_SQL_TRANSACTION, message)
+}
+
+/// A transaction's savepoints are numbered from 1. A portal outlasts a return to any that came after it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Savepoints {
+    pub made: u64,
+    /// 0 if there is none.
+    pub innermost: u64,
 }
 
 #[derive(Clone, Debug)]
