@@ -12,7 +12,7 @@ use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::arithmetic::{self, Arithmetic, result_type};
 use super::function::Operands;
-use super::{casts, comparison, decimal, moments, ordered_sets};
+use super::{casts, comparison, decimal, enums, moments, ordered_sets};
 
 pub(super) struct Builtin {
     pub name: &'static str,
@@ -71,6 +71,9 @@ pub(super) static BUILTINS: &[Builtin] = &[
     total("concat_ws", |_| DataType::Utf8, concat_with_separator),
     total("type_name", |_| DataType::Utf8, |operands| operands.array(1)),
     total("partition_of", |_| DataType::Int32, partition_of),
+    fallible("enum_value", like_first, enums::value),
+    total("enum_position", |_| DataType::Int32, enums::position),
+    total("enum_label", |_| DataType::Utf8, enums::label),
     fallible("only_row", like_first, only_row),
     fallible("exact_spread", |_| DataType::LargeBinary, decimal::spread),
     total("point", |_| moments::STATE, moments::of_points),

@@ -13,6 +13,7 @@ pub(crate) mod comparison;
 mod date_format;
 pub(crate) mod datetime;
 mod decimal;
+pub(crate) mod enums;
 mod errors;
 mod extract;
 pub(crate) mod function;

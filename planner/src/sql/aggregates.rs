@@ -182,6 +182,10 @@ impl<'a> Binder<'a> {
             ("min" | "max", 1, Some(Category::Boolean | Category::Uuid)) => {
                 Err(no_function(name, &arguments))
             }
+            ("min" | "max", 1, Some(Category::Enum(_))) => {
+                let Typed { expr, sql_type, .. } = arguments.remove(0);
+                self.by_position(vec![expr], sql_type, |binder, at| binder.aggregate(name, false, at, input))
+            }
             ("min" | "max" | "any_value", 1, _) => {
                 let value = self.settled(arguments.remove(0))?;
                 let is_text = category(value.sql_type) == Category::Text && name != "any_value";

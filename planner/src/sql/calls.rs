@@ -171,6 +171,10 @@ impl<'a> Binder<'a> {
                 Ok(Typed::text(format!("PostgreSQL {number} (Kindred {})", env!("CARGO_PKG_VERSION"))))
             }
             ("current_setting", [_] | [_, _]) => self.current_setting(arguments),
+            ("pg_typeof", [value]) if value.sql_type.enum_id().is_some() => {
+                let name = lit(super::type_name(self.scope.relations, value.sql_type));
+                Ok(Typed::new(fold(call("type_name", vec![value.expr.clone(), name])), SqlType::Text))
+            }
             ("pg_typeof", [value]) if value.is_unknown() || value.constant().is_some() => {
                 Ok(Typed::text(value.type_name()))
             }
@@ -185,6 +189,9 @@ impl<'a> Binder<'a> {
             ("coalesce", [_, ..]) => self.coalesce(arguments),
             ("greatest" | "least", [_, ..]) => {
                 let (exprs, unified) = self.unify(&name.to_uppercase(), arguments)?;
+                if unified.sql_type.enum_id().is_some() {
+                    return self.by_position(exprs, unified.sql_type, |binder, at| binder.function(name, at));
+                }
                 Ok(Typed { expr: fold(call(name, exprs)), ..unified })
             }
             ("nullif", [_, _]) => self.null_if(arguments.remove(0), arguments.remove(0)),

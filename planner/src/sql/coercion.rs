@@ -148,6 +148,7 @@ impl Binder<'_> {
                 let parameter = self.settle_parameter(position, to.base())?;
                 return self.convert(parameter, to);
             }
+            _ if to.enum_id().is_some() && value.sql_type != to => return self.checked_label(value.expr, to),
             (Origin::UnknownLiteral, Expr::Literal(ScalarValue::Utf8(Some(text)), _)) => {
                 return Ok(lit(self.read_literal(text, to)?));
             }
@@ -200,6 +201,9 @@ impl Binder<'_> {
             return Ok(Typed { origin: Origin::UnknownParameter(position), ..Typed::unknown(None) });
         };
         Ok(match values.as_ref().map(|values| &values[position]) {
+            Some(value) if sql_type.enum_id().is_some() => {
+                Typed::new(self.checked_label(lit(value.clone()), sql_type)?, sql_type)
+            }
             Some(value) if value.data_type() == sql_type.arrow() => {
                 narrow(Typed::literal(value.clone(), sql_type))
             }

@@ -9,7 +9,7 @@ use super::binder::{Binder, Typed};
 use super::coercion::{Category, Context, category, common_base, narrow, sort_key};
 use super::operators::{boolean, comparison_operator, connect, not_if};
 use super::parse::{qualified_name, syntax_error, syntax_error_near};
-use super::{identifier, plans, sql_type};
+use super::{identifier, plans, type_named};
 
 pub(super) fn trim_function(side: Option<&ast::TrimWhereField>) -> &'static str {
     match side {
@@ -100,12 +100,13 @@ impl<'a> Binder<'a> {
                 array: false,
                 format: None,
             } => {
-                let (to, value) = (sql_type(data_type)?, self.expression(expr)?);
+                let (to, value) = (type_named(self.scope.relations, data_type)?, self.expression(expr)?);
                 self.cast(value, to, Context::Explicit)
             }
             Syntax::TypedString(ast::TypedString { data_type, value, uses_odbc_syntax: false }) => {
                 let text = string_of(&value.value).ok_or_else(|| syntax_error_near(value))?;
-                self.cast(Typed::unknown(Some(text.to_owned())), sql_type(data_type)?, Context::Explicit)
+                let to = type_named(self.scope.relations, data_type)?;
+                self.cast(Typed::unknown(Some(text.to_owned())), to, Context::Explicit)
             }
             Syntax::Interval(interval) => self.interval(interval),
             Syntax::Case { operand, conditions, else_result, .. } => {

@@ -12,6 +12,7 @@ mod calls;
 mod coercion;
 mod decorrelate;
 mod dialect;
+mod enums;
 mod expressions;
 mod frames;
 mod from;
@@ -44,6 +45,7 @@ use datafusion::sql::sqlparser::ast;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
 
+pub use enums::{can_assign, can_refer_to, type_name, type_named};
 pub use parse::{identifier, parse, parse_each, parse_error};
 pub use stored::{Recorder, Remembered, stored_query};
 pub(crate) use session_calls::is_session_function;
