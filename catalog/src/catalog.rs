@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Database, Object, ObjectId, Result, Schema, SqlError, SqlState, Table};
+use crate::{Database, EnumType, Object, ObjectId, Result, Schema, SqlError, SqlState, SqlType, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Catalog {
@@ -56,6 +56,11 @@ impl Catalog {
 
     pub fn table(&self, id: ObjectId) -> Option<&Arc<Table>> {
         self.get(id)?.as_table()
+    }
+
+    /// The definition of a type, if it is an enum.
+    pub fn enumeration(&self, sql_type: SqlType) -> Option<&EnumType> {
+        if let Object::Enum(found) = self.get(sql_type.enum_id()?)? { Some(found) } else { None }
     }
 
     /// Every table of every database, hidden ones too.

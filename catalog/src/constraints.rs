@@ -29,6 +29,7 @@ pub struct Check {
 /// whose `columns` are all non-NULL: their values, which are its primary key, then our stored key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UniqueKey {
+    pub name: String,
     pub columns: Vec<ColumnId>,
     pub hidden_table: ObjectId,
     /// Whether `CREATE UNIQUE INDEX` made it, so that it is no constraint.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ColumnDefault, ColumnId, MemberId, ObjectId, SqlType, Table};
+use crate::{ColumnDefault, ColumnId, MemberId, ObjectId, SqlError, SqlState, SqlType, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Object {
@@ -114,6 +114,8 @@ pub struct Sequence {
     pub least: i64,
     pub greatest: i64,
     pub cycles: bool,
+    /// Its counter's first value, which differs from `start` after `RESTART WITH`.
+    pub first: i64,
     /// The column that it goes with.
     pub owner: Option<(ObjectId, ColumnId)>,
 }
@@ -124,6 +126,10 @@ pub struct EnumType {
     pub schema: ObjectId,
     pub name: String,
     pub labels: Vec<String>,
+}
+
+pub fn bad_label(type_name: &str, text: &str) -> SqlError {
+    SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, format!("invalid input value for enum {type_name}: \"{text}\""))
 }
 
 /// An expression or a query, with what its names meant when it was written. Renames leave it valid.

@@ -10,8 +10,8 @@ mod context;
 mod control;
 pub mod copy;
 mod copy_in;
+mod ddl;
 mod deadline;
-mod definition;
 mod dml;
 mod explain;
 mod host;
@@ -22,7 +22,6 @@ mod session;
 mod set;
 mod settings;
 mod system_views;
-mod writes;
 
 use std::sync::Arc;
 
@@ -60,6 +59,7 @@ impl Engine {
         })
         .await?;
         let planner = planner.ok_or_else(|| SqlError::internal("the cluster asked for no routes"))?;
+        tokio::spawn(ddl::sweep_temporary(cluster.clone()));
         Ok(Arc::new(Self { cluster, planner, pool }))
     }
 

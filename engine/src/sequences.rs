@@ -29,7 +29,7 @@ pub fn find(catalog: &Catalog, id: ObjectId) -> Result<&Arc<Sequence>> {
 }
 
 pub fn counter(sequence: &Sequence) -> Counter {
-    Counter { id: sequence.counter, start: sequence.start, step: sequence.increment }
+    Counter { id: sequence.counter, start: sequence.first, step: sequence.increment }
 }
 
 /// The sequence's value when its counter is at `position`.

@@ -15,6 +15,7 @@ use kindred_catalog::keys::KeyEncoder;
 use kindred_catalog::{ColumnId, PartitionId, Result, Table};
 use parking_lot::Mutex;
 
+use crate::index::Orders;
 use crate::order::{Keys, partition_point};
 use crate::row::RowEncoder;
 use crate::row_file::Home;
@@ -33,6 +34,7 @@ pub struct Segment {
     keys: KeyEncoder,
     /// Made when a row is first read alone.
     rows: OnceLock<RowEncoder>,
+    pub(crate) orders: Orders,
     pub(crate) home: Mutex<Option<Home>>,
 }
 
@@ -78,8 +80,8 @@ impl Segment {
         }
         let memory_bytes = allocated_bytes(chunk.columns.iter().chain(&run_keys)) + run_ends_bytes;
         let keys = KeyEncoder::new(&chunk.project(&table.sort_columns()))?;
-        let (rows, home) = Default::default();
-        Ok(Self { table: table.clone(), chunk, run_keys, run_ends, memory_bytes, keys, rows, home })
+        let (rows, orders, home) = Default::default();
+        Ok(Self { table: table.clone(), chunk, run_keys, run_ends, memory_bytes, keys, rows, orders, home })
     }
 
     pub fn rows(&self) -> usize {

@@ -185,17 +185,16 @@ impl Words<'_, '_> {
     fn change_of(&mut self, kind: Kind) -> Result<Change> {
         Ok(match kind {
             Kind::Table if self.take("rename constraint") => {
-                self.renaming(Self::name, Change::RenameConstraint)?
+                self.renaming(Change::RenameConstraint)?
             }
             Kind::Table | Kind::View if self.take_any(&["rename column", "rename"]).is_some() => {
-                self.renaming(Self::name, Change::RenameColumn)?
+                self.renaming(Change::RenameColumn)?
             }
             Kind::Table => Change::Table(self.list(Self::alteration)?),
             Kind::Sequence => match self.sequence_options()? {
                 none if none.is_empty() => return Err(self.unexpected()),
                 options => Change::Sequence(options),
             },
-            Kind::Type if self.take("rename value") => self.renaming(Self::text, Change::RenameLabel)?,
             Kind::Type if self.take("add value") => {
                 let (if_not_exists, label) = (self.take("if not exists"), self.text()?);
                 let side = self.take_any(&["before", "after"]);
@@ -209,10 +208,10 @@ impl Words<'_, '_> {
         })
     }
 
-    fn renaming(&mut self, read: fn(&mut Self) -> Result<String>, change: fn(String, String) -> Change) -> Result<Change> {
-        let old = read(self)?;
+    fn renaming(&mut self, change: fn(String, String) -> Change) -> Result<Change> {
+        let old = self.name()?;
         self.expect("to")?;
-        Ok(change(old, read(self)?))
+        Ok(change(old, self.name()?))
     }
 
     fn drop_named(&mut self) -> Result<DropNamed> {

@@ -4,6 +4,7 @@
 //! A table is changed through a `Draft`, which rewrites its rows at most once.
 
 mod alter;
+mod alter_table;
 mod constraints;
 mod databases;
 mod dependents;

@@ -177,7 +177,6 @@ pub(super) enum Change {
     Table(Vec<Alteration>),
     Sequence(Vec<SequenceOption>),
     AddLabel { label: String, if_not_exists: bool, neighbour: Option<String>, is_after: bool },
-    RenameLabel(String, String),
 }
 
 pub(super) enum Alteration {

@@ -1,11 +1,12 @@
 //! What a table's definition asks of each change, prepared once.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{
-    Catalog, Column, ColumnDefault, ColumnId, ForeignKey, ObjectId, Result, SqlError, SqlState, SqlType, Table,
+    Catalog, Column, ColumnDefault, ColumnId, ForeignKey, ObjectId, Result, SqlError, SqlState, SqlType, Table, bad_label,
 };
 use kindred_cluster::{Statement, violations};
 use kindred_planner::sql::writes::{Purpose, RowExpression};
@@ -19,6 +20,8 @@ pub struct TableRules {
     /// The positions of the stored key.
     pub(super) stored_key: Vec<usize>,
     defaults: Vec<DefaultValue>,
+    /// The position of each enum column, its type's name and its labels.
+    labels: Vec<(usize, String, HashSet<String>)>,
     /// In order of name, as PostgreSQL tests them.
     checks: Vec<(String, RowExpression)>,
     pub(super) unique_keys: Vec<UniqueRule>,
@@ -79,7 +82,12 @@ impl TableRules {
             Ok(Link { child: child.object, key: Arc::new(key.clone()), columns: positions(table, columns)? })
         };
         let all_keys = catalog.tables().flat_map(|child| child.foreign_keys.iter().map(move |key| (child, key)));
+        let labels = table.columns.iter().enumerate().filter_map(|(at, column)| {
+            let found = catalog.enumeration(column.sql_type)?;
+            Some((at, found.name.clone(), found.labels.iter().cloned().collect()))
+        });
         Ok(Arc::new(Self {
+            labels: labels.collect(),
             table: table.clone(),
             stored_key: table.sort_columns(),
             defaults,
@@ -137,8 +145,20 @@ impl TableRules {
         Ok(Chunk { columns, rows })
     }
 
+    /// COPY and the key path read an enum's values as plain text.
+    fn check_labels(&self, rows: &Chunk, lines: Option<&[u64]>) -> Result<()> {
+        for (at, name, labels) in &self.labels {
+            let mut texts = rows.columns[*at].as_string::<i32>().iter().enumerate();
+            if let Some((row, Some(text))) = texts.find(|(_, text)| text.is_some_and(|text| !labels.contains(text))) {
+                return Err(violations::at_line(bad_label(name, text), &self.table, lines.map(|lines| lines[row])));
+            }
+        }
+        Ok(())
+    }
+
     /// Reports the first row that fails a CHECK, or an earlier one that fails NOT NULL.
     pub(super) fn check(&self, rows: &Chunk, lines: Option<&[u64]>, zone: &Zone, now: i64) -> Result<()> {
+        self.check_labels(rows, lines)?;
         let mut first: Option<(usize, &str)> = None;
         for (name, condition) in &self.checks {
             let earlier = first.map_or_else(|| rows.clone(), |(row, _)| rows.slice(0, row));

@@ -46,7 +46,7 @@ pub async fn truncate(context: &Context<'_>, truncate: &ast::Truncate) -> Result
                 if truncate.identity == Some(TruncateIdentityOption::Restart)
                     && sequence.owner.is_some_and(|(table, _)| is_emptied(table)) =>
             {
-                let restarted = Sequence { counter: ObjectId(fresh_id()), ..Sequence::clone(sequence) };
+                let restarted = Sequence { counter: ObjectId(fresh_id()), first: sequence.start, ..Sequence::clone(sequence) };
                 statement.put(Object::Sequence(Arc::new(restarted)))?;
             }
             _ => {}

@@ -35,6 +35,7 @@ use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use kindred_catalog::{MemberId, PartitionId, Placement};
 
+pub use self::pruning::fixed_values;
 use crate::exchange::{Gather, Reason};
 use crate::host::Layout;
 use crate::key_columns::KeyColumns;

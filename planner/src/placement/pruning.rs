@@ -45,6 +45,11 @@ pub fn possible(filter: &FilterExec, keys: &KeyColumns, count: u16) -> Result<Op
     Ok(Some(partitions_of(&columns, count).map_err(to_engine_error)?.into_iter().collect()))
 }
 
+/// Values, of which one part of `keys` has one wherever `predicate` is true.
+pub fn fixed_values(predicate: &Expr, keys: &KeyColumns, part: usize, schema: &Schema) -> Option<Vec<ScalarValue>> {
+    Part { keys, part, schema }.values(predicate)
+}
+
 /// One part of the affinity.
 struct Part<'a> {
     keys: &'a KeyColumns,

@@ -71,7 +71,7 @@ fn pipeline(step: &Plan) -> Result<Option<Pipeline>> {
     }
     if let Some(scan) = TableScan::of(step) {
         return Ok(Some(Pipeline {
-            root: Arc::new(Scan(scan.clone())),
+            root: Arc::new(Scan(scan.clone(), None)),
             schema: step.schema(),
             keys: scan.key_columns(),
             partitions: scan.partitions.as_slice().into(),
@@ -98,7 +98,8 @@ fn pipeline(step: &Plan) -> Result<Option<Pipeline>> {
 }
 
 fn filtered(input: Pipeline, condition: &Expr) -> Result<Pipeline> {
-    let root = Arc::new(Filter::new(input.root, condition, &input.schema)?);
+    let source = input.root.narrowed(condition, &input.schema).unwrap_or(input.root);
+    let root = Arc::new(Filter::new(source, condition, &input.schema)?);
     Ok(Pipeline { root, estimated_rows: input.estimated_rows.map(|rows| rows / KEPT_ONE_IN), ..input })
 }
 

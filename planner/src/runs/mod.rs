@@ -20,6 +20,7 @@ mod formula;
 mod fuse;
 mod join;
 mod keys;
+mod narrow;
 mod piece;
 mod project;
 mod scan;
@@ -28,6 +29,7 @@ mod top;
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
 use async_trait::async_trait;
 use datafusion::common::Result;
 use kindred_catalog::PartitionId;
@@ -36,12 +38,18 @@ pub use self::exec::RunsExec;
 pub use self::fuse::fuse;
 use self::piece::Runs;
 use crate::host::Host;
+use crate::leaf::Expr;
 
 #[async_trait]
 pub trait Operator: Debug + Send + Sync {
     async fn read(self: Arc<Self>, request: Request<'_>) -> Result<Runs>;
 
     fn inputs(&self) -> Vec<&Arc<dyn Operator>>;
+
+    /// For a scan, one that skips rows which cannot meet `condition`.
+    fn narrowed(&self, _condition: &Expr, _schema: &Schema) -> Option<Arc<dyn Operator>> {
+        None
+    }
 
     /// One line of EXPLAIN, unless the step is not worth one.
     fn describe(&self) -> Option<String>;

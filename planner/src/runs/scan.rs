@@ -5,28 +5,33 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::compute::interleave;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Schema};
 use async_trait::async_trait;
 use datafusion::common::Result;
 use kindred_catalog::{ColumnId, Placement};
 use kindred_storage::{Segment, Visible};
 
 use super::keys::Merged;
+use super::narrow::Narrowing;
 use super::piece::{Columns, Piece, Pieces, RunList, Runs, piece_ranges};
 use super::{Operator, Request};
 use crate::explain::{counted, quoted};
 use crate::kernels::ranges;
+use crate::leaf::Expr;
 use crate::semantics::to_engine_error;
 use crate::table_scan::TableScan;
 
 #[derive(Debug)]
-pub struct Scan(pub TableScan);
+pub struct Scan(pub TableScan, pub Option<Narrowing>);
 
 #[async_trait]
 impl Operator for Scan {
     async fn read(self: Arc<Self>, request: Request<'_>) -> Result<Runs> {
         let TableScan { table, columns, view, .. } = &self.0;
         let mut segments = request.host.read(table.id, request.partition, view).map_err(to_engine_error)?;
+        if let Some(narrowing) = &self.1 {
+            segments = narrowing.apply(segments).map_err(to_engine_error)?;
+        }
         let mut ids: Vec<Option<ColumnId>> = columns
             .iter()
             .zip(request.columns)
@@ -68,9 +73,16 @@ impl Operator for Scan {
         Vec::new()
     }
 
+    fn narrowed(&self, condition: &Expr, schema: &Schema) -> Option<Arc<dyn Operator>> {
+        Some(Arc::new(Self(self.0.clone(), Some(Narrowing::best(&self.0, condition, schema)?))))
+    }
+
     fn describe(&self) -> Option<String> {
         let TableScan { table, partitions, .. } = &self.0;
-        let name = quoted(&table.name);
+        let name = match self.1.as_ref().and_then(|narrowing| narrowing.index.as_ref()) {
+            Some(index) => format!("{} by index {}", quoted(&table.name), quoted(index)),
+            None => quoted(&table.name),
+        };
         let partitions = counted(partitions.len(), "partition");
         Some(match &table.placement {
             Placement::Replicated => format!("Scan {name}: the local copy of a replicated table"),

@@ -65,6 +65,11 @@ impl<'a> Recorder<'a> {
         Self { base, references: Mutex::default(), scans: Mutex::default() }
     }
 
+    /// What the names meant in an expression, which reads no table.
+    pub fn into_references(self) -> Vec<Reference> {
+        self.references.into_inner()
+    }
+
     /// What the names meant in the text that was bound to `plan`.
     pub fn finish(self, plan: &LogicalPlan) -> Result<Vec<Reference>> {
         let (mut read, mut scans) = (HashSet::<Column>::from_iter(plan.schema().columns()), Vec::new());

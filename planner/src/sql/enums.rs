@@ -1,0 +1,89 @@
+//! Enums in the binder. A value is its label, so equality, grouping and placement treat it as text.
+//! Only a cast to the type, and whatever orders values, needs the list of labels.
+
+use datafusion::logical_expr::{Expr, lit};
+use datafusion::sql::sqlparser::ast::DataType;
+use kindred_catalog::{EnumType, Object, Result, SqlType};
+
+use super::Relations;
+use super::binder::{Binder, Origin, Typed};
+use super::coercion::{Context, can_cast, category, is_integer, sort_key};
+use super::parse::qualified_name;
+use super::plans::{self, fold};
+use crate::semantics::enums::SEPARATOR;
+use crate::semantics::function::call;
+
+/// The type of this spelling, which may be one of the user's.
+pub fn type_named(relations: &dyn Relations, data_type: &DataType) -> Result<SqlType> {
+    super::sql_type(data_type).or_else(|error| {
+        let (schema, name) = match data_type {
+            DataType::Custom(name, modifiers) if modifiers.is_empty() => qualified_name(name)?,
+            DataType::Custom(..) => return Err(error),
+            // The parser knows words such as `datetime` as other dialects' types.
+            other => (None, other.to_string().to_lowercase()),
+        };
+        match relations.find(schema.as_deref(), &name) {
+            Some(Object::Enum(found)) => Ok(SqlType::Enum(found.object)),
+            _ => Err(error),
+        }
+    })
+}
+
+fn enumeration(relations: &dyn Relations, sql_type: SqlType) -> Option<&EnumType> {
+    relations.catalog().enumeration(sql_type)
+}
+
+/// The name that messages use.
+pub fn type_name(relations: &dyn Relations, sql_type: SqlType) -> &str {
+    enumeration(relations, sql_type).map_or(sql_type.name(), |found| &found.name)
+}
+
+pub fn can_assign(from: SqlType, to: SqlType) -> bool {
+    can_cast(from, to, Context::Assignment)
+}
+
+/// Whether a foreign key's column can be compared with its parent's.
+pub fn can_refer_to(child: SqlType, parent: SqlType) -> bool {
+    let is_float = |sql_type| matches!(sql_type, SqlType::Real | SqlType::Double);
+    can_cast(child, parent, Context::Implicit)
+        || is_integer(child) && is_integer(parent)
+        || is_float(child) && is_float(parent)
+        || category(child) == category(SqlType::Date) && category(parent) == category(child)
+}
+
+impl Binder<'_> {
+    fn with_labels(&self, function: &str, value: Expr, sql_type: SqlType) -> Expr {
+        let (name, labels) = match enumeration(self.scope.relations, sql_type) {
+            Some(found) => (found.name.as_str(), found.labels.iter().flat_map(|label| [label, SEPARATOR]).collect()),
+            None => ("", String::new()),
+        };
+        fold(call(function, vec![value, lit(labels), lit(name)]))
+    }
+
+    /// Text as a value of an enum. A bad constant is refused at once.
+    pub fn checked_label(&self, text: Expr, to: SqlType) -> Result<Expr> {
+        let checked = self.with_labels("enum_value", text, to);
+        if plans::reads_columns(&checked) || checked.is_volatile() { Ok(checked) } else { plans::evaluate(&checked).map(lit) }
+    }
+
+    /// A value that Arrow orders as SQL orders the original.
+    pub fn ordering(&self, value: Expr, sql_type: SqlType) -> Expr {
+        match sql_type {
+            SqlType::Enum(_) => self.with_labels("enum_position", value, sql_type),
+            _ => sort_key(value, sql_type),
+        }
+    }
+
+    /// Applies `pick`, such as `max`, to the positions of enum values, and gives the label of its choice.
+    pub fn by_position(
+        &mut self,
+        values: Vec<Expr>,
+        sql_type: SqlType,
+        pick: impl FnOnce(&mut Self, Vec<Typed>) -> Result<Typed>,
+    ) -> Result<Typed> {
+        let positions = values.into_iter().map(|value| Typed::new(self.ordering(value, sql_type), SqlType::Integer));
+        let positions = positions.collect();
+        let picked = pick(self, positions)?;
+        Ok(Typed { expr: self.with_labels("enum_label", picked.expr, sql_type), sql_type, origin: Origin::Declared })
+    }
+}
