@@ -19,3 +19,5 @@ mod schedules;
 mod sequences;
 mod session;
 mod transactions;
+mod write_model;
+mod writes;

@@ -63,7 +63,7 @@ pub fn changed(old: &Chunk, new: &Chunk, columns: &[usize]) -> Result<BooleanBuf
 
 /// Keys, each numbered by when it first came.
 #[derive(Default)]
-pub struct KeySet(HashMap<Box<[u8]>, usize>);
+pub struct KeySet(HashMap<Vec<u8>, usize>);
 
 impl KeySet {
     pub fn number(&self, key: &[u8]) -> Option<usize> {

@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use kindred_catalog::{Deferral, ForeignKey, ObjectId, Result, SqlError, SqlState, Table};
-use kindred_planner::sql::{identifier, parse_error};
+use kindred_planner::sql::parse_error;
 
 use super::foreign_keys::{self, Duty};
 use crate::context::Context;
@@ -86,7 +86,7 @@ impl SetConstraints {
     /// Reads the next statement if it is one.
     pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Self>> {
         let is_word = |token: &Token, wanted| {
-            matches!(token, Token::Word(word) if word.quote_style.is_none() && identifier(&word.to_ident(Default::default())) == wanted)
+            matches!(token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
         };
         let [first, second] = parser.peek_tokens_ref();
         if !is_word(&first.token, "set") || !is_word(&second.token, "constraints") {
