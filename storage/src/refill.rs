@@ -105,7 +105,7 @@ impl Refill {
     pub fn finish(self, chunks: Vec<Chunk>, CommitVersion(version): CommitVersion) -> Result<()> {
         let copies = self.store.table(self.table)?;
         let (shape, mut rows) = (&copies.shapes.rows, Layers::default());
-        for group in segment_groups(chunks, Chunk::bytes) {
+        for (_, group) in segment_groups(chunks.into_iter().map(|chunk| (self.partition, chunk))) {
             Change::InsertAll(Arc::new(Segment::with_tags(shape, group)?.0))
                 .apply(&mut rows, shape, version, version)?;
         }
