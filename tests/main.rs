@@ -4,14 +4,17 @@
 
 mod access;
 mod cases;
+mod crashes;
 mod demo;
 mod durability;
+mod full_disk;
 mod generated;
 mod harness;
 mod lifecycle;
 mod loading;
 mod locks;
 mod placement;
+mod power;
 #[path = "../server/src/process.rs"]
 mod process;
 mod protocol;

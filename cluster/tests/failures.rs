@@ -5,11 +5,11 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use futures::future::join_all;
-use kindred_catalog::{Placement, SqlState, Table};
+use kindred_catalog::{Placement, SqlState};
 use kindred_cluster::Config;
 
 use crate::harness::{
-    BULK, Members, eventually, files_in, free_address, insert, keyed, pending, range, start, table,
+    BULK, Members, eventually, files_in, free_address, insert, keyed, keyless, pending, range, start, table,
 };
 
 #[tokio::test(flavor = "multi_thread")]
@@ -97,7 +97,7 @@ async fn a_primary_that_restarts_does_not_grant_a_lock_twice() {
 #[tokio::test(flavor = "multi_thread")]
 async fn commits_in_flight_when_the_leader_dies_count_once_or_not_at_all() {
     let mut members = Members::start(3).await;
-    members.create(Table { primary_key: None, ..keyed("t") }).await;
+    members.create(keyless(keyed("t"))).await;
     let (coordinators, done) = ([members[1].clone(), members[2].clone()], AtomicBool::new(false));
     let commits = AtomicUsize::new(0);
     let clients = join_all((0..8).map(async |client: i64| {
@@ -133,8 +133,8 @@ async fn commits_in_flight_when_the_leader_dies_count_once_or_not_at_all() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_log_is_purged_but_not_past_a_member_that_is_away() {
-    const STEP: i64 = 4000;
+async fn a_log_within_its_limit_is_purged_but_not_past_a_member_that_is_away() {
+    const STEP: i64 = 1000;
     let mut members = Members::start(3).await;
     members.create(table("r", Placement::Replicated)).await;
     let log = members.configs[0].data.join("log");
@@ -147,6 +147,7 @@ async fn the_log_is_purged_but_not_past_a_member_that_is_away() {
     }
     eventually(async || members.configs[..2].iter().all(|config| config.data.join("checkpoint").exists()))
         .await;
+    assert_eq!(first_file(), oldest);
     members.restart(&[2]).await;
     eventually(async || first_file() != oldest).await;
 

@@ -8,18 +8,22 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
 use arrow::datatypes::Int64Type;
 use futures::future::join_all;
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{Column, ColumnId, Placement, PrimaryKey, Result, SqlType, Table, TableId};
-use kindred_cluster::{Cluster, Config, Statement, Transaction};
+use kindred_catalog::{
+    Column, ColumnId, Object, ObjectId, Placement, PrimaryKey, Result, SqlType, Table, TableId,
+};
+use kindred_cluster::{ClientId, Cluster, ClusterState, Config, Statement, Transaction, fresh_id};
+use kindred_storage::{Chunk, Intent, LockMode, Visible};
 use tempfile::TempDir;
 use tonic::service::Routes;
 
 pub const PARTITIONS: u16 = 12;
 /// So many rows are too large for a commit record.
 pub const BULK: i64 = 6000;
+pub const LOG_BYTES_MAX: u64 = 4 << 20;
 const NOTE_BYTES: usize = 200;
 
 pub struct Members {
@@ -63,6 +67,7 @@ impl Members {
             secret: "secret".to_owned(),
             first_user_verifier: Some("verifier".to_owned()),
             may_create: true,
+            log_bytes_max: LOG_BYTES_MAX,
         }
     }
 
@@ -94,15 +99,15 @@ impl Members {
     }
 
     pub async fn create(&self, table: Table) {
-        let mut transaction = self.live().next().unwrap().begin();
-        transaction.statement().await.unwrap();
-        transaction.create_table(table).unwrap();
+        let transaction = begin(self.live().next().unwrap());
+        create(&transaction, table).await;
         transaction.commit().await.unwrap();
     }
 
     /// The ids that a statement sees, after checking that every live copy has the same.
     pub async fn ids_at(&self, statement: &Statement, name: &str) -> Vec<i64> {
-        let (table, state) = (statement.catalog().require(name).unwrap(), statement.state());
+        let (table, state) = (&named(statement.state(), name).unwrap(), statement.state());
+        statement.share_writes().await.unwrap();
         let mut ids = Vec::new();
         for partition in state.partitions(table) {
             let mut copies = Vec::new();
@@ -111,8 +116,12 @@ impl Members {
             {
                 holder.wait_applied(statement.view.version).await.unwrap();
                 let mut copy = Vec::new();
-                for segment in holder.store().read(table.id, partition, &statement.view).unwrap() {
-                    copy.extend_from_slice(segment.column(ColumnId(0)).as_primitive::<Int64Type>().values());
+                for Visible { segment, live } in
+                    holder.store().read(table.id, partition, &statement.view).unwrap()
+                {
+                    let ids = segment.column(ColumnId(0)).as_primitive::<Int64Type>();
+                    let rows = (0..ids.len()).filter(|&row| live.as_ref().is_none_or(|live| live.value(row)));
+                    copy.extend(rows.map(|row| ids.value(row)));
                 }
                 copy.sort_unstable();
                 copies.push(copy);
@@ -125,7 +134,7 @@ impl Members {
     }
 
     pub async fn ids(&self, name: &str) -> Vec<i64> {
-        self.ids_at(&self.live().last().unwrap().begin().statement().await.unwrap(), name).await
+        self.ids_at(&begin(self.live().last().unwrap()).statement().await.unwrap(), name).await
     }
 
     /// Waits until no member has a row in memory or in a file.
@@ -147,45 +156,93 @@ impl std::ops::Index<usize> for Members {
     }
 }
 
-/// `(id BIGINT, note TEXT NOT NULL)`, with `id` as its key unless it is spread.
+/// `(id BIGINT, note TEXT NOT NULL)`, with `id` as its key.
 pub fn table(name: &str, placement: Placement) -> Table {
-    let column = |id, name: &str, sql_type| Column {
-        id: ColumnId(id),
-        name: name.to_owned(),
-        sql_type,
-        nullable: false,
-    };
+    let column = |id, name, sql_type| Column { nullable: false, ..Column::new(ColumnId(id), name, sql_type) };
     let key = PrimaryKey { name: format!("{name}_pkey"), columns: vec![0] };
     Table {
-        id: TableId(0),
+        object: ObjectId(fresh_id()),
+        schema: ObjectId::FIRST_SCHEMA,
+        id: TableId(fresh_id()),
         name: name.to_owned(),
         columns: vec![column(0, "id", SqlType::BigInt), column(1, "note", SqlType::Text)],
-        primary_key: (placement != Placement::Spread).then_some(key),
+        primary_key: Some(key),
         placement,
         backups: 1,
+        ..Table::default()
     }
+}
+
+pub fn keyless(mut table: Table) -> Table {
+    table.columns.push(Column::row_id());
+    Table { primary_key: None, ..table }
+}
+
+pub fn named(state: &ClusterState, name: &str) -> Option<Arc<Table>> {
+    state.catalog.find(ObjectId::FIRST_SCHEMA, name)?.as_table().cloned()
+}
+
+pub fn begin(member: &Arc<Cluster>) -> Transaction {
+    member.begin(ClientId::fresh())
+}
+
+pub async fn create(transaction: &Transaction, table: Table) {
+    transaction.statement().await.unwrap().put(Object::Table(Arc::new(table))).unwrap();
+}
+
+/// Without waiting for its writers, as when their member is out of reach.
+pub async fn drop_table(transaction: &Transaction, name: &str) {
+    let mut statement = transaction.statement().await.unwrap();
+    statement.remove(named(statement.state(), name).unwrap().object);
 }
 
 pub fn keyed(name: &str) -> Table {
     table(name, Placement::Affinity(vec![0]))
 }
 
-pub fn batch(ids: impl IntoIterator<Item = i64>) -> RecordBatch {
+pub fn keys(ids: impl IntoIterator<Item = i64>) -> Chunk {
     let ids = Int64Array::from_iter_values(ids);
-    let notes = StringArray::from_iter_values(std::iter::repeat_n("n".repeat(NOTE_BYTES), ids.len()));
-    RecordBatch::try_from_iter([("id", Arc::new(ids) as ArrayRef), ("note", Arc::new(notes))]).unwrap()
+    Chunk { rows: ids.len(), columns: vec![Arc::new(ids) as ArrayRef] }
+}
+
+pub fn batch(ids: impl IntoIterator<Item = i64>) -> Chunk {
+    let mut chunk = keys(ids);
+    chunk.columns.push(Arc::new(StringArray::from_iter_values(std::iter::repeat_n(
+        "n".repeat(NOTE_BYTES),
+        chunk.rows,
+    ))));
+    chunk
+}
+
+pub async fn act(
+    statement: &Statement,
+    name: &str,
+    intent: Intent,
+    rows: Chunk,
+    lines: Option<Vec<u64>>,
+) -> Result<u64> {
+    let mut writer = statement.writer(&named(statement.state(), name).unwrap(), intent, Zone::UTC).await?;
+    writer.write(rows, lines).await?;
+    writer.finish().await
 }
 
 pub async fn write(
-    transaction: &mut Transaction,
+    transaction: &Transaction,
     name: &str,
-    rows: RecordBatch,
+    rows: Chunk,
     lines: Option<Vec<u64>>,
 ) -> Result<u64> {
-    let statement = transaction.statement().await?;
-    let mut writer = transaction.writer(statement.catalog().require(name)?, Zone::UTC)?;
-    writer.write(rows, lines).await?;
-    writer.finish().await
+    act(&transaction.statement().await?, name, Intent::Insert, rows, lines).await
+}
+
+pub async fn erase(statement: &Statement, name: &str, ids: impl IntoIterator<Item = i64>) -> Result<u64> {
+    act(statement, name, Intent::Delete(LockMode::Update), keys(ids), None).await
+}
+
+pub async fn delete(member: &Arc<Cluster>, name: &str, ids: impl IntoIterator<Item = i64>) -> Result<()> {
+    let transaction = begin(member);
+    erase(&transaction.statement().await?, name, ids).await?;
+    transaction.commit().await
 }
 
 /// A transaction that has inserted `ids` and is still open.
@@ -194,8 +251,8 @@ pub async fn pending(
     name: &str,
     ids: impl IntoIterator<Item = i64>,
 ) -> Result<Transaction> {
-    let mut transaction = member.begin();
-    write(&mut transaction, name, batch(ids), None).await?;
+    let transaction = begin(member);
+    write(&transaction, name, batch(ids), None).await?;
     Ok(transaction)
 }
 

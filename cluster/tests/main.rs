@@ -1,4 +1,7 @@
+mod absences;
+mod counters;
 mod failures;
 mod harness;
+mod locks;
 mod membership;
 mod transactions;

@@ -4,7 +4,9 @@ use kindred_catalog::{PartitionId, Placement, SqlState};
 use kindred_cluster::{Cluster, Config};
 use tonic::transport::Endpoint;
 
-use crate::harness::{BULK, Members, batch, free_address, insert, keyed, range, start, table, write};
+use crate::harness::{
+    BULK, Members, batch, begin, create, free_address, insert, keyed, named, range, start, table, write,
+};
 
 async fn refusal(config: Config) -> String {
     start(config).await.err().expect("the member should not start").message.clone()
@@ -22,7 +24,7 @@ async fn early_members_share_the_partitions_and_late_ones_hold_none() {
     let state = members[3].snapshot().await.unwrap().state;
     let held = |name| {
         let count = |member: &std::sync::Arc<Cluster>| {
-            state.held_by(state.catalog.get(name).unwrap(), member.member_id()).len()
+            state.held_by(&named(&state, name).unwrap(), member.member_id()).len()
         };
         members.live().map(count).collect::<Vec<_>>()
     };
@@ -34,7 +36,7 @@ async fn early_members_share_the_partitions_and_late_ones_hold_none() {
     }
     members.create(table("later", Placement::Replicated)).await;
     let state = members[0].state();
-    assert_eq!(state.holders(state.catalog.get("later").unwrap(), PartitionId(0)).len(), 4);
+    assert_eq!(state.holders(&named(&state, "later").unwrap(), PartitionId(0)).len(), 4);
 
     let statuses = members[1].members().await;
     assert!(statuses.iter().all(|status| status.is_up));
@@ -44,10 +46,9 @@ async fn early_members_share_the_partitions_and_late_ones_hold_none() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_join_fails_a_transaction_that_placed_rows_by_the_old_map() {
     let mut members = Members::start(1).await;
-    let mut transaction = members[0].begin();
-    transaction.statement().await.unwrap();
-    transaction.create_table(keyed("t")).unwrap();
-    write(&mut transaction, "t", batch(0..BULK), None).await.unwrap();
+    let transaction = begin(&members[0]);
+    create(&transaction, keyed("t")).await;
+    write(&transaction, "t", batch(0..BULK), None).await.unwrap();
     members.add(members.next_config()).await;
     assert_eq!(transaction.commit().await.unwrap_err().state, SqlState::SERIALIZATION_FAILURE);
     members.become_empty().await;

@@ -3,13 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, Int64Array, StringArray};
 use futures::future::join_all;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Placement, SqlState};
+use kindred_storage::{Chunk, Intent};
 use tokio::time::timeout;
 
-use crate::harness::{BULK, Members, PARTITIONS, batch, insert, keyed, pending, range, table, write};
+use crate::harness::{
+    BULK, Members, PARTITIONS, batch, begin, create, drop_table, insert, keyed, keyless, named, pending,
+    range, table, write,
+};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_commit_is_seen_whole_through_every_member_and_old_snapshots_stay() {
@@ -22,7 +26,7 @@ async fn a_commit_is_seen_whole_through_every_member_and_old_snapshots_stay() {
             [0..1, 1..50, 50..BULK, BULK..BULK + 1, BULK + 1..3 * BULK].into_iter().enumerate()
         {
             insert(&members[round % 3], name, ids.clone()).await.unwrap();
-            old.push((members[(round + 1) % 3].begin().statement().await.unwrap(), ids.end));
+            old.push((begin(&members[(round + 1) % 3]).statement().await.unwrap(), ids.end));
         }
         // Gives compaction its chance to do harm.
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -37,10 +41,10 @@ async fn a_long_load_leaves_one_segment_per_copy() {
     const ROWS: i64 = 100_000;
     let members = Members::start(3).await;
     members.create(keyed("t")).await;
-    let mut transaction = members[1].begin();
+    let transaction = begin(&members[1]);
     let statement = transaction.statement().await.unwrap();
-    let table = statement.catalog().require("t").unwrap();
-    let mut writer = transaction.writer(table, Zone::UTC).unwrap();
+    let table = &named(statement.state(), "t").unwrap();
+    let mut writer = statement.writer(table, Intent::Insert, Zone::UTC).await.unwrap();
     for start in (0..ROWS).step_by(5000) {
         writer.write(batch((start..start + 5000).map(|id| id * 7919 % ROWS)), None).await.unwrap();
     }
@@ -60,27 +64,28 @@ async fn a_long_load_leaves_one_segment_per_copy() {
 async fn a_transaction_sees_its_own_tables_and_rows_and_an_abort_leaves_nothing() {
     let members = Members::start(3).await;
     for (commits, rows) in [(false, BULK), (true, 20), (true, BULK)] {
-        let mut transaction = members[2].begin();
-        transaction.statement().await.unwrap();
+        let transaction = begin(&members[2]);
         for table in [keyed("t"), table("r", Placement::Replicated)] {
-            let name = transaction.create_table(table).unwrap().name.clone();
+            let name = table.name.clone();
+            create(&transaction, table).await;
             assert!(members.ids_at(&transaction.statement().await.unwrap(), &name).await.is_empty());
             for ids in [0..5, 5..rows, rows..rows + 1] {
-                write(&mut transaction, &name, batch(ids.clone()), None).await.unwrap();
+                write(&transaction, &name, batch(ids.clone()), None).await.unwrap();
                 assert_eq!(
                     members.ids_at(&transaction.statement().await.unwrap(), &name).await,
                     range(0..ids.end)
                 );
             }
-            assert!(members[0].snapshot().await.unwrap().state.catalog.get(&name).is_none());
+            assert!(named(&members[0].snapshot().await.unwrap().state, &name).is_none());
         }
         if commits {
             transaction.commit().await.unwrap();
             assert_eq!(members.ids("t").await, range(0..rows + 1));
             assert_eq!(members.ids("r").await, range(0..rows + 1));
-            let mut transaction = members[0].begin();
-            write(&mut transaction, "t", batch([-1]), None).await.unwrap();
-            ["t", "r"].into_iter().for_each(|name| transaction.drop_table(name).unwrap());
+            let transaction = begin(&members[0]);
+            write(&transaction, "t", batch([-1]), None).await.unwrap();
+            drop_table(&transaction, "t").await;
+            drop_table(&transaction, "r").await;
             transaction.commit().await.unwrap();
         } else {
             drop(transaction);
@@ -98,7 +103,7 @@ async fn violations_name_the_first_bad_row_and_load_nothing() {
     for rows in [10, BULK] {
         let ids: Vec<_> = (100..100 + rows).chain([17, 100]).chain(0..10).collect();
         let lines = Some((2..).take(ids.len()).collect());
-        let error = write(&mut members[1].begin(), "t", batch(ids), lines).await.unwrap_err();
+        let error = write(&begin(&members[1]), "t", batch(ids), lines).await.unwrap_err();
         assert_eq!(error.state, SqlState::UNIQUE_VIOLATION);
         assert_eq!(error.message, "duplicate key value violates unique constraint \"t_pkey\"");
         assert_eq!(error.detail.as_deref(), Some("Key (id)=(17) already exists."));
@@ -107,9 +112,9 @@ async fn violations_name_the_first_bad_row_and_load_nothing() {
 
     let ids: ArrayRef = Arc::new(Int64Array::from(vec![Some(40), Some(41), None]));
     let notes: ArrayRef = Arc::new(StringArray::from(vec![Some("a"), None, Some("c")]));
-    let rows = RecordBatch::try_from_iter([("id", ids), ("note", notes)]).unwrap();
-    let mut transaction = pending(&members[2], "t", [50]).await.unwrap();
-    let error = write(&mut transaction, "t", rows, None).await.unwrap_err();
+    let rows = Chunk { columns: vec![ids, notes], rows: 3 };
+    let transaction = pending(&members[2], "t", [50]).await.unwrap();
+    let error = write(&transaction, "t", rows, None).await.unwrap_err();
     assert_eq!(error.state, SqlState::NOT_NULL_VIOLATION);
     assert_eq!(error.message, "null value in column \"note\" of relation \"t\" violates not-null constraint");
     assert_eq!((error.detail.as_deref(), &error.context), (Some("Failing row contains (41, null)."), &None));
@@ -155,7 +160,7 @@ async fn a_deadlock_across_members_has_one_victim() {
     members.create(keyed("t")).await;
     let holding = join_all((0..3).map(|member| pending(&members[member], "t", [member as i64]))).await;
     let outcomes = join_all(holding.into_iter().zip([1, 2, 0]).map(|(transaction, next)| async move {
-        write(&mut transaction.unwrap(), "t", batch([next]), None).await.err().map(|error| error.state)
+        write(&transaction.unwrap(), "t", batch([next]), None).await.err().map(|error| error.state)
     }));
     assert_eq!(outcomes.await.into_iter().flatten().collect::<Vec<_>>(), [SqlState::DEADLOCK_DETECTED]);
     members.become_empty().await;
@@ -164,18 +169,16 @@ async fn a_deadlock_across_members_has_one_victim() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_later_of_two_clashing_catalog_changes_fails() {
     let members = Members::start(2).await;
-    let mut creator = members[1].begin();
-    creator.statement().await.unwrap();
-    creator.create_table(keyed("t")).unwrap();
-    write(&mut creator, "t", batch(0..BULK), None).await.unwrap();
+    let creator = begin(&members[1]);
+    create(&creator, keyed("t")).await;
+    write(&creator, "t", batch(0..BULK), None).await.unwrap();
     members.create(keyed("t")).await;
     assert_eq!(creator.commit().await.unwrap_err().state, SqlState::DUPLICATE_TABLE);
 
     let inserter = pending(&members[1], "t", 0..5).await.unwrap();
-    let mut replacer = members[0].begin();
-    replacer.statement().await.unwrap();
-    replacer.drop_table("t").unwrap();
-    replacer.create_table(keyed("t")).unwrap();
+    let replacer = begin(&members[0]);
+    drop_table(&replacer, "t").await;
+    create(&replacer, keyed("t")).await;
     replacer.commit().await.unwrap();
     assert_eq!(inserter.commit().await.unwrap_err().state, SqlState::SERIALIZATION_FAILURE);
     members.become_empty().await;
@@ -184,7 +187,7 @@ async fn the_later_of_two_clashing_catalog_changes_fails() {
 #[tokio::test(flavor = "multi_thread")]
 async fn keyless_rows_spread_evenly_even_one_at_a_time() {
     let members = Members::start(3).await;
-    members.create(table("s", Placement::Spread)).await;
+    members.create(keyless(table("s", Placement::Spread))).await;
     for row in 0..3 * usize::from(PARTITIONS) {
         insert(&members[row % 3], "s", [7]).await.unwrap();
     }

@@ -1,5 +1,5 @@
 use kindred_catalog::codec::{ColumnWriter, Zone};
-use kindred_catalog::{Column, ColumnId, Placement, Result, SqlError, SqlType, Table, TableId};
+use kindred_catalog::{Column, ColumnId, Result, SqlError, SqlType, Table};
 use kindred_engine::copy::{CopyFrom, RECORD_BYTES_MAX};
 use kindred_planner::sql;
 use rand::rngs::StdRng;
@@ -11,20 +11,11 @@ type Row = (u64, Vec<Option<String>>);
 /// `t (id integer, name text, note text)`.
 fn table() -> Table {
     let columns = [("id", SqlType::Integer), ("name", SqlType::Text), ("note", SqlType::Text)];
-    let column = |((name, sql_type), id): ((&str, _), _)| Column {
-        id: ColumnId(id),
-        name: name.to_owned(),
-        sql_type,
-        nullable: true,
-    };
-    let columns = columns.into_iter().zip(0..).map(column).collect();
+    let column = |((name, sql_type), id)| Column::new(ColumnId(id), name, sql_type);
     Table {
-        id: TableId(1),
         name: "t".to_owned(),
-        columns,
-        primary_key: None,
-        placement: Placement::Spread,
-        backups: 0,
+        columns: columns.into_iter().zip(0..).map(column).collect(),
+        ..Table::default()
     }
 }
 

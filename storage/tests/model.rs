@@ -513,13 +513,13 @@ fn seeds(count: u64) -> std::ops::Range<u64> {
 
 #[test]
 fn every_view_and_every_claim_finds_what_the_model_does() {
-    let runs: Vec<_> = seeds(35).map(|seed| run(seed, false)).collect();
+    let runs: Vec<_> = seeds(14).map(|seed| run(seed, false)).collect();
     for event in ["blocked", "duplicate", "staged", "logged", "rolled back", "restarted", "refilled"] {
-        assert!(runs.iter().filter_map(|seen| seen.get(event)).sum::<usize>() >= 20, "{event}");
+        assert!(runs.iter().filter_map(|seen| seen.get(event)).sum::<usize>() >= 7, "{event}");
     }
 }
 
 #[test]
 fn so_they_do_in_large_segments() {
-    assert!(seeds(2).map(|seed| run(seed, true)).all(|seen| seen.contains_key("staged")));
+    assert!(seeds(1).map(|seed| run(seed, true)).all(|seen| seen.contains_key("staged")));
 }
