@@ -7,6 +7,7 @@ mod checkpoint;
 pub mod files;
 mod layers;
 mod order;
+mod packing;
 mod parallel;
 mod pending;
 mod rows;

@@ -18,13 +18,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::RowFile;
 use crate::order::{Keys, shared_keys};
+use crate::packing::{BLOCK_BYTES, pack};
 use crate::segment::segment_groups;
 use crate::store::{Life, TableCopies};
 use crate::{Chunk, Rows, Segment, Store, files, parallel};
 
-/// Rows are copied out by partition this much at a time. Smaller copies would leave gaps, once freed,
-/// that are too small for the sorted segments to reuse.
-const ARRIVED_BYTES_MAX: usize = 64 << 20;
+/// Rows are regrouped this much at a time, so that sorting frees their memory in 32 steps.
+const ARRIVED_BYTES_MAX: usize = 32 * BLOCK_BYTES;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum LockOutcome {
@@ -59,7 +59,7 @@ pub(crate) struct Work {
 struct Unsorted {
     arrived: Vec<Rows>,
     arrived_bytes: usize,
-    /// Earlier arrivals. Each partition has memory of its own, to give back as soon as it is sorted.
+    /// Earlier arrivals. A few partitions share each block, which goes as soon as they are sorted.
     by_partition: Vec<(PartitionId, Chunk)>,
 }
 
@@ -105,10 +105,7 @@ impl Store {
             unsorted.arrived_bytes = 0;
             std::mem::take(&mut unsorted.arrived)
         };
-        let mut copies = Vec::new();
-        for (partition, chunks) in segment_groups(stretches_of(&arrived)) {
-            copies.push((partition, Chunk::concat(&chunks)?));
-        }
+        let copies = regroup(&arrived)?;
         live(&work)?.unsorted.entry(table).or_default().by_partition.extend(copies);
         Ok(())
     }
@@ -284,6 +281,22 @@ fn live(work: &Mutex<Work>) -> Result<MutexGuard<'_, Work>> {
         ));
     }
     Ok(work)
+}
+
+/// Copies rows into blocks that each hold only a few neighbouring partitions.
+fn regroup(arrived: &[Rows]) -> Result<Vec<(PartitionId, Chunk)>> {
+    let (mut copies, mut packed, mut bytes) = (Vec::new(), 0, 0);
+    let mut groups = segment_groups(stretches_of(arrived)).into_iter().peekable();
+    while let Some((partition, chunks)) = groups.next() {
+        let copy = Chunk::concat(&chunks)?;
+        bytes += copy.bytes();
+        copies.push((partition, copy));
+        if bytes >= BLOCK_BYTES || groups.peek().is_none() {
+            pack(copies[packed..].iter_mut().map(|(_, copy)| copy));
+            (packed, bytes) = (copies.len(), 0);
+        }
+    }
+    Ok(copies)
 }
 
 fn stretches_of(sets: &[Rows]) -> impl Iterator<Item = (PartitionId, Chunk)> {

@@ -14,6 +14,7 @@ use kindred_catalog::{ColumnId, PartitionId, Result, Table};
 use parking_lot::Mutex;
 
 use crate::order::Keys;
+use crate::packing::{buffers_of, pack};
 use crate::rows::{Chunk, take};
 
 /// Keeps text offsets and row numbers well within 32 bits.
@@ -53,6 +54,7 @@ impl Segment {
         }
         let tags = chunk.columns.split_off(table.columns.len());
         let tags = tags.first().map(|tags| tags.as_primitive::<UInt64Type>().values().clone());
+        pack([&mut chunk]);
         Ok((Self::from_sorted(table, chunk)?, tags))
     }
 
@@ -124,7 +126,7 @@ fn one_row_runs(rows: usize) -> ScalarBuffer<u32> {
 fn allocated_bytes<'a>(arrays: impl Iterator<Item = &'a ArrayRef>) -> usize {
     let mut allocations = HashMap::new();
     for data in arrays.map(|array| array.to_data()) {
-        for buffer in data.buffers().iter().chain(data.nulls().map(|nulls| nulls.buffer())) {
+        for buffer in buffers_of(&data) {
             allocations.insert(buffer.data_ptr(), buffer.capacity());
         }
     }

@@ -32,6 +32,29 @@ fn a_load_leaves_one_lean_segment_per_partition() {
 }
 
 #[test]
+fn a_large_segment_keeps_the_values_and_nulls_of_every_layout() {
+    let types = [
+        SqlType::BigInt,
+        SqlType::Boolean,
+        SqlType::Text,
+        SqlType::Numeric(None),
+        SqlType::Numeric(Some((12, 0))),
+        SqlType::Uuid,
+    ];
+    let row = |id: usize| {
+        let flag = if id % 2 == 1 { "t" } else { "f" }.to_owned();
+        let uuid = format!("{id:08x}-0000-0000-0000-000000000000");
+        let values = [id.to_string(), flag, "é".repeat(id % 4), format!("{id}.50"), id.to_string(), uuid];
+        let or_null = |(value, at)| if at > 2 && id.is_multiple_of(at) { "null".to_owned() } else { value };
+        values.into_iter().zip(2..).map(or_null).collect()
+    };
+    let rows: Vec<_> = (0..3001).rev().map(row).collect();
+    let mut fixture = Fixture::new(table(&types, &[0], &[0]), 1);
+    fixture.load(&rows);
+    assert_eq!(fixture.rows(fixture.latest()), sorted(rows));
+}
+
+#[test]
 fn a_load_that_is_regrouped_on_its_way_keeps_every_row() {
     let fixture = Fixture::new(table(&[SqlType::BigInt, SqlType::Text], &[0], &[0]), 3);
     let rows = 2500;

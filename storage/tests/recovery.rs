@@ -78,6 +78,8 @@ fn any_damage_is_refused_with_the_name_of_the_file() {
         flipped[at] ^= 1 << (at % 8);
         zeroed[at..].fill(0);
         for damaged in [flipped, zeroed, whole[..at].to_vec()] {
+            // Some file systems wait for the disk when a file is overwritten.
+            fs::remove_file(&path).unwrap();
             fs::write(&path, damaged).unwrap();
             let error = restore().unwrap_err();
             assert_eq!(error.state, SqlState::DATA_CORRUPTED);
