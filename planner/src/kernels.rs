@@ -117,6 +117,23 @@ fn is_plainly_ordered(values: &ArrayRef) -> bool {
     }
 }
 
+/// How many rows a loop should take between calls of `ahead`.
+pub const PREFETCHED_ROWS: usize = 128;
+
+/// Returns `block`, having asked memory for the one a little further on. A loop that does more than
+/// add keeps too few loads in flight by itself.
+#[inline(always)]
+pub fn ahead<T>(block: &[T]) -> &[T] {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..PREFETCHED_ROWS * size_of::<T>()).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        let address = block.as_ptr().wrapping_add(3 * PREFETCHED_ROWS).cast::<i8>().wrapping_add(line);
+        // SAFETY: every x86-64 processor has the instruction, and it faults on no address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address) };
+    }
+    block
+}
+
 /// Compiles functions once for each width of vector. The widest that the processor has will run.
 macro_rules! vectorized {
     ($($function:item)*) => {$(

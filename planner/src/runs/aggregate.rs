@@ -103,15 +103,7 @@ impl Aggregate {
             if piece.rows() == 0 {
                 continue;
             }
-            group_of_run.clear();
-            group_of_run.extend(piece.runs.keys.iter().map(|&key| {
-                let group = &mut group_of_key[key as usize];
-                if *group == NONE {
-                    *group = group_count;
-                    group_count += 1;
-                }
-                *group as usize
-            }));
+            group_count = number_groups(&piece.runs.keys, &mut group_of_key, group_count, &mut group_of_run);
             let rows = Rows { piece: &piece, per_key: &input.per_key, group_count: group_count as usize };
             for (function, accumulator) in self.functions.iter().zip(&mut accumulators) {
                 function.add_runs(accumulator.as_mut(), rows, &group_of_run)?;
@@ -208,6 +200,24 @@ impl Operator for Aggregate {
     fn describe(&self) -> Option<String> {
         Some(grouping(&self.original, ", inside each partition, one run at a time"))
     }
+}
+
+/// Finds the group of each of `keys`, giving the next number to a new one. Returns how many there are.
+fn number_groups(
+    keys: &[u32],
+    group_of_key: &mut [u32],
+    mut group_count: u32,
+    groups: &mut Vec<usize>,
+) -> u32 {
+    groups.resize(keys.len(), 0);
+    for (&key, group) in keys.iter().zip(groups) {
+        let known = &mut group_of_key[key as usize];
+        let is_new = *known == NONE;
+        *known = if is_new { group_count } else { *known };
+        group_count += u32::from(is_new);
+        *group = *known as usize;
+    }
+    group_count
 }
 
 /// A piece on its way into accumulators that have `group_count` groups so far.

@@ -89,8 +89,8 @@ impl Leaf for RunsExec {
             host: Member::of(&context)?.host.clone(),
             round: self.round(stream),
             partition: None,
-            output: BatchCoalescer::new(schema.clone(), PIECE_ROWS)
-                .with_biggest_coalesce_batch_size(Some(BATCH_ROWS_MIN)),
+            output: BatchCoalescer::new(schema.clone(), BATCH_ROWS_MIN)
+                .with_biggest_coalesce_batch_size(Some(BATCH_ROWS_MIN / 2)),
         };
         let batches = futures::stream::try_unfold(reader, async |mut reader| {
             Ok(reader.next_batch().await?.map(|batch| (batch, reader)))

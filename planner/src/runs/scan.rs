@@ -118,11 +118,15 @@ fn pieces(
 /// The runs of a segment, cut to `rows`.
 fn runs_within(segment: &Segment, numbers: Option<&[u32]>, rows: Range<usize>) -> RunList {
     let (start, end) = (rows.start as u32, rows.end as u32);
-    let ends = segment.run_ends();
-    let runs =
-        ends.partition_point(|&run_end| run_end <= start)..ends.partition_point(|&run_end| run_end < end) + 1;
+    let all_ends = segment.run_ends();
+    let first = all_ends.partition_point(|&run_end| run_end <= start);
+    // No piece has more runs than rows.
+    let candidates = &all_ends[first..all_ends.len().min(first + rows.len())];
+    let runs = first..first + candidates.partition_point(|&run_end| run_end < end) + 1;
+    let mut ends: Vec<u32> = all_ends[runs.clone()].iter().map(|&run_end| run_end - start).collect();
+    ends[runs.len() - 1] = end - start;
     RunList {
-        ends: ends[runs.clone()].iter().map(|&run_end| run_end.min(end) - start).collect(),
+        ends,
         keys: match numbers {
             Some(numbers) => numbers[runs].to_vec(),
             None => (runs.start as u32..runs.end as u32).collect(),

@@ -3,6 +3,7 @@
 //! Checks cost no branch: a whole batch is computed with vector instructions, while one flag notes
 //! whether any result looks doubtful. Only then are the rows computed again, one by one.
 
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, PrimitiveArray, new_null_array};
@@ -16,7 +17,7 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use super::function::Operands;
 use super::{decimal, to_sql_error};
-use crate::kernels::vectorized;
+use crate::kernels::{PREFETCHED_ROWS, ahead, vectorized};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Arithmetic {
@@ -136,6 +137,12 @@ pub(super) trait Machine: Copy {
     /// The result, and whether it is in doubt. It takes any bits, since NULL slots hold any.
     fn quick(op: Arithmetic, left: Self, right: Self) -> (Self, bool);
 
+    /// As `quick`, given that one operand is a whole number.
+    #[inline(always)]
+    fn quick_with_whole(op: Arithmetic, left: Self, right: Self) -> (Self, bool) {
+        Self::quick(op, left, right)
+    }
+
     fn exact(op: Arithmetic, left: Self, right: Self) -> Result<Self>;
 
     /// Moves a fixed-scale value's point.
@@ -203,6 +210,13 @@ macro_rules! floats {
                 (result, !result.is_finite() | vanished)
             }
 
+            // Such a product cannot underflow.
+            #[inline(always)]
+            fn quick_with_whole(op: Arithmetic, left: Self, right: Self) -> (Self, bool) {
+                let (result, is_doubtful) = Self::quick(op, left, right);
+                (result, if op == Multiply { !result.is_finite() } else { is_doubtful })
+            }
+
             #[inline]
             fn exact(op: Arithmetic, left: Self, right: Self) -> Result<Self> {
                 match Self::quick(op, left, right) {
@@ -246,12 +260,16 @@ impl Machine for i128 {
 
 /// Converts an operand to the type of the result, on its way through the loop.
 trait Widen<To>: Copy {
+    const IS_WHOLE: bool;
+
     fn widen(self) -> To;
 }
 
 macro_rules! widen {
     ($($from:ty => $($to:ty),*;)*) => {$($(
         impl Widen<$to> for $from {
+            const IS_WHOLE: bool = 0.5 as $from == 0 as $from;
+
             #[inline(always)]
             fn widen(self) -> $to {
                 self as $to
@@ -303,7 +321,11 @@ where
     };
     let (mut results, is_doubtful) = pairwise(&left, &right, move |left, right| {
         let (left, right) = widened(left, right);
-        O::Native::quick(Arithmetic::ALL[OP as usize], left, right)
+        if L::Native::IS_WHOLE || R::Native::IS_WHOLE {
+            O::Native::quick_with_whole(Arithmetic::ALL[OP as usize], left, right)
+        } else {
+            O::Native::quick(Arithmetic::ALL[OP as usize], left, right)
+        }
     });
     if is_doubtful {
         for row in (0..rows).filter(|&row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row))) {
@@ -320,32 +342,34 @@ vectorized! {
         let rows = left.len().max(right.len());
         let mut results = Vec::with_capacity(rows);
         let mut is_doubtful = false;
-        let slots = &mut results.spare_capacity_mut()[..rows];
-        let mut write = |slot: &mut std::mem::MaybeUninit<O>, (result, doubt): (O, bool)| {
+        let mut write = |slot: &mut MaybeUninit<O>, (result, doubt): (O, bool)| {
             slot.write(result);
             is_doubtful |= doubt;
         };
-        match (left, right) {
-            (_, &[right]) => {
-                let left = &left[..rows];
-                for row in 0..rows {
-                    write(&mut slots[row], compute(left[row], right));
+        for (block, slots) in results.spare_capacity_mut()[..rows].chunks_mut(PREFETCHED_ROWS).enumerate() {
+            let (start, count) = (block * PREFETCHED_ROWS, slots.len());
+            match (left, right) {
+                (_, &[right]) => {
+                    let left = ahead(&left[start..][..count]);
+                    for row in 0..count {
+                        write(&mut slots[row], compute(left[row], right));
+                    }
                 }
-            }
-            (&[left], _) => {
-                let right = &right[..rows];
-                for row in 0..rows {
-                    write(&mut slots[row], compute(left, right[row]));
+                (&[left], _) => {
+                    let right = ahead(&right[start..][..count]);
+                    for row in 0..count {
+                        write(&mut slots[row], compute(left, right[row]));
+                    }
                 }
-            }
-            _ => {
-                let (left, right) = (&left[..rows], &right[..rows]);
-                for row in 0..rows {
-                    write(&mut slots[row], compute(left[row], right[row]));
+                _ => {
+                    let (left, right) = (ahead(&left[start..][..count]), ahead(&right[start..][..count]));
+                    for row in 0..count {
+                        write(&mut slots[row], compute(left[row], right[row]));
+                    }
                 }
             }
         }
-        // SAFETY: each loop has written all of the first `rows` slots.
+        // SAFETY: the blocks cover the first `rows` slots, and each loop writes all of its block.
         unsafe { results.set_len(rows) };
         (results, is_doubtful)
     }

@@ -232,11 +232,24 @@ where
     T: ArrowPrimitiveType,
     F: Fn(T::Native, T::Native) -> Result<T::Native, SqlError> + Send + 'static,
 {
-    fn merge(&mut self, values: &ArrayRef, rows: Rows) -> Result<()> {
+    fn merge(&mut self, values: &ArrayRef, mut rows: Rows) -> Result<()> {
+        let values = converted(values, &self.data_type)?;
+        let mut values: &[T::Native] = values.as_primitive::<T>().values();
+        // Runs come in order: all but the first start the next group, and need only be copied.
+        if let (None, [_, new @ ..]) = (rows.counted, rows.groups)
+            && let Some(first_new) = rows.group_count.checked_sub(new.len())
+            && first_new >= self.values.len()
+            && rows.groups[0] < first_new
+            && new.iter().zip(first_new..).fold(true, |all, (&group, next)| all & (group == next))
+        {
+            self.values.resize(first_new, Default::default());
+            self.values.extend_from_slice(&values[1..]);
+            self.seen.resize(first_new, false);
+            self.seen.resize(rows.group_count, true);
+            (values, rows.groups) = (&values[..1], &rows.groups[..1]);
+        }
         self.values.resize(rows.group_count, Default::default());
         self.seen.resize(rows.group_count, false);
-        let values = converted(values, &self.data_type)?;
-        let values: &[T::Native] = values.as_primitive::<T>().values();
         let (held, seen, combine) = (self.values.as_mut_slice(), self.seen.as_mut_slice(), &self.combine);
         rows.each(|row, group| {
             held[group] = if seen[group] { combine(held[group], values[row])? } else { values[row] };
