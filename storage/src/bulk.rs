@@ -12,13 +12,13 @@ use crate::contents::{Checker, Contents};
 use crate::layers::LATEST;
 use crate::order::Keys;
 use crate::refill::Change;
+use crate::packing::{BLOCK_BYTES, pack};
 use crate::row_file::{Part, RowFile};
 use crate::segment::segment_groups;
 use crate::{Chunk, Claim, Intent, Room, Rows, Segment, Store, files, parallel};
 
-/// Rows are copied out by partition this much at a time. Smaller copies would leave gaps, once freed,
-/// that are too small for the sorted segments to reuse.
-const ARRIVED_BYTES_MAX: usize = 64 << 20;
+/// Rows are regrouped this much at a time, so that sorting frees their memory in 32 steps.
+const ARRIVED_BYTES_MAX: usize = 32 * BLOCK_BYTES;
 
 /// One large write within its transaction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -53,7 +53,7 @@ pub(crate) struct Load {
 struct Unsorted {
     arrived: Vec<Rows>,
     arrived_bytes: usize,
-    /// Earlier arrivals. Each partition has memory of its own, to give back as soon as it is sorted.
+    /// Earlier arrivals. A few partitions share each block, which goes as soon as they are sorted.
     by_partition: Vec<(PartitionId, Chunk)>,
 }
 
@@ -87,10 +87,7 @@ impl Store {
             unsorted.arrived_bytes = 0;
             std::mem::take(&mut unsorted.arrived)
         };
-        let mut copies = Vec::new();
-        for (partition, chunks) in segment_groups(stretches_of(&arrived)) {
-            copies.push((partition, Chunk::concat(&chunks)?));
-        }
+        let copies = regroup(&arrived)?;
         slot.open(claim.statement)?.loads.entry(load).or_default().unsorted.by_partition.extend(copies);
         Ok(())
     }
@@ -206,6 +203,22 @@ impl Store {
         }
         Ok(())
     }
+}
+
+/// Copies rows into blocks that each hold only a few neighbouring partitions.
+fn regroup(arrived: &[Rows]) -> Result<Vec<(PartitionId, Chunk)>> {
+    let (mut copies, mut packed, mut bytes) = (Vec::new(), 0, 0);
+    let mut groups = segment_groups(stretches_of(arrived)).into_iter().peekable();
+    while let Some((partition, chunks)) = groups.next() {
+        let copy = Chunk::concat(&chunks)?;
+        bytes += copy.bytes();
+        copies.push((partition, copy));
+        if bytes >= BLOCK_BYTES || groups.peek().is_none() {
+            pack(copies[packed..].iter_mut().map(|(_, copy)| copy));
+            (packed, bytes) = (copies.len(), 0);
+        }
+    }
+    Ok(copies)
 }
 
 fn stretches_of(sets: &[Rows]) -> impl Iterator<Item = (PartitionId, Chunk)> {

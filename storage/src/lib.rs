@@ -13,6 +13,7 @@ mod layer;
 mod layers;
 mod named_locks;
 mod order;
+mod packing;
 mod parallel;
 mod pending;
 mod refill;

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use crate::index::Orders;
 use crate::order::{Keys, partition_point};
+use crate::packing::{buffers_of, pack};
 use crate::row::RowEncoder;
 use crate::row_file::Home;
 use crate::rows::{Chunk, take};
@@ -59,6 +60,7 @@ impl Segment {
         }
         let tags = chunk.columns.split_off(table.columns.len());
         let tags = tags.first().map(|tags| tags.as_primitive::<UInt64Type>().values().clone());
+        pack([&mut chunk]);
         Ok((Self::from_sorted(table, chunk)?, tags))
     }
 
@@ -150,7 +152,7 @@ fn one_row_runs(rows: usize) -> ScalarBuffer<u32> {
 fn allocated_bytes<'a>(arrays: impl Iterator<Item = &'a ArrayRef>) -> usize {
     let mut allocations = HashMap::new();
     for data in arrays.map(|array| array.to_data()) {
-        for buffer in data.buffers().iter().chain(data.nulls().map(|nulls| nulls.buffer())) {
+        for buffer in buffers_of(&data) {
             allocations.insert(buffer.data_ptr(), buffer.capacity());
         }
     }

@@ -64,7 +64,8 @@ impl Operator for Scan {
             }
         }
         let pieces = segments.into_iter().zip(numbers).flat_map(move |(segment, numbers)| {
-            pieces(segment, ids.clone(), move |segment, rows| runs_within(segment, numbers.as_deref(), rows))
+            let mut run = 0;
+            pieces(segment, ids.clone(), move |segment, rows| runs_within(segment, numbers.as_deref(), rows, &mut run))
         });
         Ok(Runs { keys, key_count, per_key, pieces: Some(Box::new(pieces)) })
     }
@@ -118,7 +119,7 @@ fn has_one_spelling(data_type: &DataType) -> bool {
 fn pieces(
     Visible { segment, live }: Visible,
     ids: Vec<Option<ColumnId>>,
-    runs: impl Fn(&Segment, Range<usize>) -> RunList + Send + 'static,
+    mut runs: impl FnMut(&Segment, Range<usize>) -> RunList + Send + 'static,
 ) -> Pieces {
     Box::new(piece_ranges(segment.rows()).map(move |rows| {
         let slice = |id| segment.column(id).slice(rows.start, rows.len());
@@ -131,14 +132,18 @@ fn pieces(
     }))
 }
 
-/// The runs of a segment, cut to `rows`.
-fn runs_within(segment: &Segment, numbers: Option<&[u32]>, rows: Range<usize>) -> RunList {
-    let (start, end) = (rows.start as u32, rows.end as u32);
-    let ends = segment.run_ends();
-    let runs =
-        ends.partition_point(|&run_end| run_end <= start)..ends.partition_point(|&run_end| run_end < end) + 1;
+/// The runs of a segment, cut to `rows`. `first` is the run that the rows before them ended in or with.
+fn runs_within(segment: &Segment, numbers: Option<&[u32]>, rows: Range<usize>, first: &mut usize) -> RunList {
+    let (start, end, all_ends) = (rows.start as u32, rows.end as u32, segment.run_ends());
+    // The ends are not in the cache, so reading on is quicker than a binary search.
+    let before = |from: usize, row: u32| from + all_ends[from..].iter().take_while(|&&end| end < row).count();
+    *first = before(*first, start + 1);
+    let runs = *first..before(*first, end) + 1;
+    *first = runs.end - 1;
+    let mut ends: Vec<u32> = all_ends[runs.clone()].iter().map(|&run_end| run_end - start).collect();
+    ends[runs.len() - 1] = end - start;
     RunList {
-        ends: ends[runs.clone()].iter().map(|&run_end| run_end.min(end) - start).collect(),
+        ends,
         keys: match numbers {
             Some(numbers) => numbers[runs].to_vec(),
             None => (runs.start as u32..runs.end as u32).collect(),
