@@ -15,6 +15,7 @@ mod deadline;
 mod dml;
 mod explain;
 mod host;
+mod key_path;
 mod names;
 mod parsed;
 mod sequences;

@@ -10,12 +10,13 @@ use kindred_wire::Statement;
 
 use crate::control::Control;
 use crate::copy::CopyFrom;
-use crate::{ddl, dml};
+use crate::{ddl, dml, key_path};
 
 pub struct Parsed {
     pub kind: Kind,
     /// Whether its query text holds other statements too, which makes them a block.
     pub is_in_batch: bool,
+    pub key_plan: key_path::Cache,
 }
 
 pub enum Kind {
@@ -59,7 +60,7 @@ impl Kind {
 
     pub fn into_statement(self, is_in_batch: bool) -> Statement {
         let ends_transaction = matches!(&self, Self::Control(control) if control.ends_transaction());
-        Statement { ends_transaction, parsed: Arc::new(Parsed { kind: self, is_in_batch }) }
+        Statement { ends_transaction, parsed: Arc::new(Parsed { kind: self, is_in_batch, key_plan: Default::default() }) }
     }
 }
 

@@ -27,7 +27,7 @@ use crate::dml::{self, Deferred};
 use crate::explain::{self, Explain};
 use crate::parsed::{Kind, Parsed, Work};
 use crate::settings::Settings;
-use crate::{Engine, copy_in, set};
+use crate::{Engine, copy_in, key_path, set};
 
 /// Parsing a longer text would hold up the other connections of its thread.
 const LONG_TEXT_BYTES: usize = 64 << 10;
@@ -120,21 +120,26 @@ impl Connection {
 
     async fn take_step(&mut self, step: Step<'_>) -> Result<Outcome> {
         let (mut context, notices) = self.start().await?;
+        if let Step::Run(Work::Read(sql) | Work::Write(sql, _), cache, parameters) = step
+            && let Some(plan) = cache.plan(&context, sql, parameters)
+        {
+            return plan.run(&context, parameters).await;
+        }
         // The futures of these are large, and would make every statement pay for their room.
         match step {
-            Step::Run(work, parameters) => Box::pin(run(&mut context, work, parameters, notices)).await,
+            Step::Run(work, _, parameters) => Box::pin(run(&mut context, work, parameters, notices)).await,
             Step::BeforeCommit => Box::pin(before_commit(&mut context)).await.map(|()| done("")),
         }
     }
 
-    async fn work(&mut self, work: &Work, parameters: &[Parameter]) -> Result<Outcome> {
+    async fn work(&mut self, work: &Work, cache: &key_path::Cache, parameters: &[Parameter]) -> Result<Outcome> {
         if let Some(command) = work.writing_command().filter(|_| self.settings.modes.is_read_only) {
             return Err(read_only(command));
         }
         self.state.begin_statement().await?;
         match work {
-            Work::Read(_) => self.take_step(Step::Run(work, parameters)).await,
-            _ => self.redoing(Step::Run(work, parameters)).await,
+            Work::Read(_) => self.take_step(Step::Run(work, cache, parameters)).await,
+            _ => self.redoing(Step::Run(work, cache, parameters)).await,
         }
     }
 
@@ -215,7 +220,7 @@ type Columns = Vec<(String, SqlType)>;
 /// Something to do on one snapshot.
 #[derive(Clone, Copy)]
 pub enum Step<'a> {
-    Run(&'a Work, &'a [Parameter]),
+    Run(&'a Work, &'a key_path::Cache, &'a [Parameter]),
     BeforeCommit,
 }
 
@@ -289,7 +294,7 @@ impl Session for Connection {
                 if is_first && self.status == TransactionStatus::Idle {
                     self.attempt = Attempt::Repeatable;
                 }
-                self.deadline.bound(self.work(work, parameters)).await
+                self.deadline.bound(self.work(work, &parsed.key_plan, parameters)).await
             }
             Kind::Control(control) => Box::pin(self.control(control)).await.map(done),
             Kind::Other(sql) => Box::pin(self.run_on_session(sql)).await,

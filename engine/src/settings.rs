@@ -166,7 +166,18 @@ pub struct SavedSettings {
     pub modes: Modes,
 }
 
+/// The values in force at one moment, which a cached plan may have built in.
+pub struct Edition(Arc<Values>);
+
 impl Settings {
+    pub fn edition(&self) -> Edition {
+        Edition(self.current.clone())
+    }
+
+    pub fn is(&self, edition: &Edition) -> bool {
+        Arc::ptr_eq(&self.current, &edition.0)
+    }
+
     pub fn new(startup: &[(String, String)]) -> Result<Self> {
         let mut settings = Self::default();
         startup.iter().try_for_each(|(name, value)| settings.set(name, Some(value), false))?;

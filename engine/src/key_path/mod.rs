@@ -96,7 +96,7 @@ impl KeyPlan {
             let one_row = RecordBatchOptions::new().with_row_count(Some(1));
             Ok(RecordBatch::try_new_with_options(schema.clone(), values, &one_row)?)
         });
-        let tag = tag.map(|tag| format!("{tag} {rows}").into());
+        let tag = tag.map(|tag| format!("{tag} {rows}"));
         Ok(Outcome::Rows(Rows { columns: columns.clone(), batches: futures::stream::iter(batch).boxed(), tag }))
     }
 
