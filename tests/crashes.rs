@@ -1,6 +1,7 @@
 //! Many clients write through every member, while members are killed at random moments.
 //!
-//! `KINDRED_TEST_ROUNDS` makes it that many times longer, and `KINDRED_TEST_SEED` picks other moments.
+//! `KINDRED_TEST_ROUNDS` makes it that many times longer, and freezes members too.
+//! `KINDRED_TEST_SEED` picks other moments.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
+use rustix::process::Signal;
 use tokio::time::sleep;
 use tokio_postgres::{Config, Error};
 
@@ -220,6 +222,12 @@ async fn survive_crashes(size: usize, power: Option<Power>) {
             some_time(&mut rng, 500).await;
             // Each member in turn, and then all at once.
             let victims = if round % 4 < size { &mut members[round % 4..][..1] } else { &mut members[..] };
+            if round >= 4 && victims.len() < size && rng.random_ratio(1, 3) {
+                victims[0].signal(Signal::STOP);
+                some_time(&mut rng, 12_000).await;
+                victims[0].signal(Signal::CONT);
+                continue;
+            }
             victims.iter_mut().for_each(Member::kill);
             victims.iter().for_each(|member| cut_power(member, &mut rng));
             if victims.len() < size {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use rustix::process::Signal;
 
-use crate::harness::{Member, cluster, crash_and_restart, eventually, sessions};
+use crate::harness::{Member, cluster, crash_and_restart, eventually, files, sessions};
 use crate::session::{COPY_TRADES, Session, trade_lines};
 
 #[tokio::test]
@@ -139,4 +139,40 @@ async fn a_restart_works_while_its_join_address_is_down() {
     for member in [&b, &c] {
         assert_eq!(member.connect().await.row("SELECT count(*) FROM kindred.members").await, "3");
     }
+}
+
+#[tokio::test]
+async fn a_member_frozen_for_more_than_the_log_holds_catches_up_while_it_runs() {
+    let mut members: Vec<Member> = Vec::new();
+    for name in ["a", "b", "c"] {
+        let mut member = Member::new(name, members.first());
+        let mut command = member.command();
+        command.envs([("KINDRED_PARTITIONS", "13"), ("KINDRED_LOG_MIB", "1")]);
+        member.start_with(command).await;
+        members.push(member);
+    }
+    let (session, frozen) = (members[0].connect().await, members[2].connect().await);
+    session.run("CREATE TABLE lone (id BIGINT PRIMARY KEY) WITH (backups = 0)").await;
+    session.run("CREATE TABLE page (edits BIGINT, body TEXT) WITH (replicated = true)").await;
+    session.run("INSERT INTO page VALUES (0, '')").await;
+    session.run("BEGIN; INSERT INTO lone SELECT * FROM generate_series(1, 50)").await;
+    frozen.run("BEGIN; INSERT INTO lone SELECT * FROM generate_series(51, 100)").await;
+    members[2].signal(Signal::STOP);
+    session.run("COMMIT").await;
+    let mut edits = 0;
+    eventually("the log is purged", async || {
+        session.run("UPDATE page SET edits = edits + 1, body = repeat('x', 200000)").await;
+        edits += 1;
+        !files(&members[0].data().join("set-aside")).is_empty()
+    })
+    .await;
+
+    members[2].signal(Signal::CONT);
+    eventually("c is up", async || session.row("SELECT members_up FROM kindred.health").await == "3").await;
+    assert_eq!(frozen.failure("COMMIT").await, "40001");
+    frozen.run("INSERT INTO lone SELECT * FROM generate_series(51, 60)").await;
+    assert_eq!(frozen.row("SELECT count(*), max(id) FROM lone").await, "60|60");
+    members[0].kill();
+    eventually("c reads its own copy", async || frozen.try_run("SELECT edits FROM page").await.is_ok()).await;
+    assert_eq!(frozen.row("SELECT edits FROM page").await, edits.to_string());
 }

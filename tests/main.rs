@@ -5,11 +5,14 @@
 mod access;
 mod cases;
 mod crashes;
+mod definitions;
 mod demo;
 mod durability;
 mod full_disk;
 mod generated;
 mod harness;
+mod indexes;
+mod insert_select;
 mod lifecycle;
 mod loading;
 mod locks;

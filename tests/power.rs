@@ -48,7 +48,7 @@ impl Power {
         for line in notes.lines() {
             match &line.split('\t').collect::<Vec<_>>()[..] {
                 ["file", inode, length] => {
-                    drop(lengths.insert(inode.parse().unwrap(), length.parse().unwrap()))
+                    _ = lengths.insert(inode.parse().unwrap(), length.parse().unwrap())
                 }
                 ["folder", path, entries @ ..] => drop(folders.insert(Path::new(*path), entries.to_vec())),
                 _ => panic!("{line}"),

@@ -116,24 +116,18 @@ impl Shared {
     /// Has `member` take one step of a claim, and wait up to `patience` for a lock.
     pub(crate) async fn send(
         &self,
-        Target { table, state }: &Target,
+        target: &Target,
         member: MemberId,
         claim: Claim,
         action: Action,
         patience: Duration,
     ) -> Result<Reply> {
         if !matches!(claim.intent, kindred_storage::Intent::Lock(_)) {
-            self.changes.lock().written.entry(table.id).or_default().insert(member);
+            self.changes.lock().written.entry(target.table.id).or_default().insert(member);
         }
-        let write = Write {
-            claim,
-            table: table.id,
-            incarnation: self.enlist(member, state),
-            version: self.cluster.applier.versions.latest(),
-            new_table: (!state.has_table(table.id)).then(|| (table.clone(), state.held_by(table, member))),
-            action,
-            patience,
-        };
+        let (holder, version) =
+            ((member, self.enlist(member, &target.state)), self.cluster.applier.versions.latest());
+        let write = Write::new(target, holder, version, claim, action, patience);
         self.cluster.ask(member, Request::Write(write)).await
     }
 

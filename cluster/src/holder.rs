@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use kindred_catalog::{
-    CommitVersion, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId,
+    CommitVersion, MemberId, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId,
 };
 use kindred_storage::{Claim, LoadId, LoadOutcome, LockName, Progress, Row, Rows, Visible};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
+use crate::changes::Target;
 use crate::state::restarted;
 use crate::transport::Reply;
 use crate::{Cluster, CopySize, offload};
@@ -49,6 +50,19 @@ pub(crate) enum Action {
 }
 
 impl Write {
+    /// For a member and the incarnation that is expected of it.
+    pub(crate) fn new(
+        Target { table, state }: &Target,
+        (member, incarnation): (MemberId, u64),
+        version: CommitVersion,
+        claim: Claim,
+        action: Action,
+        patience: Duration,
+    ) -> Self {
+        let new_table = (!state.has_table(table.id)).then(|| (table.clone(), state.held_by(table, member)));
+        Self { claim, table: table.id, incarnation, version, new_table, action, patience }
+    }
+
     pub(crate) fn is_heavy(&self) -> bool {
         match &self.action {
             Action::Claim { rows, .. } => rows.len() > LIGHT_ROWS_MAX,

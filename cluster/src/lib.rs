@@ -9,6 +9,7 @@ mod commit;
 mod config;
 mod consensus;
 mod counters;
+mod delegation;
 mod holder;
 mod keyed;
 mod liveness;

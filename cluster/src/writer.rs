@@ -4,11 +4,11 @@
 //! gathered before it is split, so that each partition gets a useful number of rows at a time. Holders
 //! sort only at the end, which leaves one segment per partition however long the input.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::{Int64Array, UInt64Array};
+use arrow::array::UInt64Array;
 use futures::future::try_join_all;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{MemberId, Result, SqlError, Table};
@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 
 use crate::changes::{SmallWrite, Target};
 use crate::commit::RECORD_BYTES_MAX;
+use crate::delegation::{Receipt, Ticket};
 use crate::holder::{Action, LIGHT_ROWS_MAX};
 use crate::keyed::{encode, place};
 use crate::waiting::Waiting;
@@ -24,7 +25,7 @@ use crate::{Statement, Wait, offload, violations};
 
 /// A write with more rows, or more bytes than a commit record takes, is large.
 const SMALL_ROWS_MAX: u64 = 8192;
-const BUFFER_BYTES_MAX: usize = 8 << 20;
+pub(crate) const BUFFER_BYTES_MAX: usize = 8 << 20;
 /// With `BUFFER_BYTES_MAX`, this bounds the memory that a load needs besides its rows.
 const BUFFERS_IN_FLIGHT_MAX: usize = 4;
 
@@ -78,11 +79,7 @@ impl Statement {
 
     /// Gives new rows their row ids, if the table has them and the rows lack them.
     pub async fn add_row_ids(&self, table: &Table, rows: &mut Chunk) -> Result<()> {
-        if table.row_id() == Some(rows.columns.len()) {
-            let ids = self.transaction.cluster.row_ids(rows.rows).await?;
-            rows.columns.push(Arc::new(Int64Array::from_iter_values(ids)));
-        }
-        Ok(())
+        self.transaction.cluster.add_row_ids(table, rows).await
     }
 }
 
@@ -123,6 +120,34 @@ impl TableWriter {
         Ok(())
     }
 
+    /// Lets other members add rows to insert, with `Cluster::append_for`. For each visible column,
+    /// `columns` says where those rows have it, unless it is NULL.
+    pub fn ticket(&self, columns: Vec<Option<usize>>) -> Result<Vec<u8>> {
+        let (transaction, Target { table, state }) = (&self.statement.transaction, &self.target);
+        let mut incarnations: BTreeMap<_, _> =
+            state.members.iter().map(|member| (member.id, member.incarnation)).collect();
+        incarnations.extend(&transaction.changes.lock().footing.holders);
+        let ticket = Ticket {
+            table: table.clone(),
+            columns,
+            claim: self.statement.claim(self.intent, false),
+            load: self.load,
+            version: transaction.cluster.applier.versions.latest(),
+            incarnations,
+            left_out: transaction.leave_out(state),
+            zone: self.zone.to_string(),
+        };
+        postcard::to_stdvec(&ticket).map_err(SqlError::internal)
+    }
+
+    /// Takes over the rows that a member has added, and returns their number.
+    pub fn add_receipt(&mut self, receipt: &[u8]) -> Result<u64> {
+        let Receipt { rows, holders } = postcard::from_bytes(receipt).map_err(SqlError::internal)?;
+        self.rows += rows;
+        self.holders.extend(holders);
+        Ok(rows)
+    }
+
     /// Claims the keys, waiting for any transaction that has one, and returns their number.
     ///
     /// Fails with 23505 for a key that is taken, 40P01 for a deadlock, 55P03 at the lock timeout, and
@@ -130,7 +155,9 @@ impl TableWriter {
     pub async fn finish(mut self) -> Result<u64> {
         let is_changed = match self.rows {
             0 => false,
-            ..=SMALL_ROWS_MAX if self.bytes <= RECORD_BYTES_MAX => self.finish_small().await?,
+            ..=SMALL_ROWS_MAX if self.bytes <= RECORD_BYTES_MAX && self.holders.is_empty() => {
+                self.finish_small().await?
+            }
             _ => self.finish_large().await?,
         };
         if is_changed {
@@ -222,31 +249,11 @@ impl TableWriter {
         let (buffer, lines) = (std::mem::take(&mut self.buffer), self.lines.as_mut().map(std::mem::take));
         let (intent, load, end) = (self.intent, self.load, self.rows);
         self.buffer_bytes = 0;
-        let Target { table, state } = target.clone();
-        let left_out = transaction.leave_out(&state);
-        let split = move || {
-            let mut chunk = Chunk::concat(&buffer)?;
-            drop(buffer);
-            let partitions = place(&shape, &chunk, &state)?;
-            if intent == Intent::Insert && shape.primary_key.is_some() {
-                let positions = lines.unwrap_or_else(|| (end - chunk.rows as u64..end).collect());
-                chunk.columns.push(Arc::new(UInt64Array::from(positions)));
-            }
-            let (rows, mut shares) = (Rows::split(chunk, &partitions)?, Vec::new());
-            for member in state.members.iter().map(|member| member.id) {
-                // Backups take no part in locks.
-                let is_primary_only = matches!(intent, Intent::Lock(_)) || left_out.contains(&member);
-                let copies = if is_primary_only { 1 } else { usize::MAX };
-                let holds = |partition| {
-                    state.holders(&table, partition).iter().take(copies).any(|&holder| holder == member)
-                };
-                shares.extend(rows.select(holds)?.map(|share| (member, share)));
-            }
-            Ok(shares)
-        };
+        let split =
+            Split { target: target.clone(), shape, intent, left_out: transaction.leave_out(&target.state) };
         let claim = self.statement.claim(intent, false);
         let send_all = async move {
-            let shares = offload(true, split).await?;
+            let shares = offload(true, move || split.shares(buffer, lines, end)).await?;
             let members = shares.iter().map(|(member, _)| *member).collect();
             let send = |(member, rows)| {
                 transaction.send(&target, member, claim, Action::Append(load, rows), Duration::ZERO)
@@ -265,5 +272,43 @@ impl TableWriter {
             self.holders.extend(sent.map_err(SqlError::internal)??);
         }
         Ok(())
+    }
+}
+
+/// How a large write's rows are shared out.
+pub(crate) struct Split {
+    pub(crate) target: Target,
+    pub(crate) shape: Arc<Table>,
+    pub(crate) intent: Intent,
+    pub(crate) left_out: BTreeSet<MemberId>,
+}
+
+impl Split {
+    /// Each member's part of `buffer`, whose rows have `lines`, or else the positions before `end`.
+    pub(crate) fn shares(
+        self,
+        buffer: Vec<Chunk>,
+        lines: Option<Vec<u64>>,
+        end: u64,
+    ) -> Result<Vec<(MemberId, Rows)>> {
+        let Self { target: Target { table, state }, shape, intent, left_out } = self;
+        let mut chunk = Chunk::concat(&buffer)?;
+        drop(buffer);
+        let partitions = place(&shape, &chunk, &state)?;
+        if intent == Intent::Insert && shape.primary_key.is_some() {
+            let positions = lines.unwrap_or_else(|| (end - chunk.rows as u64..end).collect());
+            chunk.columns.push(Arc::new(UInt64Array::from(positions)));
+        }
+        let (rows, mut shares) = (Rows::split(chunk, &partitions)?, Vec::new());
+        for member in state.members.iter().map(|member| member.id) {
+            // Backups take no part in locks.
+            let is_primary_only = matches!(intent, Intent::Lock(_)) || left_out.contains(&member);
+            let copies = if is_primary_only { 1 } else { usize::MAX };
+            let holds = |partition| {
+                state.holders(&table, partition).iter().take(copies).any(|&holder| holder == member)
+            };
+            shares.extend(rows.select(holds)?.map(|share| (member, share)));
+        }
+        Ok(shares)
     }
 }

@@ -6,10 +6,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use datafusion_distributed::grpc::BoxCloneSyncChannel;
+use futures::TryStreamExt;
 use kindred_catalog::{MemberId, PartitionId, ReadView, Result, Table, TableId};
 use kindred_cluster::{Cluster, ClusterState};
 use kindred_planner::{Host, Layout};
 use kindred_storage::Visible;
+
+use crate::context::Batches;
+use crate::dml::of_batch;
 
 /// A member that has come back answers at once, and a query that lacks one must fail soon.
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(250);
@@ -28,6 +32,10 @@ impl Host for ClusterHost {
 
     fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Visible>> {
         self.0.store().read(table, partition, view)
+    }
+
+    async fn insert(&self, ticket: &[u8], rows: Batches) -> Result<Vec<u8>> {
+        self.0.append_for(ticket, rows.map_ok(of_batch)).await
     }
 
     fn channel(&self, member: MemberId) -> Result<BoxCloneSyncChannel> {

@@ -1,7 +1,9 @@
 //! What the planner asks of the member that it runs on. The engine implements both traits.
 
+use arrow::array::RecordBatch;
 use async_trait::async_trait;
 use datafusion_distributed::grpc::BoxCloneSyncChannel;
+use futures::stream::BoxStream;
 use kindred_catalog::{MemberId, PartitionId, ReadView, Result, Table, TableId};
 use kindred_storage::Visible;
 
@@ -14,6 +16,9 @@ pub trait Host: Send + Sync {
     async fn catch_up(&self, view: &ReadView) -> Result<()>;
 
     fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Visible>>;
+
+    /// Sends rows on to their holders for the coordinator that issued `ticket`, and returns its receipt.
+    async fn insert(&self, ticket: &[u8], rows: BoxStream<'static, Result<RecordBatch>>) -> Result<Vec<u8>>;
 
     fn channel(&self, member: MemberId) -> Result<BoxCloneSyncChannel>;
 }

@@ -132,6 +132,18 @@ impl Planner {
 }
 
 impl PlacedPlan {
+    /// Whether members finish its rows, in all of `partition_count` partitions. A plan that reads only
+    /// some is likely to have few rows, which are inserted more cheaply through the coordinator.
+    pub fn suits_sinks(&self, partition_count: u16) -> bool {
+        exchange::Gather::at_head_of(&self.0, partition_count.into()).is_some()
+    }
+
+    /// A plan in which each member hands its rows to `Host::insert`. Its one column has their receipts.
+    pub fn with_sinks(&self, ticket: &[u8]) -> Result<Self, SqlError> {
+        let gather = exchange::Gather::at_head_of(&self.0, 0);
+        gather.map(|gather| Self(gather.with_sinks(ticket))).ok_or_else(|| SqlError::internal("the plan does not suit sinks"))
+    }
+
     /// The rows that other members have sent so far.
     pub fn rows_sent(&self) -> u64 {
         exchange::rows_sent(&self.0)

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, RecordBatch};
 use futures::TryStreamExt;
-use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, Table, TableId};
+use kindred_catalog::{Column, Object, Result, SqlError, SqlState, Table, TableId};
 use kindred_cluster::fresh_id;
 use kindred_planner::sql::BoundQuery;
 use kindred_storage::Chunk;
@@ -36,11 +36,6 @@ impl Job<'_, '_> {
     pub(super) async fn open(&mut self, table: &Arc<Table>) -> Result<Draft> {
         self.lock(table).await?;
         Ok(Draft::of(table))
-    }
-
-    pub(super) async fn open_by_id(&mut self, table: ObjectId) -> Result<Draft> {
-        let table = self.catalog().table(table).cloned().ok_or_else(|| self.context.statement.stale())?;
-        self.open(&table).await
     }
 
     pub(super) async fn apply(&mut self, draft: Draft) -> Result<Arc<Table>> {
@@ -150,7 +145,15 @@ impl Job<'_, '_> {
     pub(super) async fn fill(&self, table: &Arc<Table>, query: &BoundQuery, sources: &[Source<'_>]) -> Result<usize> {
         let context = &*self.context;
         let rules = TableRules::new(context, table)?;
-        let (mut change, mut batches, mut count) = (TableChange::new(context, &rules), context.run(query).await?, 0);
+        let mut change = TableChange::new(context, &rules);
+        let as_is = |(source, column): (&Source, &Column)| match source {
+            Source::Column(at) if column.nullable => Some(Some(*at)),
+            _ => None,
+        };
+        let (mut count, mut batches) = match sources.iter().zip(&table.columns).map(as_is).collect() {
+            Some(given) => change.insert_at_source(context, query, given).await?,
+            None => (0, context.run(query).await?),
+        };
         while let Some((_, columns, rows)) = batches.try_next().await?.map(RecordBatch::into_parts) {
             let old = Chunk { columns, rows };
             let given = sources.iter().map(|source| match source {

@@ -5,16 +5,19 @@
 
 use std::sync::Arc;
 
+use arrow::array::AsArray;
 use arrow::buffer::BooleanBuffer;
+use futures::{StreamExt, TryStreamExt, stream};
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, Table};
 use kindred_cluster::{Statement, TableWriter};
+use kindred_planner::sql::BoundQuery;
 use kindred_storage::{Chunk, Intent, LockMode};
 
 use super::chunks::{self, changed, filter, project, without_nulls};
 use super::foreign_keys::{self, Duty, Tracker};
 use super::rules::{TableRules, UniqueRule};
-use crate::context::Context;
+use crate::context::{Batches, Context};
 
 /// Old rows have all the table's columns, its row id too, and each may come only once.
 /// `TableRules::complete` gives new rows their defaults.
@@ -60,19 +63,22 @@ impl Writers {
         if rows.rows == 0 {
             return Ok(());
         }
+        self.writer(origin, table, fate).await?.write(rows, lines).await
+    }
+
+    async fn writer(&mut self, origin: &Origin, table: &Arc<Table>, fate: Fate) -> Result<&mut TableWriter> {
         let intent = match fate {
             Fate::Removed => Intent::Delete(LockMode::Update),
             Fate::Replaced => Intent::Delete(LockMode::NoKeyUpdate),
             Fate::Added => Intent::Insert,
         };
-        let writer = match &mut self.0[fate as usize] {
+        Ok(match &mut self.0[fate as usize] {
             Some(writer) => writer,
             empty => {
                 let writer = origin.statement.writer(table, intent, origin.zone.clone()).await?;
                 empty.insert(Box::new(if origin.has_locks { writer.of_locked_rows() } else { writer }))
             }
-        };
-        writer.write(rows, lines).await
+        })
     }
 
     async fn finish(&mut self, fate: Fate) -> Result<()> {
@@ -132,6 +138,28 @@ impl TableChange {
         }
         self.foreign_keys.note(rules, None, Some(&new))?;
         self.rows.write(origin, &rules.table, Fate::Added, new, lines).await
+    }
+
+    /// Runs a query whose rows are to be inserted. `given` says where they have each visible column.
+    ///
+    /// If they can, the members that compute the rows send them straight to their holders. Returns the
+    /// number of those, and the rows that are left for `insert`.
+    pub async fn insert_at_source(&mut self, context: &Context<'_>, query: &BoundQuery, given: Vec<Option<usize>>) -> Result<(usize, Batches)> {
+        if query.rows.is_some() || !self.rules.asks_nothing(&given) {
+            return Ok((0, context.run(query).await?));
+        }
+        let plan = context.plan(query).await?;
+        if !plan.suits_sinks(context.statement.state().partition_map.partition_count()) {
+            return Ok((0, context.execute(&plan)));
+        }
+        let writer = self.rows.writer(&self.origin, &self.rules.table, Fate::Added).await?;
+        let (mut receipts, mut count) = (context.execute(&plan.with_sinks(&writer.ticket(given)?)?), 0);
+        while let Some(batch) = receipts.try_next().await? {
+            for receipt in batch.column(0).as_binary::<i32>().iter().flatten() {
+                count += writer.add_receipt(receipt)? as usize;
+            }
+        }
+        Ok((count, stream::empty().boxed()))
     }
 
     pub async fn delete(&mut self, old: &Chunk) -> Result<()> {

@@ -110,6 +110,15 @@ impl TableRules {
         defaults.chain(self.checks.iter().map(|(_, condition)| condition)).all(RowExpression::is_reusable)
     }
 
+    /// Whether rows with values for just these columns need nothing but their writer.
+    pub(super) fn asks_nothing(&self, given: &[Option<usize>]) -> bool {
+        self.checks.is_empty()
+            && self.labels.is_empty()
+            && self.unique_keys.is_empty()
+            && self.references.is_empty()
+            && given.iter().zip(&self.defaults).all(|(given, default)| given.is_some() || matches!(default, DefaultValue::Null))
+    }
+
     /// Locks the definitions that inserts rely on, so that none can prove stale later.
     pub async fn keep_definitions(&self, statement: &Statement) -> Result<()> {
         keep_definition(statement, &self.table).await?;

@@ -64,7 +64,15 @@ impl Writing<'_> {
     async fn insert_from(&mut self, sources: &[InsertSource], conflict: Option<&Conflict>) -> Result<()> {
         let mut upsert = conflict.map(|conflict| Upsert::new(&self.rules, conflict));
         for source in sources {
-            let mut batches = self.context.run(&source.query).await?;
+            let mut batches = if upsert.is_none() && self.returned.is_none() {
+                let mut given = vec![None; self.rules.table.visible_columns().len()];
+                source.assigned.iter().for_each(|assigned| given[assigned.column] = assigned.value);
+                let (count, rest) = Box::pin(self.change.insert_at_source(self.context, &source.query, given)).await?;
+                self.count += count;
+                rest
+            } else {
+                self.context.run(&source.query).await?
+            };
             while let Some(given) = batches.try_next().await?.map(of_batch) {
                 let mut new = self.new_rows(&given, &source.assigned).await?;
                 for (column, gaps) in &source.gaps {

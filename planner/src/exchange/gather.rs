@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DataFusionError, Result, internal_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
@@ -17,11 +19,13 @@ use futures::TryStreamExt;
 use kindred_catalog::{MemberId, SqlError, SqlState};
 use uuid::Uuid;
 
+use super::sink::Sink;
 use super::url_of;
 use super::worker::run_here;
 use crate::leaf::{Leaf, Plan, estimated_rows};
 use crate::planner::Member;
 use crate::semantics::{carried, to_engine_error};
+use crate::table_scan::TableScan;
 
 /// Why rows travel.
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +56,25 @@ impl Gather {
             streams,
             order,
         )
+    }
+
+    /// The gather whose rows are all of `plan`'s, if its fragment reads at least `partitions`.
+    pub fn at_head_of(plan: &Plan, partitions: usize) -> Option<&Self> {
+        if plan.is::<CooperativeExec>() || plan.is::<CoalescePartitionsExec>() && plan.fetch().is_none() {
+            return Self::at_head_of(plan.children()[0], partitions);
+        }
+        let reads_enough =
+            |step: &Plan| Ok(TableScan::of(step).is_some_and(|scan| scan.partitions.len() >= partitions));
+        Self::of(plan).filter(|gather| {
+            matches!(gather.reason, Reason::Result) && gather.whole.exists(reads_enough).unwrap_or(false)
+        })
+    }
+
+    /// Gathers a receipt from each member instead, which inserts its rows under `ticket`.
+    pub fn with_sinks(&self, ticket: &[u8]) -> Plan {
+        let sink = |fragment: &Plan| Sink { fragment: fragment.clone(), ticket: ticket.to_vec() }.plan();
+        let tasks = self.tasks.iter().map(|(member, name, fragment)| (*member, name.clone(), sink(fragment)));
+        Self::plan(&sink(&self.whole), tasks.collect(), Reason::Result)
     }
 
     pub fn rows_sent(&self) -> u64 {

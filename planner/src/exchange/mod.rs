@@ -1,10 +1,11 @@
 //! Sends fragments of a plan to the members that hold their rows, through datafusion-distributed.
 //!
 //! A fragment travels as DataFusion first planned it. Each member then finishes it for its own
-//! threads, so the only operator of ours that needs encoding is the table scan.
+//! threads, so of our operators only the table scan and the sink need encoding.
 
 mod codec;
 mod gather;
+mod sink;
 mod worker;
 
 use std::sync::Arc;
@@ -37,7 +38,7 @@ pub fn configure(config: SessionConfig, member: &Member) -> SessionConfig {
     settings.compression = "none".to_owned();
     config
         .with_distributed_option_extension(settings)
-        .with_distributed_user_codec(codec::ScanCodec)
+        .with_distributed_user_codec(codec::LeafCodec)
         .with_distributed_channel_resolver(Channels(member.host.clone()))
 }
 
