@@ -8,7 +8,6 @@ import dataclasses
 import json
 import multiprocessing
 import os
-import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -16,15 +15,14 @@ from pathlib import Path
 from bench import kindred
 from bench.data import Dataset
 from bench.measure import Figures, Job, difference
+from bench.options import CACHE, build_kindred, cores, positive
 from bench.peers import PEERS
 from bench.queries import queries
 from bench.report import Outcome, kindred_title, print_report
 
-ROOT = Path(__file__).parent.parent
-
 
 def parse_arguments() -> argparse.Namespace:
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "kindred", "bench")
+    cache = CACHE / "bench"
     engines = ["kindred", *PEERS]
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     add = parser.add_argument
@@ -40,22 +38,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--reuse-peers", action="store_true", help="take peers' figures from the last like run, if any")
     add("--cache", type=Path, default=cache, help="for rows and peers' figures; default: %(default)s")
     return parser.parse_args()
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
-
-
-def cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else list(range(os.cpu_count() or 1))
-
-
-def build_kindred() -> Path:
-    command = ["cargo", "build", "--release", "--message-format", "json-render-diagnostics"]
-    messages = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
-    return next(Path(message["executable"]) for message in messages if message.get("executable"))
 
 
 def measure_peer(name: str, job: Job, *, reuse: bool) -> Figures:

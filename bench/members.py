@@ -17,6 +17,7 @@ class Member:
 
     def __init__(self, command: list[str], folder: Path, password: str) -> None:
         self.command = [*command, "--name", folder.name, "--data", str(folder)]
+        self.folder = folder
         self.log = folder.with_suffix(".log")
         self.password = password
         self.addresses = {"peer": "127.0.0.1:0"}
@@ -50,6 +51,11 @@ class Member:
 
     def connect(self) -> psycopg.Connection[TupleRow]:
         return psycopg.connect(self.url, autocommit=True)
+
+    def disk_bytes(self) -> int:
+        # A file may go while it is being counted, which du reports and survives.
+        usage = subprocess.run(["du", "-sk", str(self.folder)], capture_output=True, check=False)
+        return 1024 * int(usage.stdout.split()[0])
 
     def resident_bytes(self) -> int:
         return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)]))
