@@ -27,7 +27,7 @@ use crate::{Cluster, offload};
 pub(crate) const CHECKPOINT_FILE: &str = "checkpoint";
 /// A checkpoint is taken after this much log, or after a quarter of the log's limit.
 const LOG_BYTES_MAX: u64 = 16 << 20;
-/// Or after this much, while the disk is nearly full.
+/// Or after this much, while any member's disk is nearly full.
 const LOG_BYTES_MAX_WHEN_FULL: u64 = 64 << 10;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -171,9 +171,10 @@ impl Cluster {
         if let Some((failed_at, _)) = *checkpoints.failure.lock() {
             return failed_at.elapsed() > RETRY_PAUSE;
         }
-        let log_bytes_max = match self.store().disk().room() {
-            Room::ForRows => LOG_BYTES_MAX.min(self.log.bytes_max / 4),
-            Room::ForDeletes | Room::ForLog => LOG_BYTES_MAX_WHEN_FULL,
+        // No member purges its log before all have checkpointed.
+        let log_bytes_max = match self.check_room(Room::ForRows) {
+            Ok(()) => LOG_BYTES_MAX.min(self.log.bytes_max / 4),
+            Err(_) => LOG_BYTES_MAX_WHEN_FULL,
         };
         checkpoints.unsaved_log_bytes.load(SeqCst) as u64 >= log_bytes_max
             || self.store().wants_checkpoint()

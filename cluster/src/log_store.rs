@@ -4,6 +4,7 @@
 //! each record, drops a torn last one, and refuses any other damage.
 
 use std::fmt::Debug;
+use std::fs::{self, File};
 use std::io;
 use std::ops::{Bound, RangeBounds};
 use std::path::{Path, PathBuf};
@@ -30,6 +31,8 @@ const CHUNK_BYTES_MAX: usize = 4 << 20;
 const CACHE_BYTES: usize = 8 << 20;
 /// Entries are sent to a follower about this much at a time.
 pub(crate) const BATCH_BYTES: usize = 2 << 20;
+/// No whole record ends with this many zeros.
+const TORN_ZEROS_MIN: usize = 8;
 /// What an entry costs besides its record.
 const ENTRY_BYTES: usize = 96;
 
@@ -50,8 +53,8 @@ pub(crate) struct LogStore {
 impl LogStore {
     pub(crate) fn open(folder: &Path, disk: Arc<Disk>, bytes_max: u64) -> Result<Self> {
         files::create_folder(folder)?;
-        let name = folder.to_str().ok_or_else(|| io::Error::other("its path is not UTF-8"));
-        let open = |name| {
+        let open = || {
+            let name = folder.to_str().ok_or_else(|| io::Error::other("its path is not UTF-8"))?;
             let wal = chunked_wal::Config {
                 chunk_max_size: Some(CHUNK_BYTES_MAX.min(bytes_max as usize / 4)),
                 read_buffer_size: Some(CHUNK_BYTES_MAX),
@@ -63,7 +66,8 @@ impl LogStore {
                 raft_log::Config { wal, log_cache_capacity: Some(CACHE_BYTES), log_cache_max_items: None };
             RaftLog::open(Arc::new(config))
         };
-        let log = name.and_then(open).map_err(|error| match error.kind() {
+        let log = open().or_else(|error| without_zeros(folder, &error, open).ok_or(error));
+        let log = log.map_err(|error| match error.kind() {
             io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
                 files::damaged(&blamed_file(folder, &error.to_string()).unwrap_or(folder.to_owned()), error)
             }
@@ -125,6 +129,19 @@ impl LogStore {
         let done = self.log.lock().as_mut().map_or_else(|| Err(io::Error::other("it is closed")), work);
         done.map_err(|error| io::Error::new(error.kind(), format!("\"{}\": {error}", self.folder.display())))
     }
+}
+
+/// A power cut can leave part of a record and then zeros, which `raft-log` takes for damage. Tries `open`
+/// with the zeros cut off, and puts them back if that was not the trouble.
+fn without_zeros<T>(folder: &Path, error: &io::Error, open: impl Fn() -> io::Result<T>) -> Option<T> {
+    let path = blamed_file(folder, &error.to_string())?;
+    let (bytes, file) = (fs::read(&path).ok()?, File::options().write(true).open(&path).ok()?);
+    let zeros = bytes.iter().rev().take_while(|&&byte| byte == 0).count();
+    if zeros < TORN_ZEROS_MIN {
+        return None;
+    }
+    file.set_len((bytes.len() - zeros) as u64).ok()?;
+    open().inspect_err(|_| drop(file.set_len(bytes.len() as u64))).ok()
 }
 
 /// The file that one of `raft-log`'s errors is about. It gives only the number in the file's name.

@@ -51,6 +51,13 @@ impl Cluster {
         self.repeat(|cluster| async move { cluster.shorten_log().await });
         self.repeat(|cluster| async move { cluster.excuse_laggards().await });
         self.repeat(|cluster| async move { cluster.catch_up().await });
+        let cluster = self.clone();
+        self.run_until_stopped(async move {
+            loop {
+                cluster.store().disk().room_changed().await;
+                cluster.ping_all().await;
+            }
+        });
         for cluster in std::iter::repeat_n(self.clone(), PROPOSERS) {
             self.run_until_stopped(async move { cluster.propose_commits().await });
         }

@@ -123,6 +123,9 @@ impl Cluster {
         let (settings, known_peers) = (config.clone(), peers.clone());
         let (log, applier) = offload(true, move || recover(&settings, disk, identity, known_peers)).await?;
 
+        // An earlier run may have died before syncing entries that this one will vouch for.
+        log.sync().await.map_err(|error| files::io_error("write", &config.data.join(LOG_FOLDER), &error))?;
+
         let machine = Machine::new(applier.clone(), log.clone());
         let raft = Raft::new(id.0, raft_config()?, Network(peers.clone()), log.clone(), machine).await;
         let cluster = Self {

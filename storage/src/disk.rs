@@ -12,6 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 
 use crate::files;
 
@@ -35,6 +36,7 @@ pub enum Room {
 pub struct Disk {
     folder: PathBuf,
     space: Mutex<Space>,
+    changed: Notify,
 }
 
 #[derive(Default)]
@@ -43,6 +45,7 @@ struct Space {
     free_bytes: u64,
     reserve_bytes: u64,
     has_reserve: bool,
+    room: Option<Room>,
     /// To files that are being written.
     promised_bytes: u64,
     /// The most that a checkpoint may have to write.
@@ -50,8 +53,8 @@ struct Space {
 }
 
 impl Space {
-    fn room_after(&self, bytes: u64) -> Room {
-        let left = self.free_bytes.saturating_sub(self.promised_bytes + bytes);
+    fn room_after(&self, promised_bytes: u64, bytes: u64) -> Room {
+        let left = self.free_bytes.saturating_sub(promised_bytes + bytes);
         if self.has_reserve && left >= HEADROOM_RESERVES * self.reserve_bytes + self.table_bytes + bytes {
             Room::ForRows
         } else if left >= self.reserve_bytes / 4 {
@@ -77,23 +80,35 @@ impl Disk {
     /// Call it before writing to `folder`: on a full disk it frees the reserve.
     pub fn open(folder: &Path) -> Self {
         files::remove(&folder.join(RESERVE_FILE));
-        let disk = Self { folder: folder.to_owned(), space: Mutex::default() };
+        let disk = Self { folder: folder.to_owned(), space: Mutex::default(), changed: Notify::new() };
         disk.room();
         disk
     }
 
     /// Frees the reserve if it is needed, so call it before each write to the log too.
     pub fn room(&self) -> Room {
-        self.measured().room_after(0)
+        let mut space = self.measured();
+        // A file under way may be counted twice, and has left room for deletes in any case.
+        let room =
+            space.room_after(space.promised_bytes, 0).max(space.room_after(0, 0).min(Room::ForDeletes));
+        if space.room.replace(room).is_some_and(|earlier| earlier != room) {
+            self.changed.notify_one();
+        }
+        room
+    }
+
+    /// Resolves once `room` has given another answer.
+    pub async fn room_changed(&self) {
+        self.changed.notified().await;
     }
 
     /// Fails with 53100 unless there would be `needed` room after a file of `bytes`.
     pub(crate) fn promise(&self, bytes: u64, needed: Room) -> Result<Promise<'_>> {
         let mut space = self.measured();
-        if needed < Room::ForRows && space.room_after(bytes) < needed {
+        if needed < Room::ForRows && space.room_after(space.promised_bytes, bytes) < needed {
             self.free_reserve(&mut space);
         }
-        if space.room_after(bytes) < needed {
+        if space.room_after(space.promised_bytes, bytes) < needed {
             return Err(Self::full(format_args!("\"{}\"", self.folder.display())));
         }
         space.promised_bytes += bytes;

@@ -76,9 +76,10 @@ impl Visible {
 
         let (chunk, live) = match (found.as_slice(), order) {
             ([], _) => return Ok(None),
-            ([rows], None) if count <= segment.rows() / SLICED_ONE_IN => {
-                (segment.chunk().slice(rows.start, count), self.live.map(|live| live.slice(rows.start, count)))
-            }
+            ([rows], None) if count <= segment.rows() / SLICED_ONE_IN => (
+                segment.chunk().slice(rows.start, count),
+                self.live.map(|live| live.slice(rows.start, count)),
+            ),
             _ if count <= segment.rows() / PICKED_ONE_IN => {
                 let is_live = |&row: &u32| self.live.as_ref().is_none_or(|live| live.value(row as usize));
                 let mut rows: Vec<u32> = found.into_iter().flatten().map(row_at).filter(is_live).collect();
