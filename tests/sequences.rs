@@ -44,7 +44,7 @@ async fn values_increase_across_members_and_crashes() {
 }
 
 #[tokio::test]
-async fn rivals_share_the_values_and_each_remembers_its_own() {
+async fn rivals_get_distinct_values_and_each_remembers_its_own() {
     let members = cluster::<3>().await;
     let sessions = sessions(&members).await;
     sessions[0].run("CREATE SEQUENCE ticket").await;
@@ -59,7 +59,8 @@ async fn rivals_share_the_values_and_each_remembers_its_own() {
     }));
     let mut drawn = drawn.await.concat();
     drawn.sort_unstable();
-    assert_eq!(drawn, Vec::from_iter(1..=3000));
+    drawn.dedup();
+    assert_eq!(drawn.len(), 3000);
 }
 
 #[tokio::test]

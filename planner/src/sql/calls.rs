@@ -20,11 +20,11 @@ const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
 const UNBUILT: &str = "acosd acosh array* asind asinh atan2d atand atanh bit_* casefold \
-    clock_timestamp col_description convert* cosd cotd crc32* current_query current_schemas current_time currval \
+    clock_timestamp col_description convert* cosd cotd crc32* current_query current_schemas current_time \
     cardinality date_add date_subtract decode encode enum_* erf* factorial format_type gamma gcd generate_* get_b* \
-    has_* inet_* json* lastval lcm lgamma lo_* localtime make_time make_timestamptz nextval normalize \
+    has_* inet_* json* lcm lgamma lo_* localtime make_time make_timestamptz normalize \
     obj_description overlaps parse_ident pg_* quote_* random random_normal range_* regexp_* row row_to_json set_* \
-    setseed setval sha* sind statement_timestamp string_to_* substring tand time timeofday timezone to_ascii to_bin \
+    setseed sha* sind statement_timestamp string_to_* substring tand time timeofday timezone to_ascii to_bin \
     to_json* to_number to_oct to_reg* to_ts* trim_array ts_* txid_* unistr unnest uuid* xml*";
 
 fn is_unbuilt(name: &str) -> bool {
