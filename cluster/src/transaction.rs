@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
-use kindred_catalog::{Edit, ObjectId, Result, TransactionId};
+use kindred_catalog::{Edit, ObjectId, Result, SqlError, TransactionId};
 use parking_lot::Mutex;
 
 use crate::changes::{Changes, Shared};
@@ -98,7 +98,11 @@ impl Transaction {
         });
         let request = || Request::RollBack { transaction: *id, kept, last, keeps_locks };
         try_join_all(holders.into_keys().map(|member| cluster.ask(member, request()))).await?;
-        changes.lock().unfinished_steps -= 1;
+        let mut changes = changes.lock();
+        changes.unfinished_steps -= 1;
+        if changes.unfinished_steps > 0 {
+            return Err(SqlError::conflict("A statement was stopped while members were being sent earlier writes."));
+        }
         Ok(())
     }
 
