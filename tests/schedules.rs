@@ -63,9 +63,9 @@ async fn play(members: &[Member], schedule: &str, level: usize) {
     for step in steps.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let place = format!("{title}, at {}:\n{step}", LEVELS[level]);
         let (name, rest) = step.split_once(':').unwrap();
-        let (sql, expected) = rest.split_once(" -> ").map_or((rest, None), |(sql, answers)| {
-            (sql, answers.split(" / ").cycle().nth(level))
-        });
+        let (sql, expected) = rest
+            .split_once(" -> ")
+            .map_or((rest, None), |(sql, answers)| (sql, answers.split(" / ").cycle().nth(level)));
         let mut answer = match sql.trim() {
             "" => waiting.remove(name).unwrap(),
             sql => answer_of(sessions[name].clone(), sql).boxed_local(),

@@ -29,7 +29,8 @@ async fn values_increase_across_members_and_crashes() {
             Some(victim) => {
                 members[victim].kill();
                 let survivor = &connected[(victim + 1) % 3];
-                eventually("the others agree on a leader", async || survivor.try_run(NEXT).await.is_ok()).await;
+                eventually("the others agree on a leader", async || survivor.try_run(NEXT).await.is_ok())
+                    .await;
                 let value = survivor.row("SELECT currval('ticket')").await.parse().unwrap();
                 assert!(value > last, "{value} after {last}");
                 last = value;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::future::join_all;
 use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
+use rand::{Rng, SeedableRng};
 
 use crate::harness::{cluster, sessions};
 use crate::session::{COPY_TRADES, trade_lines};
@@ -148,7 +148,10 @@ async fn random_savepoints_agree_with_a_stack_of_copies() {
                 rows.retain(|k, _| k % 6 != key);
             }
             _ => {
-                a.run(&format!("INSERT INTO pair VALUES ({key}, {step}) ON CONFLICT (k) DO UPDATE SET v = {step}")).await;
+                a.run(&format!(
+                    "INSERT INTO pair VALUES ({key}, {step}) ON CONFLICT (k) DO UPDATE SET v = {step}"
+                ))
+                .await;
                 rows.insert(key, step);
             }
         }
@@ -168,7 +171,8 @@ async fn a_portal_outlasts_a_return_to_a_later_savepoint() {
     let transaction = a.client.transaction().await.unwrap();
     let series = "SELECT * FROM generate_series(1, 9)";
     let fetch = async |portal| Ok(transaction.query_portal(portal, 1).await?[0].get::<_, i32>(0));
-    let code = |answer: Result<i32, tokio_postgres::Error>| answer.unwrap_err().code().unwrap().code().to_owned();
+    let code =
+        |answer: Result<i32, tokio_postgres::Error>| answer.unwrap_err().code().unwrap().code().to_owned();
     let earlier = transaction.bind(series, &[]).await.unwrap();
     assert_eq!(fetch(&earlier).await.unwrap(), 1);
     transaction.batch_execute("SAVEPOINT s").await.unwrap();

@@ -97,7 +97,8 @@ impl AdvisoryLocks {
         // A transaction cannot unlock, so its first hold is the only one that matters.
         if !ends_with_transaction || *held.count(hold) == 0 {
             *held.count(hold) += 1;
-            if ends_with_transaction { &mut self.of_transaction } else { &mut self.of_statement }.push((name, hold));
+            if ends_with_transaction { &mut self.of_transaction } else { &mut self.of_statement }
+                .push((name, hold));
         }
         Ok(true)
     }
@@ -146,7 +147,9 @@ impl AdvisoryLocks {
 
     /// Fails, once, if the cluster has forgotten the locks. They are all kept in one place.
     pub fn check(&mut self) -> Result<()> {
-        let Some(Err(cause)) = self.held.values().next().map(|held| held.holder.check()) else { return Ok(()) };
+        let Some(Err(cause)) = self.held.values().next().map(|held| held.holder.check()) else {
+            return Ok(());
+        };
         self.held.clear();
         Err(SqlError::new(SqlState::LOCK_NOT_AVAILABLE, "the session has lost its advisory locks")
             .detail(cause.detail.clone().unwrap_or_default())

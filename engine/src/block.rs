@@ -48,7 +48,10 @@ impl Block {
     }
 
     pub fn savepoint_counts(&self) -> Savepoints {
-        Savepoints { made: self.savepoints_made, innermost: self.savepoints.last().map_or(0, |last| last.number) }
+        Savepoints {
+            made: self.savepoints_made,
+            innermost: self.savepoints.last().map_or(0, |last| last.number),
+        }
     }
 
     pub async fn statement(&mut self, settings: &Settings) -> Result<kindred_cluster::Statement> {
@@ -114,7 +117,8 @@ impl Connection {
             Control::Release(name) => {
                 let position = self.find_savepoint("RELEASE SAVEPOINT", name)?;
                 let released = self.block()?.savepoints.drain(position..).next();
-                self.settings.modes = released.map_or(self.settings.modes, |savepoint| savepoint.settings.modes);
+                self.settings.modes =
+                    released.map_or(self.settings.modes, |savepoint| savepoint.settings.modes);
                 Ok("RELEASE")
             }
             Control::RollBackTo(name) => {
@@ -247,7 +251,14 @@ impl Connection {
         }
         let (name, writes) = (name.to_owned(), transaction.savepoint());
         *savepoints_made += 1;
-        savepoints.push(Savepoint { name, number: *savepoints_made, writes, settings, deferred, advisory_locks });
+        savepoints.push(Savepoint {
+            name,
+            number: *savepoints_made,
+            writes,
+            settings,
+            deferred,
+            advisory_locks,
+        });
         Ok(())
     }
 
@@ -256,7 +267,10 @@ impl Connection {
             return Err(needs_block(command));
         }
         self.block()?.savepoints.iter().rposition(|savepoint| savepoint.name == name).ok_or_else(|| {
-            SqlError::new(SqlState::INVALID_SAVEPOINT_SPECIFICATION, format!("savepoint \"{name}\" does not exist"))
+            SqlError::new(
+                SqlState::INVALID_SAVEPOINT_SPECIFICATION,
+                format!("savepoint \"{name}\" does not exist"),
+            )
         })
     }
 
@@ -284,5 +298,8 @@ impl Connection {
 }
 
 pub fn needs_block(command: &str) -> SqlError {
-    SqlError::new(SqlState::NO_ACTIVE_SQL_TRANSACTION, format!("{command} can only be used in transaction blocks"))
+    SqlError::new(
+        SqlState::NO_ACTIVE_SQL_TRANSACTION,
+        format!("{command} can only be used in transaction blocks"),
+    )
 }

@@ -149,7 +149,9 @@ impl SessionScope for Context<'_> {
         self.session.is_used.store(true, Ordering::Relaxed);
         let mut usage = self.session.usage.lock();
         match call {
-            SessionCall::NextValue(sequence) | SessionCall::SetValue(sequence) => _ = usage.moved.insert(sequence),
+            SessionCall::NextValue(sequence) | SessionCall::SetValue(sequence) => {
+                _ = usage.moved.insert(sequence)
+            }
             SessionCall::CurrentValue(_) | SessionCall::LastValue => usage.reads_left += 1,
             _ => {}
         }
@@ -164,7 +166,9 @@ impl SessionScope for Context<'_> {
             is_read_only: self.settings.modes.is_read_only,
         };
         Box::new(move |arguments, rows| {
-            tokio::task::block_in_place(|| Handle::current().block_on(caller.until_stopped(call, arguments, rows)))
+            tokio::task::block_in_place(|| {
+                Handle::current().block_on(caller.until_stopped(call, arguments, rows))
+            })
         })
     }
 
@@ -172,9 +176,11 @@ impl SessionScope for Context<'_> {
         let found = table.as_table().and_then(|table| Some(table.columns[table.position(column)?].id));
         let owner = (table.id(), found.ok_or_else(|| missing_column(table.name(), column))?);
         let catalog = self.statement.catalog();
-        let is_owned = |object: &&Object| matches!(object, Object::Sequence(sequence) if sequence.owner == Some(owner));
+        let is_owned =
+            |object: &&Object| matches!(object, Object::Sequence(sequence) if sequence.owner == Some(owner));
         let schema = catalog.get(table.identity().1);
-        let named = schema.and_then(|schema| Some((schema.name(), catalog.children(schema.id()).find(is_owned)?)));
+        let named =
+            schema.and_then(|schema| Some((schema.name(), catalog.children(schema.id()).find(is_owned)?)));
         Ok(named.map(|(schema, sequence)| {
             let schema = if table.identity().1 == self.temporary.schema() { "pg_temp" } else { schema };
             format!("{}.{}", quoted(schema), quoted(sequence.name()))
@@ -195,7 +201,12 @@ struct Caller {
 }
 
 impl Caller {
-    async fn until_stopped(&self, call: SessionCall, arguments: &[ArrayRef], rows: usize) -> Result<ArrayRef> {
+    async fn until_stopped(
+        &self,
+        call: SessionCall,
+        arguments: &[ArrayRef],
+        rows: usize,
+    ) -> Result<ArrayRef> {
         let mut era = self.session.era.subscribe();
         let run = async { self.run(&mut *self.session.locks.lock().await, call, arguments, rows).await };
         tokio::select! {
@@ -222,13 +233,17 @@ impl Caller {
         Ok(match call {
             SessionCall::NextValue(_) if self.is_read_only => return Err(read_only("nextval()")),
             SessionCall::SetValue(_) if self.is_read_only => return Err(read_only("setval()")),
-            SessionCall::NextValue(id) => Arc::new(drawn.take(&self.cluster, sequences::find(catalog, id)?, rows).await?),
+            SessionCall::NextValue(id) => {
+                Arc::new(drawn.take(&self.cluster, sequences::find(catalog, id)?, rows).await?)
+            }
             SessionCall::SetValue(id) => {
                 let values = arguments[0].as_primitive::<Int64Type>();
                 let is_drawn = |row| arguments.get(1).is_none_or(|flags| flags.as_boolean().value(row));
                 let settings: Vec<_> = given().map(|row| (values.value(row), is_drawn(row))).collect();
                 drawn.set(&self.cluster, sequences::find(catalog, id)?, &settings).await?;
-                Arc::new((0..rows).map(|row| is_given(row).then(|| values.value(row))).collect::<Int64Array>())
+                Arc::new(
+                    (0..rows).map(|row| is_given(row).then(|| values.value(row))).collect::<Int64Array>(),
+                )
             }
             SessionCall::CurrentValue(id) => {
                 self.check_read(Some(id), rows)?;
@@ -250,7 +265,8 @@ impl Caller {
             }
             SessionCall::Lock(lock) => {
                 let Self { cluster, statement, .. } = self;
-                let asker = Asker { cluster, client: self.session.client, statement, timeout: self.lock_timeout };
+                let asker =
+                    Asker { cluster, client: self.session.client, statement, timeout: self.lock_timeout };
                 let mut answers = vec![None; rows];
                 for row in given() {
                     answers[row] = Some(locks.lock(&asker, self.lock_name(arguments, row), lock).await?);
@@ -260,7 +276,8 @@ impl Caller {
             SessionCall::Unlock { is_exclusive } => {
                 let mut answers = vec![None; rows];
                 for row in given() {
-                    if !*answers[row].insert(locks.unlock(self.lock_name(arguments, row), is_exclusive).await) {
+                    if !*answers[row].insert(locks.unlock(self.lock_name(arguments, row), is_exclusive).await)
+                    {
                         let kind = if is_exclusive { "ExclusiveLock" } else { "ShareLock" };
                         self.session.warn(format!("the session does not hold a lock of type {kind}"));
                     }
@@ -275,8 +292,10 @@ impl Caller {
         let mut usage = self.session.usage.lock();
         if sequence.map_or(!usage.moved.is_empty(), |sequence| usage.moved.contains(&sequence)) {
             usage.reads_left = usage.reads_left.checked_sub(rows).ok_or_else(|| {
-                SqlError::unsupported("currval or lastval for several rows, in a statement that moves the sequence,")
-                    .hint("Call nextval in a subquery, and use its column.")
+                SqlError::unsupported(
+                    "currval or lastval for several rows, in a statement that moves the sequence,",
+                )
+                .hint("Call nextval in a subquery, and use its column.")
             })?;
         }
         Ok(())

@@ -12,9 +12,16 @@ use crate::settings::{DEFERRABLE, ISOLATION, LEVELS, READ_ONLY};
 pub type Mode = (&'static str, &'static str);
 
 pub enum Control {
-    Begin { tag: &'static str, modes: Vec<Mode> },
-    Commit { chains: bool },
-    RollBack { chains: bool },
+    Begin {
+        tag: &'static str,
+        modes: Vec<Mode>,
+    },
+    Commit {
+        chains: bool,
+    },
+    RollBack {
+        chains: bool,
+    },
     Savepoint(String),
     Release(String),
     RollBackTo(String),
@@ -32,7 +39,10 @@ impl Control {
             Self::Begin { tag: "BEGIN", modes: words.modes(false)? }
         } else if words.take("start transaction") {
             Self::Begin { tag: "START TRANSACTION", modes: words.modes(false)? }
-        } else if words.take("commit prepared") || words.take("rollback prepared") || words.take("prepare transaction") {
+        } else if words.take("commit prepared")
+            || words.take("rollback prepared")
+            || words.take("prepare transaction")
+        {
             return Err(SqlError::unsupported("two-phase commit"));
         } else if words.take("commit") || words.take("end") {
             Self::Commit { chains: words.chains() }
@@ -48,7 +58,10 @@ impl Control {
             Self::Savepoint(words.name()?)
         } else if words.take("release") {
             Self::Release(words.savepoint()?)
-        } else if words.take("set transaction") || words.take("set local transaction") || words.take("set session transaction") {
+        } else if words.take("set transaction")
+            || words.take("set local transaction")
+            || words.take("set session transaction")
+        {
             if words.take("snapshot") {
                 return Err(SqlError::unsupported("SET TRANSACTION SNAPSHOT"));
             }

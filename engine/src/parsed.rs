@@ -32,7 +32,7 @@ pub enum Work {
     Read(Box<Sql>),
     /// With the name of its command.
     Write(Box<Sql>, &'static str),
-    Define(Box<ddl::Extra>),
+    Define(Box<ddl::Definition>),
     Copy(Box<CopyFrom>),
     SetConstraints(dml::SetConstraints),
 }
@@ -60,13 +60,19 @@ impl Kind {
 
     pub fn into_statement(self, is_in_batch: bool) -> Statement {
         let ends_transaction = matches!(&self, Self::Control(control) if control.ends_transaction());
-        Statement { ends_transaction, parsed: Arc::new(Parsed { kind: self, is_in_batch, key_plan: Default::default() }) }
+        Statement {
+            ends_transaction,
+            parsed: Arc::new(Parsed { kind: self, is_in_batch, key_plan: Default::default() }),
+        }
     }
 }
 
 impl Parsed {
     pub fn of(statement: &Statement) -> Result<&Self> {
-        statement.parsed.downcast_ref().ok_or_else(|| SqlError::internal("the statement is not this session's"))
+        statement
+            .parsed
+            .downcast_ref()
+            .ok_or_else(|| SqlError::internal("the statement is not this session's"))
     }
 }
 

@@ -36,7 +36,8 @@ pub fn counter(sequence: &Sequence) -> Counter {
 pub fn value_at(sequence: &Sequence, position: i128) -> Result<i64> {
     let (least, greatest) = (i128::from(sequence.least), i128::from(sequence.greatest));
     let step = i128::from(sequence.increment);
-    let (first, last, bound) = if step > 0 { (least, greatest, "maximum") } else { (greatest, least, "minimum") };
+    let (first, last, bound) =
+        if step > 0 { (least, greatest, "maximum") } else { (greatest, least, "minimum") };
     let excess = (position - last) * step.signum();
     if excess <= 0 {
         return Ok(position as i64);
@@ -77,8 +78,9 @@ impl Drawn {
     pub async fn set(&self, cluster: &Cluster, sequence: &Sequence, settings: &[(i64, bool)]) -> Result<()> {
         let Sequence { name, least, greatest, .. } = sequence;
         if let Some((value, _)) = settings.iter().find(|(value, _)| !(least..=greatest).contains(&value)) {
-            let message =
-                format!("setval: value {value} is out of bounds for sequence \"{name}\" ({least}..{greatest})");
+            let message = format!(
+                "setval: value {value} is out of bounds for sequence \"{name}\" ({least}..{greatest})"
+            );
             return Err(SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, message));
         }
         let Some(&(value, is_drawn)) = settings.last() else { return Ok(()) };
@@ -109,5 +111,8 @@ impl Drawn {
 }
 
 fn not_yet(what: &str) -> SqlError {
-    SqlError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, format!("{what} is not yet defined in this session"))
+    SqlError::new(
+        SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+        format!("{what} is not yet defined in this session"),
+    )
 }

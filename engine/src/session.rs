@@ -132,7 +132,12 @@ impl Connection {
         }
     }
 
-    async fn work(&mut self, work: &Work, cache: &key_path::Cache, parameters: &[Parameter]) -> Result<Outcome> {
+    async fn work(
+        &mut self,
+        work: &Work,
+        cache: &key_path::Cache,
+        parameters: &[Parameter],
+    ) -> Result<Outcome> {
         if let Some(command) = work.writing_command().filter(|_| self.settings.modes.is_read_only) {
             return Err(read_only(command));
         }
@@ -242,7 +247,9 @@ async fn run(
     };
     match work {
         Work::Read(sql) => match (&**sql, Explain::of(sql)?) {
-            (_, Some(explain)) => text_rows(explain::COLUMN, explain.lines(context, parameters).await?, "EXPLAIN"),
+            (_, Some(explain)) => {
+                text_rows(explain::COLUMN, explain.lines(context, parameters).await?, "EXPLAIN")
+            }
             (Sql::Query(query), None) => {
                 let bound = context.bind(query, parameters, None)?;
                 let batches = context.deadline.bound_stream(context.run(&bound).await?);
@@ -254,7 +261,9 @@ async fn run(
         Work::Define(definition) if definition.must_run_alone() && context.is_in_block => {
             Err(runs_alone(definition.command()))
         }
-        Work::Define(definition) => ddl::run_extra(context, definition, parameters, notices).await.map(Outcome::Done),
+        Work::Define(definition) => {
+            ddl::run(context, definition, parameters, notices).await.map(Outcome::Done)
+        }
         Work::Copy(copy) => copy_in::start(context, copy, context.deadline).await,
         Work::SetConstraints(timing) => {
             if !context.is_in_block {
@@ -364,7 +373,10 @@ pub fn read_only(command: &str) -> SqlError {
 }
 
 fn runs_alone(command: &str) -> SqlError {
-    SqlError::new(SqlState::ACTIVE_SQL_TRANSACTION, format!("{command} cannot run inside a transaction block"))
+    SqlError::new(
+        SqlState::ACTIVE_SQL_TRANSACTION,
+        format!("{command} cannot run inside a transaction block"),
+    )
 }
 
 fn done(tag: &str) -> Outcome {
@@ -374,7 +386,11 @@ fn done(tag: &str) -> Outcome {
 fn text_rows(column: &str, values: Vec<String>, tag: &'static str) -> Result<Outcome> {
     let batch = RecordBatch::try_from_iter([(column, Arc::new(StringArray::from(values)) as ArrayRef)])?;
     let batches = futures::stream::iter([Ok(batch)]).boxed();
-    Ok(Outcome::Rows(Rows { columns: vec![(column.to_owned(), SqlType::Text)], batches, tag: Some(tag.to_owned()) }))
+    Ok(Outcome::Rows(Rows {
+        columns: vec![(column.to_owned(), SqlType::Text)],
+        batches,
+        tag: Some(tag.to_owned()),
+    }))
 }
 
 /// Names a statement by its leading keywords.

@@ -10,7 +10,8 @@ use crate::settings::Settings;
 pub fn is_local(set: &Set) -> bool {
     matches!(
         set,
-        Set::SingleAssignment { scope: Some(ContextModifier::Local), .. } | Set::SetTimeZone { local: true, .. }
+        Set::SingleAssignment { scope: Some(ContextModifier::Local), .. }
+            | Set::SetTimeZone { local: true, .. }
     )
 }
 
@@ -26,7 +27,9 @@ pub fn set(settings: &mut Settings, set: &Set) -> Result<()> {
         Set::SetTimeZone { value: zone, .. } => {
             ("timezone".to_owned(), value("timezone", std::slice::from_ref(zone), &["default", "local"])?)
         }
-        Set::SetNames { charset_name, .. } => ("client_encoding".to_owned(), Some(charset_name.value.clone())),
+        Set::SetNames { charset_name, .. } => {
+            ("client_encoding".to_owned(), Some(charset_name.value.clone()))
+        }
         _ => return Err(SqlError::unsupported("this form of SET")),
     };
     settings.set(&name, value.as_deref(), is_local(set))
@@ -59,7 +62,8 @@ fn setting_name(words: Vec<String>) -> String {
 
 /// `None` if the value is one of the bare words that mean the default.
 fn value(setting: &str, values: &[Expr], defaults: &[&str]) -> Result<Option<String>> {
-    let item = |value| option_text(value).map(|text| if setting == "search_path" { quoted(&text) } else { text });
+    let item =
+        |value| option_text(value).map(|text| if setting == "search_path" { quoted(&text) } else { text });
     match values {
         [Expr::Identifier(word)]
             if word.quote_style.is_none() && defaults.contains(&identifier(word).as_str()) =>

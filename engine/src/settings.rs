@@ -109,7 +109,9 @@ impl Modes {
 
     fn set(&mut self, name: &str, value: &str) {
         match name {
-            ISOLATION => self.level = LEVELS.iter().position(|(level, _)| *level == value).unwrap_or_default(),
+            ISOLATION => {
+                self.level = LEVELS.iter().position(|(level, _)| *level == value).unwrap_or_default()
+            }
             READ_ONLY => self.is_read_only = value == "on",
             DEFERRABLE => self.is_deferrable = value == "on",
             _ => {}
@@ -246,7 +248,8 @@ impl Settings {
     }
 
     pub fn restore(&mut self, saved: &SavedSettings) {
-        (self.on_commit, self.current, self.modes) = (saved.on_commit.clone(), saved.current.clone(), saved.modes);
+        (self.on_commit, self.current, self.modes) =
+            (saved.on_commit.clone(), saved.current.clone(), saved.modes);
     }
 
     /// The reported settings that changed since the last call; all of them on the first.

@@ -25,7 +25,8 @@ use crate::{Flow, Stop, violation};
 impl Interrupt {
     async fn during<T>(&self, work: impl Future<Output = Flow<T>>) -> Flow<T> {
         let finished = self.unless_raised(work).await;
-        finished.map_err(|error| if self.is_stopping() { Stop::Fatal(shutting_down()) } else { error.into() })?
+        finished
+            .map_err(|error| if self.is_stopping() { Stop::Fatal(shutting_down()) } else { error.into() })?
     }
 
     /// Runs `work` until it ends, is canceled, or has nobody left to answer.
@@ -144,7 +145,11 @@ impl<'a> Connection<'a> {
         }
         // A COMMIT that failed has ended its block, savepoints and all.
         let is_in_block = self.session.transaction_status() != TransactionStatus::Idle;
-        self.named.close_portals_since(if is_in_block { self.session.savepoints() } else { Savepoints::default() });
+        self.named.close_portals_since(if is_in_block {
+            self.session.savepoints()
+        } else {
+            Savepoints::default()
+        });
         self.session.fail().await;
         self.interrupt.forget_cancel();
         self.forward_notices();

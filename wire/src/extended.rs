@@ -17,7 +17,9 @@ use crate::connection::{Connection, Started};
 use crate::inbox::Body;
 use crate::retry::Tries;
 use crate::rows::{Cursor, Formats};
-use crate::session::{Description, Parameter, Savepoints, Statement, TransactionStatus, in_failed_transaction};
+use crate::session::{
+    Description, Parameter, Savepoints, Statement, TransactionStatus, in_failed_transaction,
+};
 use crate::{Flow, violation};
 
 /// For each connection.
@@ -197,7 +199,8 @@ impl Connection<'_> {
         let (name, rows_max) = (body.text()?, body.int32()?);
         body.end()?;
         let rows_max = u64::try_from(rows_max).ok().filter(|&rows| rows > 0).unwrap_or(u64::MAX);
-        let Portal { prepared, formats, progress, mut savepoints_made } = self.named.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
+        let Portal { prepared, formats, progress, mut savepoints_made } =
+            self.named.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
         let progress = match (&prepared.statement, progress) {
             (None, progress) => {
                 self.outbox.push(&EmptyQueryResponse::new());
@@ -207,7 +210,10 @@ impl Connection<'_> {
                 savepoints_made = self.session.savepoints().made;
                 let mut tries = Tries::new(self.outbox);
                 loop {
-                    match self.run_portal(statement, &parameters, &prepared.description, &formats, rows_max).await {
+                    match self
+                        .run_portal(statement, &parameters, &prepared.description, &formats, rows_max)
+                        .await
+                    {
                         Ok(progress) => break progress,
                         Err(stop) => self.retry_after(stop, &mut tries).await?,
                     }

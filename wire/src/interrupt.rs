@@ -53,7 +53,9 @@ impl Interrupt {
     fn check(&self, reasons: u8) -> Result<()> {
         match self.0.reasons.load(Ordering::SeqCst) & reasons {
             0 => Ok(()),
-            CANCELED => Err(SqlError::new(SqlState::QUERY_CANCELED, "canceling statement due to user request")),
+            CANCELED => {
+                Err(SqlError::new(SqlState::QUERY_CANCELED, "canceling statement due to user request"))
+            }
             _ => Err(shutting_down()),
         }
     }

@@ -22,8 +22,8 @@ pub use interrupt::Interrupt;
 pub use scram::scram_verifier;
 pub use server::{Limits, serve, serve_within};
 pub use session::{
-    Backend, CopySink, Description, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup, Statement,
-    TransactionStatus, in_failed_transaction,
+    Backend, CopySink, Description, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup,
+    Statement, TransactionStatus, in_failed_transaction,
 };
 
 /// Why a request stopped short.

@@ -77,7 +77,13 @@ fn read_startup(mut body: Body, version: i32, outbox: &mut Outbox) -> Result<Sta
     }
     settings.append(&mut others);
     let database = if database.is_empty() { user.clone() } else { database };
-    Ok(Startup { database, user, settings, process_id: rand::random_range(1..=i32::MAX), interrupt: Interrupt::default() })
+    Ok(Startup {
+        database,
+        user,
+        settings,
+        process_id: rand::random_range(1..=i32::MAX),
+        interrupt: Interrupt::default(),
+    })
 }
 
 /// Reads `-c name=value` and `--name=value`. A backslash makes the next character plain.

@@ -125,7 +125,9 @@ impl Server {
         let stop = match admitted {
             // A seat taken after the shutdown began has not been told of it.
             Ok(_) if stopping.has_changed().is_err() => shutting_down().into(),
-            Ok((session, seat)) => Connection::new(session, inbox, &mut outbox, seat.interrupt.clone()).run().await,
+            Ok((session, seat)) => {
+                Connection::new(session, inbox, &mut outbox, seat.interrupt.clone()).run().await
+            }
             Err(stop) => stop,
         };
         if let Stop::Error(error) | Stop::Fatal(error) = stop {

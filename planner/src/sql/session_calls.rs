@@ -38,7 +38,9 @@ pub enum SessionCall {
     Sleep,
     /// Takes a `BIGINT` or two `INTEGER`s, as `Unlock` does.
     Lock(AdvisoryLock),
-    Unlock { is_exclusive: bool },
+    Unlock {
+        is_exclusive: bool,
+    },
     UnlockAll,
 }
 
@@ -68,7 +70,9 @@ fn name_parts(text: &str) -> Result<Vec<String>> {
     let mut tokens = Tokenizer::new(&PostgreSqlDialect {}, text).tokenize().map_err(|_| invalid())?;
     tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
     let part = |tokens: &[Token]| match tokens {
-        [Token::Word(word)] => Ok(identifier(&ast::Ident { quote_style: word.quote_style, ..word.value.as_str().into() })),
+        [Token::Word(word)] => {
+            Ok(identifier(&ast::Ident { quote_style: word.quote_style, ..word.value.as_str().into() }))
+        }
         _ => Err(invalid()),
     };
     tokens.split(|token| *token == Token::Period).map(part).collect()
@@ -79,7 +83,10 @@ pub(crate) fn is_session_function(function: &ScalarUDF) -> bool {
 }
 
 pub(super) fn calls_session(expr: &Expr) -> bool {
-    plans::contains(expr, |node| matches!(node, Expr::ScalarFunction(call) if is_session_function(&call.func)))
+    plans::contains(
+        expr,
+        |node| matches!(node, Expr::ScalarFunction(call) if is_session_function(&call.func)),
+    )
 }
 
 /// What a function that names no sequence does, and the type of its result.
@@ -106,7 +113,10 @@ fn by_name(name: &str) -> Option<(SessionCall, SqlType)> {
 fn without_regclass(expr: &ast::Expr) -> &ast::Expr {
     match expr {
         ast::Expr::Cast { expr, data_type, .. }
-            if matches!(data_type.to_string().to_lowercase().as_str(), "regclass" | "pg_catalog.regclass") =>
+            if matches!(
+                data_type.to_string().to_lowercase().as_str(),
+                "regclass" | "pg_catalog.regclass"
+            ) =>
         {
             expr
         }
@@ -151,7 +161,8 @@ impl<'a> Binder<'a> {
         let takes = |(value, &to): (&Typed, &SqlType)| {
             value.known_type().is_none_or(|from| can_cast(from, to, Context::Implicit))
         };
-        let fits = |form: &&&[SqlType]| form.len() == arguments.len() && arguments.iter().zip(**form).all(takes);
+        let fits =
+            |form: &&&[SqlType]| form.len() == arguments.len() && arguments.iter().zip(**form).all(takes);
         let form = forms.iter().find(fits).ok_or_else(|| no_function(name, &arguments))?;
         let cast = |(value, &to)| Ok(self.cast(value, to, Context::Implicit)?.expr);
         let exprs = arguments.into_iter().zip(*form).map(cast).collect::<Result<Vec<_>>>()?;
@@ -166,7 +177,9 @@ impl<'a> Binder<'a> {
         };
         let (call, result) = match (name, by_name(name)) {
             (_, Some(known)) => known,
-            ("pg_backend_pid", _) => return Ok(Typed::literal(session.process_id().into(), SqlType::Integer)),
+            ("pg_backend_pid", _) => {
+                return Ok(Typed::literal(session.process_id().into(), SqlType::Integer));
+            }
             ("pg_get_serial_sequence", _) => {
                 let names = text(&exprs[0])?.zip(text(&exprs[1])?);
                 let look_up = |(table, column): (String, String)| {

@@ -32,7 +32,8 @@ fn column_of(expr: &Expr) -> Expr {
 pub(super) fn after_sorting(plan: LogicalPlan) -> Result<LogicalPlan> {
     let LogicalPlan::Sort(sort) = &plan else { return Ok(plan) };
     let LogicalPlan::Projection(projection) = &*sort.input else { return Ok(plan) };
-    let is_key = |expr: &Expr| sort.expr.iter().any(|key| plans::contains(&key.expr, |node| *node == column_of(expr)));
+    let is_key =
+        |expr: &Expr| sort.expr.iter().any(|key| plans::contains(&key.expr, |node| *node == column_of(expr)));
     let is_late = |expr: &Expr| calls_session(expr) && !is_key(expr);
     let (late, mut early): (Vec<_>, Vec<_>) = projection.expr.iter().cloned().partition(is_late);
     if late.is_empty() {
@@ -41,7 +42,8 @@ pub(super) fn after_sorting(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut kept: HashSet<_> = early.iter().map(column_of).collect();
     let arguments = late.iter().flat_map(Expr::column_refs).cloned().map(Expr::Column);
     early.extend(arguments.filter(|column| kept.insert(column.clone())));
-    let sorted = plans::sort(plans::project(LogicalPlan::clone(&projection.input), early)?, sort.expr.clone());
+    let sorted =
+        plans::sort(plans::project(LogicalPlan::clone(&projection.input), early)?, sort.expr.clone());
     let output = |expr: &Expr| if is_late(expr) { expr.clone() } else { column_of(expr) };
     plans::project(sorted, projection.expr.iter().map(output).collect())
 }
@@ -71,12 +73,17 @@ impl Binder<'_> {
         if cells.iter().flatten().any(|cell| cell.any_column_refs() || cell.contains_outer()) {
             return Ok(None);
         }
-        let fields = columns.iter().map(|column| column.value.sql_type.field(&self.fresh(&column.name).name, true));
+        let fields =
+            columns.iter().map(|column| column.value.sql_type.field(&self.fresh(&column.name).name, true));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         let list = Arc::new(List { schema: schema.clone(), columns: Arc::new(cells) });
         let table = plans::built(StreamingTable::try_new(schema, vec![list]))?;
-        let (plan, mut columns) = (plans::scan(self.fresh_qualifier("values"), Arc::new(table))?, columns.to_vec());
-        columns.iter_mut().zip(plans::columns_of(&plan)).for_each(|(column, scanned)| column.value.expr = scanned);
+        let (plan, mut columns) =
+            (plans::scan(self.fresh_qualifier("values"), Arc::new(table))?, columns.to_vec());
+        columns
+            .iter_mut()
+            .zip(plans::columns_of(&plan))
+            .for_each(|(column, scanned)| column.value.expr = scanned);
         Ok(Some(Rows { plan, columns }))
     }
 }
@@ -103,11 +110,15 @@ fn compute(columns: &[Vec<Expr>]) -> datafusion::common::Result<Vec<ArrayRef>> {
             if !is_lone {
                 pieces.push(repeated(&cells[row], 1)?);
             } else if row == 0 || cells[row] != cells[row - 1] {
-                pieces.push(repeated(&cells[row], cells[row..].iter().take_while(|cell| **cell == cells[row]).count())?);
+                pieces.push(repeated(
+                    &cells[row],
+                    cells[row..].iter().take_while(|cell| **cell == cells[row]).count(),
+                )?);
             }
         }
     }
-    let whole = |pieces: &Vec<ArrayRef>| Ok(concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?);
+    let whole =
+        |pieces: &Vec<ArrayRef>| Ok(concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?);
     pieces.iter().map(whole).collect()
 }
 
@@ -116,7 +127,10 @@ fn repeated(cell: &Expr, rows: usize) -> datafusion::common::Result<ArrayRef> {
         return value.to_array_of_size(rows);
     }
     let schema = DFSchema::empty();
-    let physical = create_physical_expr(cell, &schema, &ExecutionProps::new(), &PhysicalPlanningContext::default())?;
+    let physical =
+        create_physical_expr(cell, &schema, &ExecutionProps::new(), &PhysicalPlanningContext::default())?;
     let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    physical.evaluate(&RecordBatch::try_new_with_options(schema.inner().clone(), Vec::new(), &options)?)?.into_array(rows)
+    physical
+        .evaluate(&RecordBatch::try_new_with_options(schema.inner().clone(), Vec::new(), &options)?)?
+        .into_array(rows)
 }
