@@ -106,7 +106,7 @@ impl Shared {
             .members
             .iter()
             .map(|member| member.id)
-            .filter(|&member| !self.cluster.takes_writes(member))
+            .filter(|&member| !self.cluster.has_primaries_up(member))
             .collect();
         let left_out = &mut self.changes.lock().left_out;
         left_out.extend(down);

@@ -102,8 +102,8 @@ impl Cluster {
         }
     }
 
-    /// Whether a member can take locks and pending rows, which it can while it still catches up.
-    pub(crate) fn takes_writes(&self, member: MemberId) -> bool {
+    /// Whether a member serves its primaries and takes pending rows, as it does while it refills backups.
+    pub fn has_primaries_up(&self, member: MemberId) -> bool {
         member == self.me.id
             || self.liveness.answers(member, |report| report.is_ready)
                 && !self.state().absences.contains_key(&member)

@@ -139,7 +139,11 @@ impl Cluster {
     /// Whether a member answered its last ping, and had all its rows. This lags by up to half a second
     /// after a crash, and by 2.5 s after a silence. `members` asks afresh.
     pub fn is_up(&self, member: MemberId) -> bool {
-        if member == self.me.id { self.is_caught_up() } else { self.liveness.is_up(member) }
+        if member == self.me.id {
+            self.is_caught_up()
+        } else {
+            self.liveness.is_up(member) && self.has_primaries_up(member)
+        }
     }
 
     /// The error for something that cannot be done without `member`.

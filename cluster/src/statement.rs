@@ -152,7 +152,7 @@ impl Statement {
         let cluster = &self.transaction.cluster;
         // Writers lock where they are coordinated. Should one be out of reach, the log refuses it or us.
         let is_needed =
-            |member| if is_exclusive { cluster.takes_writes(member) } else { member == cluster.me.id };
+            |member| if is_exclusive { cluster.has_primaries_up(member) } else { member == cluster.me.id };
         for member in cluster.state().members.iter().filter(|member| is_needed(member.id)) {
             self.lock_name(member.id, LockName::Table(table.object), is_exclusive, wait).await?;
         }

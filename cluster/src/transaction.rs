@@ -101,7 +101,9 @@ impl Transaction {
         let mut changes = changes.lock();
         changes.unfinished_steps -= 1;
         if changes.unfinished_steps > 0 {
-            return Err(SqlError::conflict("A statement was stopped while members were being sent earlier writes."));
+            return Err(SqlError::conflict(
+                "A statement was stopped while members were being sent earlier writes.",
+            ));
         }
         Ok(())
     }

@@ -48,6 +48,8 @@ pub struct ClusterLayout<'a> {
     state: &'a ClusterState,
     /// Noted once, so that a whole plan agrees on it.
     down: Vec<MemberId>,
+    /// Those that serve only their primaries, since they are refilling their backups.
+    refilling: Vec<MemberId>,
     /// Their backups lack the transaction's own writes.
     left_out: BTreeSet<MemberId>,
 }
@@ -55,17 +57,18 @@ pub struct ClusterLayout<'a> {
 impl<'a> ClusterLayout<'a> {
     pub fn new(cluster: &'a Cluster, state: &'a ClusterState, left_out: BTreeSet<MemberId>) -> Self {
         let down = state.members.iter().map(|member| member.id).filter(|&member| !cluster.is_up(member));
-        Self { cluster, state, down: down.collect(), left_out }
+        let (refilling, down) = down.partition(|&member| cluster.has_primaries_up(member));
+        Self { cluster, state, down, refilling, left_out }
     }
 
-    /// Asks again after the members that seem down, which may have just come back.
+    /// Asks again after the members that seem down, which may be back. Says whether there were any.
     pub async fn refresh(&mut self) -> bool {
-        let before = self.down.len();
+        let before = self.down.len() + self.refilling.len();
         if before > 0 {
             drop(tokio::time::timeout(REFRESH_TIMEOUT, self.cluster.members()).await);
             *self = Self::new(self.cluster, self.state, std::mem::take(&mut self.left_out));
         }
-        self.down.len() < before
+        before > 0
     }
 }
 
@@ -77,7 +80,8 @@ impl Layout for ClusterLayout<'_> {
     fn readers(&self, table: &Table, partition: PartitionId) -> Result<Vec<MemberId>> {
         let holders = self.state.holders(table, partition);
         let serves = |holder: &MemberId| {
-            !self.down.contains(holder) && (*holder == holders[0] || !self.left_out.contains(holder))
+            let has_backups = !self.refilling.contains(holder) && !self.left_out.contains(holder);
+            !self.down.contains(holder) && (*holder == holders[0] || has_backups)
         };
         let readers: Vec<MemberId> = holders.iter().copied().filter(serves).collect();
         if readers.is_empty() {
