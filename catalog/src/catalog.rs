@@ -30,7 +30,12 @@ impl Default for Catalog {
         let (database, schema) = (ObjectId::FIRST_DATABASE, ObjectId::FIRST_SCHEMA);
         let mut catalog = Self { objects: BTreeMap::new(), names: BTreeMap::new() };
         catalog.insert(Object::Database(Arc::new(Database { object: database, name: "kindred".to_owned() })));
-        catalog.insert(Object::Schema(Arc::new(Schema { object: schema, database, name: "public".to_owned(), temporary_on: None })));
+        catalog.insert(Object::Schema(Arc::new(Schema {
+            object: schema,
+            database,
+            name: "public".to_owned(),
+            temporary_on: None,
+        })));
         catalog
     }
 }
@@ -76,7 +81,9 @@ impl Catalog {
                 Object::Database(_) => (SqlState::DUPLICATE_DATABASE, "database"),
                 Object::Schema(_) => (SqlState::DUPLICATE_SCHEMA, "schema"),
                 Object::Enum(_) => (SqlState::DUPLICATE_OBJECT, "type"),
-                Object::Table(_) | Object::View(_) | Object::Sequence(_) => (SqlState::DUPLICATE_TABLE, "relation"),
+                Object::Table(_) | Object::View(_) | Object::Sequence(_) => {
+                    (SqlState::DUPLICATE_TABLE, "relation")
+                }
             };
             return Err(SqlError::new(state, format!("{kind} \"{name}\" already exists")));
         }
@@ -107,18 +114,43 @@ impl Catalog {
         let mut catalog = self.clone();
         for before in edits.clone().flat_map(|edit| &edit.before) {
             if catalog.remove(before.id()).as_ref() != Some(before) {
-                return Err(SqlError::conflict(format!("Another transaction changed \"{}\" first.", before.name())));
+                return Err(SqlError::conflict(format!(
+                    "Another transaction changed \"{}\" first.",
+                    before.name()
+                )));
             }
         }
         edits.flat_map(|edit| &edit.after).try_for_each(|after| catalog.put(after.clone()))?;
         Ok(catalog)
     }
 
+    /// Whether the columns that a view reads, or that owns a sequence, are still as they were.
+    fn has_columns_for(&self, object: &Object) -> bool {
+        let column = |table: &Table, id| table.position_of(id).map(|at| table.columns[at].sql_type);
+        match object {
+            Object::View(view) => view.query.references.iter().all(|reference| {
+                let mut read = reference.columns.iter().filter(|known| known.is_read);
+                let table = self.table(reference.object);
+                table.is_none_or(|table| read.all(|known| column(table, known.id) == Some(known.sql_type)))
+            }),
+            Object::Sequence(sequence) => sequence
+                .owner
+                .is_none_or(|(table, id)| self.table(table).is_some_and(|table| column(table, id).is_some())),
+            _ => true,
+        }
+    }
+
     /// Fails if an object needs one that is gone, which two transactions can bring about together.
     pub fn check_dependencies(&self) -> Result<()> {
-        let is_whole = |object: &&Object| object.dependencies().iter().all(|id| self.objects.contains_key(id));
+        let is_whole = |object: &&Object| {
+            object.dependencies().iter().all(|id| self.objects.contains_key(id))
+                && self.has_columns_for(object)
+        };
         self.objects().find(|object| !is_whole(object)).map_or(Ok(()), |object| {
-            Err(SqlError::conflict(format!("\"{}\" depends on something that was dropped meanwhile.", object.name())))
+            Err(SqlError::conflict(format!(
+                "\"{}\" depends on something that was dropped meanwhile.",
+                object.name()
+            )))
         })
     }
 }

@@ -129,7 +129,10 @@ pub struct EnumType {
 }
 
 pub fn bad_label(type_name: &str, text: &str) -> SqlError {
-    SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, format!("invalid input value for enum {type_name}: \"{text}\""))
+    SqlError::new(
+        SqlState::INVALID_TEXT_REPRESENTATION,
+        format!("invalid input value for enum {type_name}: \"{text}\""),
+    )
 }
 
 /// An expression or a query, with what its names meant when it was written. Renames leave it valid.
@@ -170,14 +173,22 @@ pub struct ReferencedColumn {
 impl Reference {
     /// With no column of a table marked as read.
     pub fn new(schema: Option<&str>, name: &str, object: &Object) -> Self {
-        let column = |id, name: &str, sql_type, is_read| ReferencedColumn { id, name: name.to_owned(), sql_type, is_read };
+        let column = |id, name: &str, sql_type, is_read| ReferencedColumn {
+            id,
+            name: name.to_owned(),
+            sql_type,
+            is_read,
+        };
         let columns = match object {
-            Object::Table(table) => {
-                table.visible_columns().iter().map(|own| column(own.id, &own.name, own.sql_type, false)).collect()
-            }
-            Object::View(view) => {
-                (0..).zip(&view.columns).map(|(at, (name, of))| column(ColumnId(at), name, *of, true)).collect()
-            }
+            Object::Table(table) => table
+                .visible_columns()
+                .iter()
+                .map(|own| column(own.id, &own.name, own.sql_type, false))
+                .collect(),
+            Object::View(view) => (0..)
+                .zip(&view.columns)
+                .map(|(at, (name, of))| column(ColumnId(at), name, *of, true))
+                .collect(),
             _ => Vec::new(),
         };
         Self { schema: schema.map(str::to_owned), name: name.to_owned(), object: object.id(), columns }

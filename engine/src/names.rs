@@ -57,7 +57,8 @@ impl Context<'_> {
         match schema {
             Some(schema) => Vec::from_iter(id(schema)),
             None => {
-                let first = id(TEMPORARY_SCHEMA).filter(|_| self.search_path().all(|name| name != TEMPORARY_SCHEMA));
+                let first =
+                    id(TEMPORARY_SCHEMA).filter(|_| self.search_path().all(|name| name != TEMPORARY_SCHEMA));
                 first.into_iter().chain(self.search_path().filter_map(|name| id(&name))).collect()
             }
         }
@@ -65,7 +66,8 @@ impl Context<'_> {
 
     /// The table, view, sequence or type that a name means.
     pub fn lookup(&self, schema: Option<&str>, name: &str) -> Option<&Object> {
-        let found = self.searched(schema).into_iter().find_map(|schema| self.statement.catalog().find(schema, name));
+        let found =
+            self.searched(schema).into_iter().find_map(|schema| self.statement.catalog().find(schema, name));
         found.filter(|object| object.as_table().is_none_or(|table| table.owner.is_none()))
     }
 
@@ -81,7 +83,9 @@ impl Context<'_> {
         refuse_system_schema(schema.as_deref())?;
         match self.relation(schema.as_deref(), &name)? {
             Object::Table(table) => Ok(table),
-            Object::View(_) => Err(SqlError::unsupported(format_args!("changing the rows of view \"{name}\""))),
+            Object::View(_) => {
+                Err(SqlError::unsupported(format_args!("changing the rows of view \"{name}\"")))
+            }
             _ => Err(SqlError::new(SqlState::WRONG_OBJECT_TYPE, format!("\"{name}\" is not a table"))),
         }
     }
@@ -117,9 +121,10 @@ pub fn shown_name(catalog: &Catalog, schema: ObjectId, name: &str) -> String {
 
 pub fn refuse_system_schema(schema: Option<&str>) -> Result<()> {
     match schema {
-        Some(schema @ (SYSTEM_SCHEMA | "pg_catalog" | "information_schema")) => {
-            Err(SqlError::new(SqlState::INSUFFICIENT_PRIVILEGE, format!("permission denied for schema {schema}")))
-        }
+        Some(schema @ (SYSTEM_SCHEMA | "pg_catalog" | "information_schema")) => Err(SqlError::new(
+            SqlState::INSUFFICIENT_PRIVILEGE,
+            format!("permission denied for schema {schema}"),
+        )),
         _ => Ok(()),
     }
 }
@@ -130,23 +135,10 @@ pub fn missing_relation(schema: Option<&str>, name: &str) -> SqlError {
 }
 
 pub fn missing_column(table: &str, name: &str) -> SqlError {
-    SqlError::new(SqlState::UNDEFINED_COLUMN, format!("column \"{name}\" of relation \"{table}\" does not exist"))
-}
-
-/// The positions of the columns that an INSERT or COPY lists; of all, if it lists none.
-pub fn listed_columns(table: &Table, names: &[String]) -> Result<Vec<usize>> {
-    if names.is_empty() {
-        return Ok((0..table.visible_columns().len()).collect());
-    }
-    let mut positions = Vec::with_capacity(names.len());
-    for name in names {
-        let position = table.position(name).ok_or_else(|| missing_column(&table.name, name))?;
-        if positions.contains(&position) {
-            return Err(repeated_column(name));
-        }
-        positions.push(position);
-    }
-    Ok(positions)
+    SqlError::new(
+        SqlState::UNDEFINED_COLUMN,
+        format!("column \"{name}\" of relation \"{table}\" does not exist"),
+    )
 }
 
 pub fn repeated_column(name: &str) -> SqlError {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use kindred_catalog::{Database, EnumType, Object, ObjectId, Result, Schema, Sequence, SqlError, SqlState, Table, View};
+use kindred_catalog::{
+    Database, EnumType, Object, ObjectId, Result, Schema, Sequence, SqlError, SqlState, Table, View,
+};
 
 use super::Job;
 use super::constraints::{constraint_exists, missing_constraint};
@@ -13,11 +15,19 @@ use super::temporary::is_temporary;
 use crate::names::{TEMPORARY_SCHEMA, missing_relation};
 
 pub(super) fn column_exists(relation: &str, name: &str) -> SqlError {
-    SqlError::new(SqlState::DUPLICATE_COLUMN, format!("column \"{name}\" of relation \"{relation}\" already exists"))
+    SqlError::new(
+        SqlState::DUPLICATE_COLUMN,
+        format!("column \"{name}\" of relation \"{relation}\" already exists"),
+    )
 }
 
 /// The position of the column that is to get a new name.
-fn renamed_column<'a>(relation: &str, names: impl Iterator<Item = &'a String> + Clone, old: &str, new: &str) -> Result<usize> {
+fn renamed_column<'a>(
+    relation: &str,
+    names: impl Iterator<Item = &'a String> + Clone,
+    old: &str,
+    new: &str,
+) -> Result<usize> {
     let missing = || SqlError::new(SqlState::UNDEFINED_COLUMN, format!("column \"{old}\" does not exist"));
     let position = names.clone().position(|name| name == old).ok_or_else(missing)?;
     if names.clone().any(|name| name == new) { Err(column_exists(relation, new)) } else { Ok(position) }
@@ -40,8 +50,12 @@ impl Job<'_, '_> {
     pub(super) async fn alter(&mut self, Alter { kind, name, if_exists, change }: &Alter) -> Result<()> {
         let found = match self.find(*kind, name)? {
             Ok(found) => found,
-            Err(missing) if matches!(kind, Kind::Database | Kind::Schema | Kind::Type) => return Err(missing),
-            Err(missing) if missing.state == SqlState::INVALID_SCHEMA_NAME => return self.skip_if(*if_exists, missing),
+            Err(missing) if matches!(kind, Kind::Database | Kind::Schema | Kind::Type) => {
+                return Err(missing);
+            }
+            Err(missing) if missing.state == SqlState::INVALID_SCHEMA_NAME => {
+                return self.skip_if(*if_exists, missing);
+            }
             Err(_) => {
                 let (schema, name) = self.context.split(name)?;
                 return self.skip_if(*if_exists, missing_relation(schema.as_deref(), &name));
@@ -56,13 +70,20 @@ impl Job<'_, '_> {
                 Err(SqlError::new(SqlState::UNDEFINED_OBJECT, format!("role \"{user}\" does not exist")))
             }
             (_, Change::Owner(_)) => Ok(()),
-            (Found::Index(table, old), Change::Rename(new)) => self.rename_part(&table, &old, new, true).await,
+            (Found::Index(table, old), Change::Rename(new)) => {
+                self.rename_part(&table, &old, new, true).await
+            }
             (Found::Object(object), Change::Rename(new)) => self.rename(&object, new).await,
             (Found::Object(object), Change::SetSchema(schema)) => self.set_schema(&object, schema).await,
-            (Found::Object(Object::Table(table)), Change::Table(alterations)) => self.alter_table(&table, alterations).await,
-            (Found::Object(Object::Table(table)), Change::RenameConstraint(old, new)) => self.rename_part(&table, old, new, false).await,
+            (Found::Object(Object::Table(table)), Change::Table(alterations)) => {
+                self.alter_table(&table, alterations).await
+            }
+            (Found::Object(Object::Table(table)), Change::RenameConstraint(old, new)) => {
+                self.rename_part(&table, old, new, false).await
+            }
             (Found::Object(Object::Table(table)), Change::RenameColumn(old, new)) => {
-                let at = renamed_column(&table.name, table.columns.iter().map(|column| &column.name), old, new)?;
+                let at =
+                    renamed_column(&table.name, table.columns.iter().map(|column| &column.name), old, new)?;
                 let mut draft = self.open(&table).await?;
                 draft.table.columns[at].name.clone_from(new);
                 self.apply(draft).await.map(drop)
@@ -72,10 +93,18 @@ impl Job<'_, '_> {
                 Arc::make_mut(&mut view).columns[at].0.clone_from(new);
                 self.put(Object::View(view)).map(drop)
             }
-            (Found::Object(Object::Sequence(sequence)), Change::Sequence(options)) => self.alter_sequence(&sequence, options).await,
-            (Found::Object(Object::Enum(old)), Change::AddLabel { label, if_not_exists, neighbour, is_after }) => {
-                self.add_label(&old, label, *if_not_exists, neighbour.as_deref().map(|neighbour| (neighbour, *is_after)))
+            (Found::Object(Object::Sequence(sequence)), Change::Sequence(options)) => {
+                self.alter_sequence(&sequence, options).await
             }
+            (
+                Found::Object(Object::Enum(old)),
+                Change::AddLabel { label, if_not_exists, neighbour, is_after },
+            ) => self.add_label(
+                &old,
+                label,
+                *if_not_exists,
+                neighbour.as_deref().map(|neighbour| (neighbour, *is_after)),
+            ),
             _ => Err(wrong_kind(name, *kind)),
         }
     }
@@ -84,7 +113,10 @@ impl Job<'_, '_> {
         let (id, within, _) = object.identity();
         match object {
             Object::Database(_) if id == self.context.database => {
-                return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, "current database cannot be renamed"));
+                return Err(SqlError::new(
+                    SqlState::FEATURE_NOT_SUPPORTED,
+                    "current database cannot be renamed",
+                ));
             }
             Object::Database(_) => {}
             Object::Schema(_) => self.check_schema_name(name)?,
@@ -101,14 +133,20 @@ impl Job<'_, '_> {
     async fn set_schema(&mut self, object: &Object, name: &str) -> Result<()> {
         let (catalog, (id, from, _)) = (self.catalog(), object.identity());
         if name == TEMPORARY_SCHEMA || is_temporary(&catalog, from) {
-            return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, "cannot move objects into or out of temporary schemas"));
+            return Err(SqlError::new(
+                SqlState::FEATURE_NOT_SUPPORTED,
+                "cannot move objects into or out of temporary schemas",
+            ));
         }
         let to = self.existing_schema(name)?;
         if to == from {
             return Ok(());
         }
         if matches!(object, Object::Sequence(sequence) if sequence.owner.is_some()) {
-            return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, "cannot move an owned sequence into another schema"));
+            return Err(SqlError::new(
+                SqlState::FEATURE_NOT_SUPPORTED,
+                "cannot move an owned sequence into another schema",
+            ));
         }
         if let Object::Table(table) = object {
             self.lock(table).await?;
@@ -133,7 +171,8 @@ impl Job<'_, '_> {
             return Err(missing_constraint(table, old));
         }
         let Table { checks, foreign_keys, .. } = &draft.table;
-        let is_index = is_index || checks.iter().all(|check| check.name != old) && foreign_keys.iter().all(|key| key.name != old);
+        let is_index = is_index
+            || checks.iter().all(|check| check.name != old) && foreign_keys.iter().all(|key| key.name != old);
         if is_index && draft.is_taken(&self.catalog(), new) {
             return Err(relation_exists(new));
         }
@@ -142,8 +181,17 @@ impl Job<'_, '_> {
         }
         let Table { checks, foreign_keys, indexes, .. } = &mut draft.table;
         let mut names: Vec<&mut String> = match is_index {
-            true => draft.keys.iter_mut().map(|key| &mut key.name).chain(indexes.iter_mut().map(|index| &mut index.name)).collect(),
-            false => checks.iter_mut().map(|check| &mut check.name).chain(foreign_keys.iter_mut().map(|key| &mut key.name)).collect(),
+            true => draft
+                .keys
+                .iter_mut()
+                .map(|key| &mut key.name)
+                .chain(indexes.iter_mut().map(|index| &mut index.name))
+                .collect(),
+            false => checks
+                .iter_mut()
+                .map(|check| &mut check.name)
+                .chain(foreign_keys.iter_mut().map(|key| &mut key.name))
+                .collect(),
         };
         names.iter_mut().filter(|name| **name == old).for_each(|name| new.clone_into(name));
         self.apply(draft).await.map(drop)

@@ -22,7 +22,10 @@ use crate::sequences::find;
 fn pass(alteration: &Alteration) -> u8 {
     match alteration {
         Alteration::DropColumn(_) | Alteration::DropConstraint(_) => 0,
-        Alteration::Column(_, ColumnChange::Default(None) | ColumnChange::Nullable(true) | ColumnChange::DropIdentity { .. }) => 0,
+        Alteration::Column(
+            _,
+            ColumnChange::Default(None) | ColumnChange::Nullable(true) | ColumnChange::DropIdentity { .. },
+        ) => 0,
         Alteration::Column(_, ColumnChange::Type(..)) => 1,
         Alteration::AddColumn { .. } => 2,
         Alteration::AddConstraint(_) | Alteration::Column(_, ColumnChange::Nullable(false)) => 3,
@@ -52,7 +55,9 @@ impl Job<'_, '_> {
             let mut constraints = Vec::new();
             for alteration in alterations {
                 match alteration {
-                    Alteration::AddColumn { column, if_not_exists } if draft.table.position(&column.name).is_some() => {
+                    Alteration::AddColumn { column, if_not_exists }
+                        if draft.table.position(&column.name).is_some() =>
+                    {
                         self.skip_if(*if_not_exists, column_exists(&table.name, &column.name))?;
                     }
                     Alteration::AddColumn { column, .. } => {
@@ -72,10 +77,15 @@ impl Job<'_, '_> {
 
     async fn alter_draft(&mut self, draft: &mut Draft, alteration: &Alteration) -> Result<()> {
         match alteration {
-            Alteration::DropColumn(Removal { name, if_exists, cascades }) => match draft.column(name).map(|column| column.id) {
-                Ok(id) => self.drop_parts(vec![Part::Column(draft.table.object, id)], *cascades, Some(draft)).await,
-                Err(missing) => self.skip_if(*if_exists, missing),
-            },
+            Alteration::DropColumn(Removal { name, if_exists, cascades }) => {
+                match draft.column(name).map(|column| column.id) {
+                    Ok(id) => {
+                        self.drop_parts(vec![Part::Column(draft.table.object, id)], *cascades, Some(draft))
+                            .await
+                    }
+                    Err(missing) => self.skip_if(*if_exists, missing),
+                }
+            }
             Alteration::DropConstraint(removal) => self.drop_constraint(draft, removal).await,
             Alteration::Column(name, change) => self.change_column(draft, name, change).await,
             Alteration::Validate(name) | Alteration::Defer(name, _) if !draft.has_constraint(name) => {
@@ -87,7 +97,12 @@ impl Job<'_, '_> {
             }
             Alteration::Defer(name, deferral) => {
                 let key = draft.table.foreign_keys.iter_mut().find(|key| key.name == *name);
-                let wrong = || SqlError::new(SqlState::WRONG_OBJECT_TYPE, format!("constraint \"{name}\" is not a foreign key"));
+                let wrong = || {
+                    SqlError::new(
+                        SqlState::WRONG_OBJECT_TYPE,
+                        format!("constraint \"{name}\" is not a foreign key"),
+                    )
+                };
                 key.map(|key| key.deferral = *deferral).ok_or_else(wrong)
             }
             Alteration::Set(options) => draft.set_options(options),
@@ -96,9 +111,15 @@ impl Job<'_, '_> {
         }
     }
 
-    async fn drop_constraint(&mut self, draft: &mut Draft, Removal { name, if_exists, cascades }: &Removal) -> Result<()> {
+    async fn drop_constraint(
+        &mut self,
+        draft: &mut Draft,
+        Removal { name, if_exists, cascades }: &Removal,
+    ) -> Result<()> {
         let table = &draft.table;
-        let is_named = |column: &&Column| !column.nullable && made_up(&table.name, &[&column.name], "not_null", |_| false) == *name;
+        let is_named = |column: &&Column| {
+            !column.nullable && made_up(&table.name, &[&column.name], "not_null", |_| false) == *name
+        };
         let part = if draft.keys.iter().any(|key| key.name == *name && key.role != Role::Index) {
             Part::Index(table.object, name.clone())
         } else if draft.has_constraint(name) {
@@ -120,16 +141,30 @@ impl Job<'_, '_> {
         let table = &draft.table;
         match (change, identity) {
             (ColumnChange::Type(to, using), _) => return self.retype(draft, &column, to, using.as_deref()),
-            (ColumnChange::Default(Some(DefaultClause::Identity(..))), _) if column.nullable || column.default.is_some() => {
-                return Err(not_ready(table, name, "must be NOT NULL and have no default before identity can be added"));
+            (ColumnChange::Default(Some(DefaultClause::Identity(..))), _)
+                if column.nullable || column.default.is_some() =>
+            {
+                return Err(not_ready(
+                    table,
+                    name,
+                    "must be NOT NULL and have no default before identity can be added",
+                ));
             }
             (ColumnChange::Default(_) | ColumnChange::Nullable(true), Some(_)) => {
-                return Err(syntax_error(format!("column \"{name}\" of relation \"{}\" is an identity column", table.name)));
+                return Err(syntax_error(format!(
+                    "column \"{name}\" of relation \"{}\" is an identity column",
+                    table.name
+                )));
             }
             (ColumnChange::Default(Some(default)), None) => self.set_default(draft, name, default)?,
             (ColumnChange::Default(None), None) => draft.column(name)?.default = None,
-            (ColumnChange::Nullable(true), _) if draft.primary_key().is_some_and(|key| key.columns.contains(&column.id)) => {
-                return Err(SqlError::new(SqlState::INVALID_TABLE_DEFINITION, format!("column \"{name}\" is in a primary key")));
+            (ColumnChange::Nullable(true), _)
+                if draft.primary_key().is_some_and(|key| key.columns.contains(&column.id)) =>
+            {
+                return Err(SqlError::new(
+                    SqlState::INVALID_TABLE_DEFINITION,
+                    format!("column \"{name}\" is in a primary key"),
+                ));
             }
             (ColumnChange::Nullable(nullable), _) => draft.column(name)?.nullable = *nullable,
             (ColumnChange::Identity(new, options), Some((sequence, old))) => {
@@ -149,30 +184,54 @@ impl Job<'_, '_> {
         Ok(())
     }
 
-    fn retype(&mut self, draft: &mut Draft, column: &Column, to: &DataType, using: Option<&Expr>) -> Result<()> {
+    fn retype(
+        &mut self,
+        draft: &mut Draft,
+        column: &Column,
+        to: &DataType,
+        using: Option<&Expr>,
+    ) -> Result<()> {
         let old = draft.old.clone().ok_or_else(|| missing_column(&draft.table.name, &column.name))?;
         let new = Column { sql_type: type_named(&*self.context, to)?, ..column.clone() };
         if draft.conversions.iter().any(|(retyped, _)| *retyped == column.id) {
-            return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, format!("cannot alter type of column \"{}\" twice", column.name)));
+            return Err(SqlError::new(
+                SqlState::FEATURE_NOT_SUPPORTED,
+                format!("cannot alter type of column \"{}\" twice", column.name),
+            ));
         }
         self.refuse_if_viewed(&old, column)?;
         let uncastable = |what: &str, error: SqlError| match error.state {
             SqlState::DATATYPE_MISMATCH => {
                 let to = kindred_planner::sql::type_name(&*self.context, new.sql_type);
-                SqlError::new(error.state, format!("{what}column \"{}\" cannot be cast automatically to type {to}", new.name))
+                SqlError::new(
+                    error.state,
+                    format!("{what}column \"{}\" cannot be cast automatically to type {to}", new.name),
+                )
             }
             _ => error,
         };
         if using.is_some() || !only_widens(column.sql_type, new.sql_type) {
             let own_value = Expr::Identifier(Ident::with_quote('"', &column.name));
             let conversion = self.context.in_scope(&*self.context, |scope| {
-                RowExpression::new(scope, (&old, &old.name), using.unwrap_or(&own_value), &[], Purpose::Assignment(&new))
+                RowExpression::new(
+                    scope,
+                    (&old, &old.name),
+                    using.unwrap_or(&own_value),
+                    &[],
+                    Purpose::Assignment(&new),
+                )
             });
             let what = if using.is_some() { "result of USING clause for " } else { "" };
             draft.conversions.push((column.id, conversion.map_err(|error| uncastable(what, error))?));
-            let checks = draft.table.checks.iter().filter(|check| check.condition.columns.iter().any(|(_, id)| *id == column.id));
+            let checks = draft
+                .table
+                .checks
+                .iter()
+                .filter(|check| check.condition.columns.iter().any(|(_, id)| *id == column.id));
             let keys = draft.table.foreign_keys.iter().filter(|key| key.columns.contains(&column.id));
-            draft.unverified.extend(checks.map(|check| check.name.clone()).chain(keys.map(|key| key.name.clone())));
+            draft
+                .unverified
+                .extend(checks.map(|check| check.name.clone()).chain(keys.map(|key| key.name.clone())));
         }
         match &column.default {
             Some(ColumnDefault::Sequence(sequence, Some(_))) => {
@@ -184,7 +243,8 @@ impl Job<'_, '_> {
                 return Err(uncastable("default for ", SqlError::new(SqlState::DATATYPE_MISMATCH, "")));
             }
             Some(ColumnDefault::Expression(sql)) => {
-                self.recompile(&old, sql, Purpose::Assignment(&new)).map_err(|error| uncastable("default for ", error))?;
+                self.recompile(&old, sql, Purpose::Assignment(&new))
+                    .map_err(|error| uncastable("default for ", error))?;
             }
             _ => {}
         }
@@ -196,12 +256,18 @@ impl Job<'_, '_> {
         let catalog = self.catalog();
         let reads_it = |object: &&Object| {
             let Object::View(view) = object else { return false };
-            let references = view.query.references.iter().filter(|reference| reference.object == table.object);
-            references.flat_map(|reference| &reference.columns).any(|known| known.id == column.id && known.is_read)
+            let references =
+                view.query.references.iter().filter(|reference| reference.object == table.object);
+            references
+                .flat_map(|reference| &reference.columns)
+                .any(|known| known.id == column.id && known.is_read)
         };
         catalog.objects().find(reads_it).map_or(Ok(()), |view| {
-            Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, "cannot alter type of a column used by a view or rule")
-                .detail(format!("View \"{}\" reads column \"{}\".", view.name(), column.name)))
+            Err(SqlError::new(
+                SqlState::FEATURE_NOT_SUPPORTED,
+                "cannot alter type of a column used by a view or rule",
+            )
+            .detail(format!("View \"{}\" reads column \"{}\".", view.name(), column.name)))
         })
     }
 }

@@ -10,7 +10,8 @@ use crate::names::{SYSTEM_SCHEMA, USER_SCHEMA};
 
 /// The database that a client asks to connect to.
 pub fn find_database(catalog: &Catalog, name: &str) -> Result<ObjectId> {
-    let missing = || SqlError::new(SqlState::INVALID_CATALOG_NAME, format!("database \"{name}\" does not exist"));
+    let missing =
+        || SqlError::new(SqlState::INVALID_CATALOG_NAME, format!("database \"{name}\" does not exist"));
     catalog.find(ObjectId::ROOT, name).map(Object::id).ok_or_else(missing)
 }
 
@@ -35,11 +36,17 @@ impl Job<'_, '_> {
     pub(super) fn check_schema_name(&self, name: &str) -> Result<()> {
         self.require_database()?;
         if name.starts_with("pg_") {
-            return Err(SqlError::new(SqlState::RESERVED_NAME, format!("unacceptable schema name \"{name}\""))
-                .detail("Names that start with \"pg_\" are kept for the system."));
+            return Err(SqlError::new(
+                SqlState::RESERVED_NAME,
+                format!("unacceptable schema name \"{name}\""),
+            )
+            .detail("Names that start with \"pg_\" are kept for the system."));
         }
         if [SYSTEM_SCHEMA, "information_schema"].contains(&name) || self.context.schema(name).is_some() {
-            return Err(SqlError::new(SqlState::DUPLICATE_SCHEMA, format!("schema \"{name}\" already exists")));
+            return Err(SqlError::new(
+                SqlState::DUPLICATE_SCHEMA,
+                format!("schema \"{name}\" already exists"),
+            ));
         }
         Ok(())
     }
@@ -48,12 +55,15 @@ impl Job<'_, '_> {
     pub(super) fn require_database(&self) -> Result<()> {
         match self.context.statement.catalog().get(self.context.database) {
             Some(_) => Ok(()),
-            None => Err(SqlError::new(SqlState::INVALID_CATALOG_NAME, "the current database has been dropped")),
+            None => {
+                Err(SqlError::new(SqlState::INVALID_CATALOG_NAME, "the current database has been dropped"))
+            }
         }
     }
 
     fn add_schema(&mut self, database: ObjectId, name: &str) -> Result<()> {
-        let schema = Schema { object: ObjectId(fresh_id()), database, name: name.to_owned(), temporary_on: None };
+        let schema =
+            Schema { object: ObjectId(fresh_id()), database, name: name.to_owned(), temporary_on: None };
         self.put(Object::Schema(Arc::new(schema))).map(drop)
     }
 }

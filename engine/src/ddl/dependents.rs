@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use kindred_catalog::{Catalog, ColumnDefault, ColumnId, Object, ObjectId, StoredSql, Table};
 
 use super::draft::{Role, keys_of};
-use crate::names::{quoted, shown_name};
+use super::drop::kind_of;
+use crate::context::Context;
+use crate::names::quoted;
 
 /// An object, or a part of a table.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,22 +23,34 @@ pub(super) enum Part {
 
 impl Part {
     pub fn object(&self) -> ObjectId {
-        let (Self::Object(id) | Self::Column(id, _) | Self::Default(id, _) | Self::Constraint(id, _) | Self::Index(id, _)) = self;
+        let (Self::Object(id)
+        | Self::Column(id, _)
+        | Self::Default(id, _)
+        | Self::Constraint(id, _)
+        | Self::Index(id, _)) = self;
         *id
     }
 
-    /// As messages name it.
-    pub fn describe(&self, catalog: &Catalog) -> String {
+    /// As messages name it, with its schema if the search path would not find it.
+    pub fn describe(&self, context: &Context) -> String {
+        let catalog = context.statement.catalog();
         let Some(object) = catalog.get(self.object()) else { return String::new() };
         let (_, within, name) = object.identity();
-        let whole = match object {
-            Object::Database(_) | Object::Schema(_) => format!("{} {name}", super::drop::kind_of(object).word()),
-            _ => format!("{} {}", super::drop::kind_of(object).word(), shown_name(catalog, within, &quoted(name))),
+        let (kind, is_found) = (kind_of(object).word(), context.lookup(None, name) == Some(object));
+        let whole = match catalog.get(within) {
+            Some(Object::Schema(schema)) if !is_found => {
+                format!("{kind} {}.{}", quoted(&schema.name), quoted(name))
+            }
+            _ => format!("{kind} {}", quoted(name)),
         };
         let table = object.as_table();
-        let column = |id| table.and_then(|table| Some(&*table.columns[table.position_of(id)?].name)).unwrap_or_default();
+        let column = |id| {
+            table.and_then(|table| Some(&*table.columns[table.position_of(id)?].name)).unwrap_or_default()
+        };
         let is_key = |name: &str| {
-            table.is_some_and(|table| keys_of(table).iter().any(|key| key.name == name && key.role != Role::Index))
+            table.is_some_and(|table| {
+                keys_of(table).iter().any(|key| key.name == name && key.role != Role::Index)
+            })
         };
         match self {
             Self::Object(_) => whole,
@@ -75,7 +89,9 @@ pub(super) fn fallout(catalog: &Catalog, roots: Vec<Part>, exists: impl Fn(&Part
     let (mut unnamed, mut dependents) = (parts.clone(), BTreeMap::new());
     let mut pending = roots;
     while let Some(needed) = pending.pop() {
-        for (part, bond) in graph.0.remove(&needed).unwrap_or_default().into_iter().filter(|(part, _)| exists(part)) {
+        for (part, bond) in
+            graph.0.remove(&needed).unwrap_or_default().into_iter().filter(|(part, _)| exists(part))
+        {
             match bond {
                 Bond::Belongs => drop(unnamed.insert(part.clone())),
                 Bond::Depends => drop(dependents.entry(part.clone()).or_insert_with(|| needed.clone())),
@@ -85,7 +101,10 @@ pub(super) fn fallout(catalog: &Catalog, roots: Vec<Part>, exists: impl Fn(&Part
             }
         }
     }
-    Fallout { parts, dependents: dependents.into_iter().filter(|(part, _)| !unnamed.contains(part)).collect() }
+    Fallout {
+        parts,
+        dependents: dependents.into_iter().filter(|(part, _)| !unnamed.contains(part)).collect(),
+    }
 }
 
 impl Graph {
@@ -96,14 +115,20 @@ impl Graph {
     fn add_object(&mut self, catalog: &Catalog, object: &Object) {
         let (id, within, _) = object.identity();
         let part = &Part::Object(id);
-        self.add(part, if matches!(object, Object::Schema(_)) { Bond::Belongs } else { Bond::Depends }, [Part::Object(within)]);
+        self.add(
+            part,
+            if matches!(object, Object::Schema(_)) { Bond::Belongs } else { Bond::Depends },
+            [Part::Object(within)],
+        );
         match object {
             Object::Table(table) => match table.owner {
                 Some(owner) => self.add(part, Bond::Belongs, [Part::Object(owner)]),
                 None => self.add_table(catalog, table),
             },
             Object::View(view) => self.add_references(part, &view.query),
-            Object::Sequence(sequence) => self.add(part, Bond::Belongs, sequence.owner.map(|(table, id)| Part::Column(table, id))),
+            Object::Sequence(sequence) => {
+                self.add(part, Bond::Belongs, sequence.owner.map(|(table, id)| Part::Column(table, id)))
+            }
             Object::Database(_) | Object::Schema(_) | Object::Enum(_) => {}
         }
     }
@@ -118,35 +143,53 @@ impl Graph {
 
     fn add_table(&mut self, catalog: &Catalog, table: &Table) {
         let id = table.object;
-        let on = |columns: &[ColumnId]| Vec::from_iter(columns.iter().map(|&column| Part::Column(id, column)).chain([Part::Object(id)]));
+        let on = |columns: &[ColumnId]| {
+            Vec::from_iter(columns.iter().map(|&column| Part::Column(id, column)).chain([Part::Object(id)]))
+        };
         for column in table.visible_columns() {
             let (part, default) = (&Part::Column(id, column.id), &Part::Default(id, column.id));
             self.add(part, Bond::Belongs, [Part::Object(id)]);
             self.add(part, Bond::Depends, column.sql_type.enum_id().map(Part::Object));
             match &column.default {
                 Some(ColumnDefault::Expression(sql)) => self.add_references(default, sql),
-                Some(ColumnDefault::Sequence(sequence, _)) => self.add(default, Bond::Depends, [Part::Object(*sequence)]),
+                Some(ColumnDefault::Sequence(sequence, _)) => {
+                    self.add(default, Bond::Depends, [Part::Object(*sequence)])
+                }
                 None => continue,
             }
             self.add(default, Bond::Belongs, [part.clone()]);
         }
         for check in &table.checks {
             let part = &Part::Constraint(id, check.name.clone());
-            self.add(part, Bond::Belongs, on(&Vec::from_iter(check.condition.columns.iter().map(|(_, id)| *id))));
+            self.add(
+                part,
+                Bond::Belongs,
+                on(&Vec::from_iter(check.condition.columns.iter().map(|(_, id)| *id))),
+            );
             self.add_references(part, &check.condition);
         }
         for key in keys_of(table) {
             self.add(&Part::Index(id, key.name), Bond::Belongs, on(&key.columns));
         }
         for index in &table.indexes {
-            self.add(&Part::Index(id, index.name.clone()), Bond::Belongs, on(&[&index.columns[..], &index.mentioned].concat()));
+            self.add(
+                &Part::Index(id, index.name.clone()),
+                Bond::Belongs,
+                on(&[&index.columns[..], &index.mentioned].concat()),
+            );
         }
         for key in &table.foreign_keys {
             let part = &Part::Constraint(id, key.name.clone());
             self.add(part, Bond::Belongs, on(&key.columns));
             let keys = catalog.table(key.parent).map(|parent| keys_of(parent)).unwrap_or_default();
             let used = keys.into_iter().find(|own| own.is_on(&key.parent_columns));
-            self.add(part, Bond::Depends, used.map(|used| Part::Index(key.parent, used.name)).into_iter().chain([Part::Object(key.parent)]));
+            self.add(
+                part,
+                Bond::Depends,
+                used.map(|used| Part::Index(key.parent, used.name))
+                    .into_iter()
+                    .chain([Part::Object(key.parent)]),
+            );
         }
     }
 }

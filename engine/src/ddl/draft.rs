@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use kindred_catalog::keys::KeyBytes;
 use kindred_catalog::{
-    Catalog, Column, ColumnId, ObjectId, Placement, PrimaryKey, Result, SqlError, SqlState, SqlType, Table, TableId,
-    UniqueKey,
+    Catalog, Column, ColumnId, ObjectId, Placement, PrimaryKey, Result, SqlError, SqlState, SqlType, Table,
+    TableId, UniqueKey,
 };
 use kindred_cluster::fresh_id;
 
@@ -127,7 +127,8 @@ impl Draft {
     }
 
     pub fn has_index(&self, name: &str) -> bool {
-        self.keys.iter().any(|key| key.name == name) || self.table.indexes.iter().any(|index| index.name == name)
+        self.keys.iter().any(|key| key.name == name)
+            || self.table.indexes.iter().any(|index| index.name == name)
     }
 
     /// Whether a key or an index of this table cannot have the name.
@@ -141,7 +142,10 @@ impl Draft {
         match part {
             Part::Constraint(_, name) => self.has_constraint(name),
             Part::Index(_, name) => self.has_index(name),
-            Part::Column(_, id) | Part::Default(_, id) => self.table.position_of(*id).is_some(),
+            Part::Column(_, id) => self.table.position_of(*id).is_some(),
+            Part::Default(_, id) => {
+                self.table.columns.iter().any(|column| column.id == *id && column.default.is_some())
+            }
             Part::Object(_) => true,
         }
     }
@@ -152,7 +156,11 @@ impl Draft {
         match part {
             Part::Column(_, id) => table.columns.retain(|column| column.id != *id),
             Part::Default(_, id) => {
-                table.columns.iter_mut().filter(|column| column.id == *id).for_each(|column| column.default = None);
+                table
+                    .columns
+                    .iter_mut()
+                    .filter(|column| column.id == *id)
+                    .for_each(|column| column.default = None);
             }
             Part::Constraint(_, name) => {
                 table.checks.retain(|check| check.name != *name);
@@ -171,8 +179,9 @@ impl Draft {
         if table.columns.is_empty() {
             return Err(SqlError::unsupported("a table with no columns"));
         }
-        table.primary_key =
-            self.primary_key().map(|key| PrimaryKey { name: key.name.clone(), columns: positions(&table, &key.columns) });
+        table.primary_key = self
+            .primary_key()
+            .map(|key| PrimaryKey { name: key.name.clone(), columns: positions(&table, &key.columns) });
         self.check_affinity_keeps()?;
         self.placement.settle(&mut table);
         if table.primary_key.is_none() {
@@ -240,13 +249,22 @@ impl Key {
 /// The primary key first, then the unique keys.
 pub(super) fn keys_of(table: &Table) -> Vec<Key> {
     let primary = table.primary_key.iter().map(|key| {
-        Key::new(key.name.clone(), key.columns.iter().map(|&at| table.columns[at].id).collect(), Role::Primary)
+        Key::new(
+            key.name.clone(),
+            key.columns.iter().map(|&at| table.columns[at].id).collect(),
+            Role::Primary,
+        )
     });
     let mut keys: Vec<Key> = primary.collect();
     for UniqueKey { name, columns, hidden_table, is_index } in table.unique_keys.iter().cloned() {
         match keys.iter_mut().find(|key| key.name == name) {
             Some(primary) => primary.hidden_table = hidden_table,
-            None => keys.push(Key { name, columns, hidden_table, role: if is_index { Role::Index } else { Role::Constraint } }),
+            None => keys.push(Key {
+                name,
+                columns,
+                hidden_table,
+                role: if is_index { Role::Index } else { Role::Constraint },
+            }),
         }
     }
     keys
@@ -268,9 +286,13 @@ pub(super) fn key_columns(table: &Table, names: &[String], role: &str) -> Result
     }
     let id = |(number, name): (usize, &String)| {
         if names[..number].contains(name) {
-            return Err(SqlError::new(SqlState::DUPLICATE_COLUMN, format!("{role} column \"{name}\" appears twice")));
+            return Err(SqlError::new(
+                SqlState::DUPLICATE_COLUMN,
+                format!("{role} column \"{name}\" appears twice"),
+            ));
         }
-        let missing = || SqlError::new(SqlState::UNDEFINED_COLUMN, format!("{role} column \"{name}\" does not exist"));
+        let missing =
+            || SqlError::new(SqlState::UNDEFINED_COLUMN, format!("{role} column \"{name}\" does not exist"));
         table.position(name).map(|at| table.columns[at].id).ok_or_else(missing)
     };
     names.iter().enumerate().map(id).collect()

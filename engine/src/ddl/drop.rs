@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::ObjectName;
-use kindred_catalog::{Catalog, Object, ObjectId, Result, SqlError, SqlState, Table};
+use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, Table};
 
 use super::Job;
 use super::databases::{find_database, missing_schema};
@@ -54,7 +54,8 @@ impl Job<'_, '_> {
     /// The inner error says that there is nothing, which IF EXISTS forgives.
     pub(super) fn find(&self, kind: Kind, name: &ObjectName) -> Result<Result<Found>> {
         let catalog = self.catalog();
-        let object = |id| catalog.get(id).cloned().map(Found::Object).ok_or_else(|| self.context.statement.stale());
+        let object =
+            |id| catalog.get(id).cloned().map(Found::Object).ok_or_else(|| self.context.statement.stale());
         match kind {
             Kind::Database => return Ok(find_database(&catalog, &parts(name)?.join(".")).and_then(object)),
             Kind::Schema => {
@@ -73,13 +74,22 @@ impl Job<'_, '_> {
         }
         let within = |schema| match catalog.find(schema, &name) {
             Some(object) if object.as_table().is_none_or(|table| table.owner.is_none()) => {
-                Some(Found::Object(object.clone())).filter(|found| (found.kind() == Kind::Type) == (kind == Kind::Type))
+                Some(Found::Object(object.clone()))
+                    .filter(|found| (found.kind() == Kind::Type) == (kind == Kind::Type))
             }
             _ if kind == Kind::Type => None,
-            _ => table_with_index(&catalog, schema, &name).map(|table| Found::Index(table.clone(), name.clone())),
+            _ => table_with_index(&catalog, schema, &name)
+                .map(|table| Found::Index(table.clone(), name.clone())),
         };
-        let state = if matches!(kind, Kind::Index | Kind::Type) { SqlState::UNDEFINED_OBJECT } else { SqlState::UNDEFINED_TABLE };
-        Ok(schemas.into_iter().find_map(within).ok_or_else(|| SqlError::new(state, format!("{} \"{name}\" does not exist", kind.word()))))
+        let state = if matches!(kind, Kind::Index | Kind::Type) {
+            SqlState::UNDEFINED_OBJECT
+        } else {
+            SqlState::UNDEFINED_TABLE
+        };
+        Ok(schemas
+            .into_iter()
+            .find_map(within)
+            .ok_or_else(|| SqlError::new(state, format!("{} \"{name}\" does not exist", kind.word()))))
     }
 
     pub(super) async fn drop_named(&mut self, drop: &DropNamed) -> Result<()> {
@@ -101,12 +111,19 @@ impl Job<'_, '_> {
 
     fn droppable(&self, found: Found) -> Result<Part> {
         let catalog = &self.catalog();
-        let required = |what: String, by: Part| still_needed(format!("cannot drop {what} because {} requires it", by.describe(catalog)));
+        let required = |what: String, by: Part| {
+            still_needed(format!("cannot drop {what} because {} requires it", by.describe(self.context)))
+        };
         match found {
             Found::Index(table, name) => {
-                let is_constraint = keys_of(&table).iter().any(|key| key.name == name && key.role != Role::Index);
+                let is_constraint =
+                    keys_of(&table).iter().any(|key| key.name == name && key.role != Role::Index);
                 let part = Part::Index(table.object, name.clone());
-                if is_constraint { Err(required(format!("index {name}"), part).hint("Drop the constraint instead.")) } else { Ok(part) }
+                if is_constraint {
+                    Err(required(format!("index {name}"), part).hint("Drop the constraint instead."))
+                } else {
+                    Ok(part)
+                }
             }
             Found::Object(Object::Sequence(sequence)) if is_identity(catalog, &sequence) => {
                 let (table, column) = sequence.owner.unwrap_or_default();
@@ -120,21 +137,29 @@ impl Job<'_, '_> {
     }
 
     /// Drops `roots` with all that goes with them. Parts of the table of `open` go from that draft.
-    pub(super) async fn drop_parts(&mut self, roots: Vec<Part>, cascades: bool, mut open: Option<&mut Draft>) -> Result<()> {
+    pub(super) async fn drop_parts(
+        &mut self,
+        roots: Vec<Part>,
+        cascades: bool,
+        mut open: Option<&mut Draft>,
+    ) -> Result<()> {
         if roots.is_empty() {
             return Ok(());
         }
         let (catalog, open_table) = (self.catalog(), open.as_ref().map(|draft| draft.table.object));
-        let exists = |part: &Part| open.as_ref().is_none_or(|draft| draft.table.object != part.object() || draft.has(part));
+        let exists = |part: &Part| {
+            open.as_ref().is_none_or(|draft| draft.table.object != part.object() || draft.has(part))
+        };
         let Fallout { parts, dependents } = fallout(&catalog, roots.clone(), exists);
-        self.report(&catalog, &roots, &dependents, cascades)?;
+        self.report(&roots, &dependents, cascades)?;
         let touched: BTreeSet<ObjectId> = parts.iter().map(Part::object).collect();
-        let (gone, changed): (Vec<_>, Vec<_>) = touched.into_iter().partition(|&id| parts.contains(&Part::Object(id)));
+        let (gone, changed): (Vec<_>, Vec<_>) =
+            touched.into_iter().partition(|&id| parts.contains(&Part::Object(id)));
         let tables = gone.iter().chain(&changed).filter_map(|&id| catalog.table(id));
         for table in tables.filter(|table| table.owner.is_none() && Some(table.object) != open_table) {
             self.lock(table).await?;
         }
-        // A rewrite still reads what is about to go, such as the type of a dropped column.
+        gone.into_iter().for_each(|id| self.context.statement.remove(id));
         for table in changed.into_iter().filter_map(|id| catalog.table(id)) {
             let own = parts.iter().filter(|part| part.object() == table.object);
             match open.as_deref_mut().filter(|draft| draft.table.object == table.object) {
@@ -146,14 +171,13 @@ impl Job<'_, '_> {
                 }
             }
         }
-        gone.into_iter().for_each(|id| self.context.statement.remove(id));
         Ok(())
     }
 
-    fn report(&mut self, catalog: &Catalog, roots: &[Part], dependents: &[(Part, Part)], cascades: bool) -> Result<()> {
+    fn report(&mut self, roots: &[Part], dependents: &[(Part, Part)], cascades: bool) -> Result<()> {
         let line = |(part, needed): &(Part, Part)| match cascades {
-            true => format!("drop cascades to {}", part.describe(catalog)),
-            false => format!("{} depends on {}", part.describe(catalog), needed.describe(catalog)),
+            true => format!("drop cascades to {}", part.describe(self.context)),
+            false => format!("{} depends on {}", part.describe(self.context), needed.describe(self.context)),
         };
         let mut lines: Vec<String> = dependents.iter().take(DEPENDENTS_SHOWN_MAX).map(line).collect();
         lines.sort();
@@ -161,13 +185,19 @@ impl Job<'_, '_> {
         match (dependents.len(), roots) {
             (0, _) => {}
             (1, _) if cascades => self.notify(notice(lines.concat())),
-            (count, _) if cascades => self.notify(notice(format!("drop cascades to {count} other objects")).detail(lines.join("\n"))),
+            (count, _) if cascades => self
+                .notify(notice(format!("drop cascades to {count} other objects")).detail(lines.join("\n"))),
             (_, roots) => {
                 let message = match roots {
-                    [only] => format!("cannot drop {} because other objects depend on it", only.describe(catalog)),
+                    [only] => format!(
+                        "cannot drop {} because other objects depend on it",
+                        only.describe(self.context)
+                    ),
                     _ => "cannot drop desired object(s) because other objects depend on them".to_owned(),
                 };
-                return Err(still_needed(message).detail(lines.join("\n")).hint("Add CASCADE to drop those too."));
+                return Err(still_needed(message)
+                    .detail(lines.join("\n"))
+                    .hint("Add CASCADE to drop those too."));
             }
         }
         Ok(())

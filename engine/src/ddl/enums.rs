@@ -18,7 +18,9 @@ fn label_exists(label: &str) -> SqlError {
 }
 
 fn position(enumeration: &EnumType, label: &str) -> Result<usize> {
-    let missing = || SqlError::new(SqlState::INVALID_PARAMETER_VALUE, format!("\"{label}\" is not an existing enum label"));
+    let missing = || {
+        SqlError::new(SqlState::INVALID_PARAMETER_VALUE, format!("\"{label}\" is not an existing enum label"))
+    };
     enumeration.labels.iter().position(|known| known == label).ok_or_else(missing)
 }
 
@@ -31,7 +33,13 @@ impl Job<'_, '_> {
         self.put_enum(EnumType { object: ObjectId(fresh_id()), schema, name, labels: labels.to_vec() })
     }
 
-    pub(super) fn add_label(&mut self, old: &EnumType, label: &str, if_not_exists: bool, beside: Option<(&str, bool)>) -> Result<()> {
+    pub(super) fn add_label(
+        &mut self,
+        old: &EnumType,
+        label: &str,
+        if_not_exists: bool,
+        beside: Option<(&str, bool)>,
+    ) -> Result<()> {
         if position(old, label).is_ok() {
             return self.skip_if(if_not_exists, label_exists(label));
         }
@@ -47,7 +55,10 @@ impl Job<'_, '_> {
     fn put_enum(&mut self, enumeration: EnumType) -> Result<()> {
         let (labels, mut seen) = (&enumeration.labels, HashSet::new());
         if labels.len() > LABELS_MAX {
-            return Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, format!("an enum can have at most {LABELS_MAX} labels")));
+            return Err(SqlError::new(
+                SqlState::PROGRAM_LIMIT_EXCEEDED,
+                format!("an enum can have at most {LABELS_MAX} labels"),
+            ));
         }
         if let Some(label) = labels.iter().find(|label| label.len() > LABEL_BYTES_MAX) {
             return Err(SqlError::new(SqlState::INVALID_NAME, format!("invalid enum label \"{label}\""))

@@ -3,13 +3,14 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use datafusion::sql::sqlparser::ast::{self, Expr, visit_expressions_mut};
+use datafusion::sql::sqlparser::ast::{self, Expr, VisitMut, visit_expressions_mut};
 use futures::TryStreamExt;
 use kindred_catalog::{
     Column, ColumnDefault, ColumnId, Object, Reference, Result, SqlError, SqlState, StoredSql, Table,
 };
 use kindred_planner::sql::{
-    BoundQuery, Parameters, Recorder, Remembered, bind_query, identifier, parse_each, parse_error, stored_query,
+    BoundQuery, Parameters, Recorder, Remembered, bind_query, identifier, parse_each, parse_error,
+    stored_query,
 };
 
 use super::Job;
@@ -22,17 +23,41 @@ pub(super) fn no_parameters() -> Parameters {
     Parameters { types: Vec::new(), values: Some(Vec::new()) }
 }
 
+/// Respells what sqlparser would print as something else: quotes in a string, and `- -1`.
+fn respell(node: &mut Expr) -> ControlFlow<()> {
+    match node {
+        Expr::Value(literal) => {
+            if let ast::Value::SingleQuotedString(text) = &literal.value
+                && text.contains('\'')
+            {
+                literal.value = ast::Value::EscapedStringLiteral(text.clone());
+            }
+        }
+        Expr::UnaryOp { op, expr }
+            if *op != ast::UnaryOperator::Not && matches!(**expr, Expr::UnaryOp { .. }) =>
+        {
+            **expr = Expr::Nested(expr.clone());
+        }
+        _ => {}
+    }
+    ControlFlow::Continue(())
+}
+
 /// The text of a syntax tree, if reading it back gives the same tree.
-pub(super) fn faithful_text<T: ToString + PartialEq>(tree: &T, read: impl Fn(&str) -> Result<Option<T>>) -> Result<String> {
+pub(super) fn faithful_text<T: ToString + PartialEq + VisitMut>(
+    mut tree: T,
+    read: impl Fn(&str) -> Result<Option<T>>,
+) -> Result<String> {
+    let _ = visit_expressions_mut(&mut tree, respell);
     let text = tree.to_string();
-    if read(&text).ok().flatten().as_ref() == Some(tree) {
+    if read(&text).ok().flatten() == Some(tree) {
         return Ok(text);
     }
-    Err(SqlError::unsupported("storing this SQL as it is written").hint("Put brackets round its operands."))
+    Err(SqlError::unsupported("storing this SQL as it is written"))
 }
 
 /// Drops the table's name from before its columns, and returns the columns that `expr` names.
-pub(super) fn bare_columns(expr: &mut Expr, table: &Table) -> Vec<(String, ColumnId)> {
+fn bare_columns(expr: &mut Expr, table: &Table) -> Vec<(String, ColumnId)> {
     let mut named = Vec::new();
     let _: ControlFlow<()> = visit_expressions_mut(expr, |node| {
         if let Expr::CompoundIdentifier(parts) = node
@@ -56,7 +81,12 @@ pub(super) fn bare_columns(expr: &mut Expr, table: &Table) -> Vec<(String, Colum
 fn is_next_value(expr: &Expr) -> bool {
     match expr {
         Expr::Nested(inner) => is_next_value(inner),
-        Expr::Function(call) => call.name.0.last().and_then(|part| part.as_ident()).is_some_and(|name| identifier(name) == "nextval"),
+        Expr::Function(call) => call
+            .name
+            .0
+            .last()
+            .and_then(|part| part.as_ident())
+            .is_some_and(|name| identifier(name) == "nextval"),
         _ => false,
     }
 }
@@ -78,26 +108,34 @@ pub(super) fn numbered(columns: impl IntoIterator<Item = ColumnId>) -> Vec<(Stri
 }
 
 impl Job<'_, '_> {
-    pub(super) fn stored_expression(&self, table: &Table, expr: &Expr, purpose: Purpose) -> Result<StoredSql> {
+    pub(super) fn stored_expression(
+        &self,
+        table: &Table,
+        expr: &Expr,
+        purpose: Purpose,
+    ) -> Result<StoredSql> {
         let mut expr = expr.clone();
         let (columns, recorder) = (bare_columns(&mut expr, table), Recorder::new(&*self.context));
-        self.context.in_scope(&recorder, |scope| RowExpression::new(scope, (table, ""), &expr, &[], purpose))?;
-        let read = |text: &str| Ok(parse_each(text, |parser| parser.parse_expr().map_err(parse_error))?.pop());
-        Ok(StoredSql { text: faithful_text(&expr, read)?, columns, references: recorder.into_references() })
+        self.context
+            .in_scope(&recorder, |scope| RowExpression::new(scope, (table, ""), &expr, &[], purpose))?;
+        let read =
+            |text: &str| Ok(parse_each(text, |parser| parser.parse_expr().map_err(parse_error))?.pop());
+        Ok(StoredSql { text: faithful_text(expr, read)?, columns, references: recorder.into_references() })
     }
 
     pub(super) fn default_of(&self, column: &Column, expr: &Expr) -> Result<Option<ColumnDefault>> {
         if matches!(expr, Expr::Value(value) if value.value == ast::Value::Null) {
             return Ok(None);
         }
-        let sql = self.stored_expression(&Table::default(), expr, Purpose::Assignment(column)).map_err(|error| {
-            match error.state {
-                SqlState::UNDEFINED_COLUMN => {
-                    SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, "cannot use column reference in DEFAULT expression")
-                }
+        let sql = self.stored_expression(&Table::default(), expr, Purpose::Assignment(column)).map_err(
+            |error| match error.state {
+                SqlState::UNDEFINED_COLUMN => SqlError::new(
+                    SqlState::FEATURE_NOT_SUPPORTED,
+                    "cannot use column reference in DEFAULT expression",
+                ),
                 _ => error,
-            }
-        })?;
+            },
+        )?;
         Ok(Some(match sql.references.as_slice() {
             [sequence] if is_next_value(expr) => ColumnDefault::Sequence(sequence.object, None),
             _ => ColumnDefault::Expression(sql),
@@ -106,7 +144,9 @@ impl Job<'_, '_> {
 
     /// Compiles stored SQL again, to see that it still fits its table.
     pub(super) fn recompile(&self, table: &Table, sql: &StoredSql, purpose: Purpose) -> Result<()> {
-        self.context.in_scope(&*self.context, |scope| RowExpression::stored(scope, table, sql, purpose)).map(drop)
+        self.context
+            .in_scope(&*self.context, |scope| RowExpression::stored(scope, table, sql, purpose))
+            .map(drop)
     }
 
     pub(super) fn own_query(&self, text: String, references: Vec<Reference>) -> Result<BoundQuery> {
@@ -116,12 +156,24 @@ impl Job<'_, '_> {
     }
 
     /// The first row of a query, if it has any.
-    pub(super) async fn first_row(&self, text: String, references: Vec<Reference>) -> Result<Option<arrow::array::RecordBatch>> {
+    pub(super) async fn first_row(
+        &self,
+        text: String,
+        references: Vec<Reference>,
+    ) -> Result<Option<arrow::array::RecordBatch>> {
         let query = self.own_query(text + " LIMIT 1", references)?;
-        self.context.run(&query).await?.try_filter(|batch| std::future::ready(batch.num_rows() > 0)).try_next().await
+        self.context
+            .run(&query)
+            .await?
+            .try_filter(|batch| std::future::ready(batch.num_rows() > 0))
+            .try_next()
+            .await
     }
 
     pub(super) async fn has_rows(&self, table: &Arc<Table>) -> Result<bool> {
-        Ok(self.first_row("SELECT 1 FROM pg_own.t".to_owned(), vec![own_reference("t", table, &[])]).await?.is_some())
+        Ok(self
+            .first_row("SELECT 1 FROM pg_own.t".to_owned(), vec![own_reference("t", table, &[])])
+            .await?
+            .is_some())
     }
 }

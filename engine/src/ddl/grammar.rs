@@ -1,10 +1,13 @@
 //! Reads CREATE, ALTER and DROP. sqlparser reads their expressions, types and queries.
 
 use datafusion::sql::sqlparser::parser::Parser;
-use kindred_catalog::{Result, SqlError};
+use kindred_catalog::{Result, SqlError, SqlState};
 use kindred_planner::sql::parse_error;
 
-use super::syntax::{Action, Alter, Change, CreateView, DropNamed, Extra, Kind, NewName, SequenceOption};
+use super::syntax::{
+    Action, Alter, Change, CreateIndex, CreateView, Definition, DropNamed, Kind, NewName, SequenceOption,
+};
+use super::table_grammar::without_collation;
 use super::words::Words;
 use crate::names::{option_text, syntax_error};
 
@@ -14,7 +17,7 @@ const UNBUILT: &str = "access aggregate cast collation constraint conversion def
     routine rule server statistics subscription system tablespace text transform trigger trusted user";
 
 /// Reads the next statement if it starts with CREATE, ALTER or DROP.
-pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Extra>> {
+pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Definition>> {
     let words = &mut Words(parser);
     let Some(verb) = words.take_any(&["CREATE", "ALTER", "DROP"]) else { return Ok(None) };
     let (kind, action) = match verb {
@@ -22,7 +25,7 @@ pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Extra>> {
         "ALTER" => words.alter().map(|alter| (alter.kind, Action::Alter(alter)))?,
         _ => words.drop_named().map(|drop| (drop.kind, Action::Drop(drop)))?,
     };
-    Ok(Some(Extra { command: format!("{verb} {}", kind.word().to_uppercase()), action }))
+    Ok(Some(Definition { command: format!("{verb} {}", kind.word().to_uppercase()), action }))
 }
 
 impl Words<'_, '_> {
@@ -41,7 +44,9 @@ impl Words<'_, '_> {
         let persistence = self.take_any(&["temporary", "temp", "unlogged"]);
         let kind = self.kind("CREATE")?;
         let is_relation = matches!(kind, Kind::Table | Kind::View | Kind::Sequence);
-        if replaces && kind != Kind::View || is_unique && kind != Kind::Index || persistence.is_some() && !is_relation
+        if replaces && kind != Kind::View
+            || is_unique && kind != Kind::Index
+            || persistence.is_some() && !is_relation
         {
             return Err(syntax_error(format!("syntax error at or near \"{}\"", kind.word().to_uppercase())));
         }
@@ -60,7 +65,7 @@ impl Words<'_, '_> {
                 Action::CreateView(self.view(new, replaces)?)
             }
             Kind::Sequence => Action::CreateSequence(new_name(self)?, self.sequence_options()?),
-            Kind::Index => Action::CreateIndex(Box::new(self.0.parse_create_index(is_unique).map_err(parse_error)?)),
+            Kind::Index => Action::CreateIndex(self.index(is_unique)?),
             Kind::Type => self.enumeration()?,
             Kind::Schema => self.schema()?,
             Kind::Database => self.database()?,
@@ -79,6 +84,27 @@ impl Words<'_, '_> {
         Ok(CreateView { new, replaces, column_names, query })
     }
 
+    fn index(&mut self, is_unique: bool) -> Result<CreateIndex> {
+        let (is_concurrent, if_not_exists) = (self.take("concurrently"), self.take("if not exists"));
+        let name = (if_not_exists || !self.sees("on")).then(|| self.name()).transpose()?;
+        self.expect("on")?;
+        self.take("only");
+        let table = self.object_name()?;
+        if self.take("using") && self.take_any(&["btree", "hash", "brin", "gin", "gist", "spgist"]).is_none()
+        {
+            let message = format!("access method \"{}\" does not exist", self.name()?);
+            return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
+        }
+        let items = self.bracketed(|words| {
+            without_collation(words.0.parse_create_index_expr().map_err(parse_error)?.column.expr)
+        })?;
+        let included = if self.take("include") { self.bracketed(Self::name)? } else { Vec::new() };
+        self.null_treatment()?;
+        self.storage_hints()?;
+        let condition = self.take("where").then(|| self.expression()).transpose()?;
+        Ok(CreateIndex { name, table, is_unique, is_concurrent, if_not_exists, items, included, condition })
+    }
+
     fn enumeration(&mut self) -> Result<Action> {
         let name = self.object_name()?;
         if !self.take("as enum") {
@@ -91,6 +117,7 @@ impl Words<'_, '_> {
         let if_not_exists = self.take("if not exists");
         self.refuse(&["authorization"])?;
         let name = self.name()?;
+        self.take_any(&["authorization kindred", "authorization current_user"]);
         self.refuse(&["authorization"])?;
         if self.sees("create") || self.sees("grant") {
             return Err(SqlError::unsupported("a statement inside CREATE SCHEMA"));
@@ -103,7 +130,8 @@ impl Words<'_, '_> {
         let name = self.name()?;
         self.take("with");
         while !self.is_at_end() {
-            let option = if self.take("connection limit") { "connection limit".to_owned() } else { self.name()? };
+            let option =
+                if self.take("connection limit") { "connection limit".to_owned() } else { self.name()? };
             self.take("=");
             let value = match option.as_str() {
                 "connection limit" => self.integer()?.to_string(),
@@ -112,7 +140,9 @@ impl Words<'_, '_> {
             let accepted: &[&str] = match option.as_str() {
                 "encoding" => &["utf8", "utf-8", "unicode"],
                 "template" => &["template0", "template1"],
-                "locale" | "lc_collate" | "lc_ctype" | "builtin_locale" => &["c", "posix", "c.utf8", "c.utf-8"],
+                "locale" | "lc_collate" | "lc_ctype" | "builtin_locale" => {
+                    &["c", "posix", "c.utf8", "c.utf-8"]
+                }
                 "locale_provider" => &["libc", "builtin"],
                 "owner" => &["kindred"],
                 "connection limit" => &["-1"],
@@ -129,7 +159,10 @@ impl Words<'_, '_> {
     pub fn sequence_options(&mut self) -> Result<Vec<SequenceOption>> {
         let mut options: Vec<SequenceOption> = Vec::new();
         while let Some(option) = self.sequence_option()? {
-            if options.iter().any(|earlier| std::mem::discriminant(earlier) == std::mem::discriminant(&option)) {
+            if options
+                .iter()
+                .any(|earlier| std::mem::discriminant(earlier) == std::mem::discriminant(&option))
+            {
                 return Err(syntax_error("conflicting or redundant options"));
             }
             options.push(option);
@@ -184,9 +217,7 @@ impl Words<'_, '_> {
 
     fn change_of(&mut self, kind: Kind) -> Result<Change> {
         Ok(match kind {
-            Kind::Table if self.take("rename constraint") => {
-                self.renaming(Change::RenameConstraint)?
-            }
+            Kind::Table if self.take("rename constraint") => self.renaming(Change::RenameConstraint)?,
             Kind::Table | Kind::View if self.take_any(&["rename column", "rename"]).is_some() => {
                 self.renaming(Change::RenameColumn)?
             }
@@ -203,7 +234,10 @@ impl Words<'_, '_> {
             }
             _ if self.is_at_end() => return Err(self.unexpected()),
             _ => {
-                return Err(SqlError::unsupported(format_args!("this form of ALTER {}", kind.word().to_uppercase())));
+                return Err(SqlError::unsupported(format_args!(
+                    "this form of ALTER {}",
+                    kind.word().to_uppercase()
+                )));
             }
         })
     }
@@ -216,7 +250,8 @@ impl Words<'_, '_> {
 
     fn drop_named(&mut self) -> Result<DropNamed> {
         let kind = self.kind("DROP")?;
-        let (is_concurrent, if_exists) = (kind == Kind::Index && self.take("concurrently"), self.take("if exists"));
+        let (is_concurrent, if_exists) =
+            (kind == Kind::Index && self.take("concurrently"), self.take("if exists"));
         let names = self.list(Self::object_name)?;
         let cascades = kind == Kind::Database || self.cascades();
         if kind == Kind::Database {

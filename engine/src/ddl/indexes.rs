@@ -1,15 +1,15 @@
 //! CREATE INDEX. A plain index is only an entry in its table's definition, and a unique one is a key.
 
-use datafusion::sql::sqlparser::ast::{CreateIndex, Expr};
-use kindred_catalog::{Column, ColumnId, Index, Result, SqlError, SqlState, SqlType};
+use datafusion::sql::sqlparser::ast::Expr;
+use kindred_catalog::{Column, ColumnId, Index, Object, Result, SqlError, SqlState, SqlType, Table};
 use kindred_planner::sql::identifier;
 
 use super::Job;
-use super::draft::{Draft, Role, key_columns};
-use super::expressions::bare_columns;
-use super::naming::{made_up, relation_exists};
+use super::draft::{Role, key_columns};
+use super::naming::{is_taken, made_up, relation_exists};
+use super::syntax::CreateIndex;
 use crate::dml::Purpose;
-use crate::names::{parts, syntax_error};
+use crate::names::parts;
 
 fn column_name(expr: &Expr) -> Option<String> {
     match expr {
@@ -21,43 +21,37 @@ fn column_name(expr: &Expr) -> Option<String> {
 
 impl Job<'_, '_> {
     pub(super) async fn create_index(&mut self, create: &CreateIndex) -> Result<()> {
-        let name = match create.name.as_ref().map(parts).transpose()?.as_deref() {
-            None => None,
-            Some([name]) => Some(name.clone()),
-            Some(_) => return Err(syntax_error("syntax error at or near \".\"")),
+        let (catalog, (schema, name)) = (self.catalog(), self.context.split(&create.table)?);
+        let Object::Table(table) = self.context.relation(schema.as_deref(), &name)? else {
+            return Err(SqlError::new(
+                SqlState::WRONG_OBJECT_TYPE,
+                format!("cannot create index on relation \"{name}\""),
+            ));
         };
-        if !create.index_options.is_empty() || !create.alter_options.is_empty() {
-            return Err(syntax_error("syntax error at the end of CREATE INDEX"));
-        }
-        let (catalog, table) = (self.catalog(), self.context.table(&create.table_name)?);
-        if let Some(name) = name.as_ref().filter(|name| Draft::of(&table).is_taken(&catalog, name)) {
+        if let Some(name) = create.name.as_ref().filter(|name| is_taken(&catalog, table.schema, name)) {
             return self.skip_if(create.if_not_exists, relation_exists(name));
         }
-        let mut draft = self.open(&table).await?;
-        let items: Vec<Option<String>> = create.columns.iter().map(|item| column_name(&item.column.expr)).collect();
-        let mut leading: Vec<String> = Vec::new();
-        for name in items.iter().map_while(Option::as_ref) {
-            if !leading.contains(name) {
-                leading.push(name.clone());
+        let (mentioned, mut leading) = (self.mentioned(&table, create)?, Vec::new());
+        for name in create.items.iter().map_while(column_name) {
+            if !leading.contains(&name) {
+                leading.push(name);
             }
         }
-        let (columns, mentioned) = (key_columns(&table, &leading, "index")?, self.mentioned(&draft, create)?);
-        if create.unique {
-            if create.predicate.is_some() || items.contains(&None) || create.nulls_distinct == Some(false) {
-                return Err(SqlError::unsupported("a unique index with an expression, WHERE or NULLS NOT DISTINCT"));
+        let (columns, mut draft) = (key_columns(&table, &leading, "index")?, self.open(&table).await?);
+        if create.is_unique {
+            if create.condition.is_some() || create.items.iter().any(|item| column_name(item).is_none()) {
+                return Err(SqlError::unsupported("a unique index with an expression or WHERE"));
             }
-            draft.add_key(&catalog, name.as_deref(), columns, Role::Index)?;
+            draft.add_key(&catalog, create.name.as_deref(), columns, Role::Index)?;
         } else {
-            let words = create.columns.iter().zip(&items).map(|(item, name)| match (name, &item.column.expr) {
-                (Some(name), _) => name.clone(),
-                (None, Expr::Function(call)) => parts(&call.name).ok().and_then(|mut parts| parts.pop()).unwrap_or_default(),
-                (None, _) => "expr".to_owned(),
-            });
-            let words: Vec<String> = words.chain(create.include.iter().map(identifier)).collect();
-            let words: Vec<&str> = words.iter().map(String::as_str).collect();
-            let name = name.unwrap_or_else(|| made_up(&table.name, &words, "idx", |name| draft.is_taken(&catalog, name)));
+            let words: Vec<String> =
+                create.items.iter().map(word_for).chain(create.included.clone()).collect();
+            let made_up =
+                || made_up(&table.name, &[&words.join("_")], "idx", |name| draft.is_taken(&catalog, name));
+            let name = create.name.clone().unwrap_or_else(made_up);
             if columns.is_empty() {
-                let message = format!("queries will not use index \"{name}\", since it starts with an expression");
+                let message =
+                    format!("queries will not use index \"{name}\", since it starts with an expression");
                 self.notify(SqlError::new(SqlState::SUCCESSFUL_COMPLETION, message));
             }
             draft.table.indexes.push(Index { name, columns, mentioned });
@@ -66,15 +60,25 @@ impl Job<'_, '_> {
     }
 
     /// Checks the index's expressions, and returns every column that it names.
-    fn mentioned(&self, draft: &Draft, create: &CreateIndex) -> Result<Vec<ColumnId>> {
+    fn mentioned(&self, table: &Table, create: &CreateIndex) -> Result<Vec<ColumnId>> {
         let any_value = Column::new(ColumnId(0), "", SqlType::Text);
-        let items = create.columns.iter().map(|item| item.column.expr.clone()).chain(create.include.iter().cloned().map(Expr::Identifier));
-        let items = items.map(|item| (item, Purpose::Assignment(&any_value)));
-        let mut mentioned = Vec::new();
-        for (mut expr, purpose) in items.chain(create.predicate.clone().map(|test| (test, Purpose::Condition("WHERE")))) {
-            self.stored_expression(&draft.table, &expr, purpose)?;
-            mentioned.extend(bare_columns(&mut expr, &draft.table).into_iter().map(|(_, id)| id));
+        let items = create.items.iter().map(|item| (item, Purpose::Assignment(&any_value)));
+        let mut mentioned = key_columns(table, &create.included, "included")?;
+        for (expr, purpose) in
+            items.chain(create.condition.as_deref().map(|test| (test, Purpose::Condition("WHERE"))))
+        {
+            mentioned
+                .extend(self.stored_expression(table, expr, purpose)?.columns.into_iter().map(|(_, id)| id));
         }
         Ok(mentioned)
     }
+}
+
+/// What stands for an item in a made-up name.
+fn word_for(item: &Expr) -> String {
+    let word = match item {
+        Expr::Function(call) => parts(&call.name).ok().and_then(|mut parts| parts.pop()),
+        _ => column_name(item),
+    };
+    word.unwrap_or_else(|| "expr".to_owned())
 }

@@ -35,14 +35,14 @@ pub use self::databases::find_database;
 pub use self::grammar::parse;
 pub use self::placement::BACKUPS_DEFAULT;
 use self::syntax::Action;
-pub use self::syntax::Extra;
+pub use self::syntax::Definition;
 pub use self::temporary::{TemporarySchema, before_commit, discard_temporary, sweep_temporary};
 use crate::context::Context;
 
 /// Runs a statement, and returns its command tag.
-pub async fn run_extra(
+pub async fn run(
     context: &mut Context<'_>,
-    statement: &Extra,
+    statement: &Definition,
     parameters: &mut Parameters,
     notices: &mut Vec<Notice>,
 ) -> Result<String> {
@@ -92,7 +92,8 @@ impl Job<'_, '_> {
         if !is_allowed {
             return Err(error);
         }
-        let state = if error.message.ends_with("exists") { error.state } else { SqlState::SUCCESSFUL_COMPLETION };
+        let state =
+            if error.message.ends_with("exists") { error.state } else { SqlState::SUCCESSFUL_COMPLETION };
         self.notify(SqlError::new(state, format!("{}, skipping", error.message)));
         Ok(())
     }

@@ -22,7 +22,11 @@ pub(super) fn made_up(table: &str, columns: &[&str], label: &str, is_taken: impl
         while first + second > room {
             *if first > second { &mut first } else { &mut second } -= 1;
         }
-        let parts = [&table[..table.floor_char_boundary(first)], &columns[..columns.floor_char_boundary(second)], &label];
+        let parts = [
+            &table[..table.floor_char_boundary(first)],
+            &columns[..columns.floor_char_boundary(second)],
+            &label,
+        ];
         parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("_")
     };
     (0..).map(candidate).find(|name| !is_taken(name)).unwrap_or_default()
@@ -35,7 +39,11 @@ pub(super) fn index_names(table: &Table) -> impl Iterator<Item = &str> {
     key.chain(hidden).chain(table.indexes.iter().map(|index| index.name.as_str()))
 }
 
-pub(super) fn table_with_index<'a>(catalog: &'a Catalog, schema: ObjectId, name: &str) -> Option<&'a Arc<Table>> {
+pub(super) fn table_with_index<'a>(
+    catalog: &'a Catalog,
+    schema: ObjectId,
+    name: &str,
+) -> Option<&'a Arc<Table>> {
     let mut tables = catalog.children(schema).filter_map(Object::as_table);
     tables.find(|table| table.owner.is_none() && index_names(table).any(|own| own == name))
 }
@@ -63,7 +71,11 @@ pub(super) fn type_exists(name: &str) -> SqlError {
 
 impl Job<'_, '_> {
     /// The schema and the name of a new object.
-    pub(super) fn destination(&mut self, name: &ObjectName, is_temporary: bool) -> Result<(ObjectId, String)> {
+    pub(super) fn destination(
+        &mut self,
+        name: &ObjectName,
+        is_temporary: bool,
+    ) -> Result<(ObjectId, String)> {
         self.require_database()?;
         let (schema, name) = self.context.split(name)?;
         let is_usable = |name: &String| name == TEMPORARY_SCHEMA || self.context.schema(name).is_some();
@@ -95,7 +107,9 @@ impl Job<'_, '_> {
         let (schema, name) = self.destination(&new.name, new.is_temporary)?;
         match check_free(&self.catalog(), schema, &name) {
             Ok(()) => Ok(Some((schema, name))),
-            Err(error) => self.skip_if(new.if_not_exists && error.state == SqlState::DUPLICATE_TABLE, error).map(|()| None),
+            Err(error) => self
+                .skip_if(new.if_not_exists && error.state == SqlState::DUPLICATE_TABLE, error)
+                .map(|()| None),
         }
     }
 }

@@ -12,7 +12,8 @@ use crate::settings::boolean;
 
 pub const BACKUPS_DEFAULT: u8 = 1;
 /// The starts of PostgreSQL's options about pages on disk, which cannot change an answer.
-const HINTS: [&str; 6] = ["fillfactor", "autovacuum_", "vacuum_", "toast.", "toast_tuple_target", "parallel_workers"];
+const HINTS: [&str; 6] =
+    ["fillfactor", "autovacuum_", "vacuum_", "toast.", "toast_tuple_target", "parallel_workers"];
 
 #[derive(PartialEq)]
 pub(super) enum Wanted {
@@ -57,7 +58,8 @@ impl Draft {
                     self.placement = Wanted::Affinity(key_columns(&self.table, &names, "affinity")?);
                 }
                 "backups" => {
-                    self.table.backups = value.parse().map_err(|_| invalid().detail("Valid values are 0 to 255."))?;
+                    self.table.backups =
+                        value.parse().map_err(|_| invalid().detail("Valid values are 0 to 255."))?;
                 }
                 "replicated" if boolean(value).ok_or_else(invalid)? => {
                     (self.placement, self.table.backups) = (Wanted::Replicated, BACKUPS_DEFAULT);
@@ -77,7 +79,9 @@ impl Draft {
 
     pub fn reset_option(&mut self, name: &str) -> Result<()> {
         match (name, &self.placement) {
-            ("affinity", Wanted::Affinity(_)) | ("replicated", Wanted::Replicated) => self.placement = Wanted::ByKey,
+            ("affinity", Wanted::Affinity(_)) | ("replicated", Wanted::Replicated) => {
+                self.placement = Wanted::ByKey
+            }
             ("backups", _) => self.table.backups = BACKUPS_DEFAULT,
             ("affinity" | "replicated", _) => {}
             _ if HINTS.iter().any(|hint| name.starts_with(hint)) => {}
@@ -91,7 +95,8 @@ impl Draft {
 
     /// Applies `kindred.default_affinity` to a new table that declares no placement.
     pub fn place_by_default(&mut self, setting: &str) {
-        let columns = column_list(setting).and_then(|names| key_columns(&self.table, &names, "affinity").ok());
+        let columns =
+            column_list(setting).and_then(|names| key_columns(&self.table, &names, "affinity").ok());
         if let (Wanted::ByKey, Some(columns)) = (&self.placement, columns) {
             self.placement = Wanted::Affinity(columns);
         }
@@ -101,8 +106,11 @@ impl Draft {
     pub fn check_affinity_keeps(&self) -> Result<()> {
         let (Wanted::Affinity(columns), Some(old)) = (&self.placement, &self.old) else { return Ok(()) };
         let is_lost = |id: &&ColumnId| self.table.position_of(**id).is_none();
-        let Some(at) = columns.iter().find(is_lost).and_then(|&id| old.position_of(id)) else { return Ok(()) };
-        let message = format!("cannot drop affinity column \"{}\" of table \"{}\"", old.columns[at].name, old.name);
+        let Some(at) = columns.iter().find(is_lost).and_then(|&id| old.position_of(id)) else {
+            return Ok(());
+        };
+        let message =
+            format!("cannot drop affinity column \"{}\" of table \"{}\"", old.columns[at].name, old.name);
         Err(SqlError::new(SqlState::DEPENDENT_OBJECTS_STILL_EXIST, message)
             .detail("Its values decide which partition holds each row.")
             .hint("Choose another column first, with ALTER TABLE ... SET (affinity = ...)."))

@@ -44,19 +44,25 @@ impl Job<'_, '_> {
         self.tell_parents(&draft).await?;
         let Some(old) = &draft.old else { return self.put_table(built, true) };
         let catalog = self.catalog();
-        let is_stored = |table: &Table| catalog.table(table.object).is_some_and(|now| now.has_shape_of(table));
-        let keeps_rows = draft.conversions.is_empty() && built.hidden.iter().chain([&built.table]).all(is_stored);
-        let table = if keeps_rows { self.put_table(built, false)? } else { self.rewrite(&draft, old, built).await? };
-        for (position, column) in table.visible_columns().iter().enumerate() {
-            if keeps_rows && !column.nullable && old.columns[position].nullable {
-                self.verify_not_null(&table, position).await?;
+        let is_stored =
+            |table: &Table| catalog.table(table.object).is_some_and(|now| now.has_shape_of(table));
+        let keeps_rows =
+            draft.conversions.is_empty() && built.hidden.iter().chain([&built.table]).all(is_stored);
+        for (position, (new, was)) in built.table.columns.iter().zip(&old.columns).enumerate() {
+            if keeps_rows && was.nullable && !new.nullable {
+                self.verify_not_null(old, position).await?;
             }
         }
+        let table =
+            if keeps_rows { self.put_table(built, false)? } else { self.rewrite(&draft, old, built).await? };
         for check in table.checks.iter().filter(|check| draft.unverified.contains(&check.name)) {
             self.verify_check(&table, check).await?;
         }
         for key in table.foreign_keys.iter().filter(|key| draft.unverified.contains(&key.name)) {
             self.verify_foreign_key(&table, key).await?;
+        }
+        if let Some(key) = old.primary_key.as_ref().filter(|&key| table.primary_key.as_ref() != Some(key)) {
+            self.check_views_without_key(&table, &key.name)?;
         }
         self.verify_children(&draft).await?;
         Ok(table)
@@ -65,12 +71,17 @@ impl Job<'_, '_> {
     fn warn_of_hops(&mut self, draft: &Draft, table: &Table) {
         for key in draft.keys.iter().filter(|key| key.omits_affinity_of(table)) {
             let was_so = |old: &Arc<Table>| {
-                old.unique_keys.iter().any(|known| known.hidden_table == key.hidden_table) && key.omits_affinity_of(old)
+                old.unique_keys.iter().any(|known| known.hidden_table == key.hidden_table)
+                    && key.omits_affinity_of(old)
             };
             if !draft.old.as_ref().is_some_and(was_so) {
                 let affinity: Vec<_> = table.affinity().iter().map(|&at| table.columns[at].id).collect();
-                let message = format!("key \"{}\" omits the affinity, so it costs each write an extra hop", key.name);
-                let hint = format!("A key that includes ({}) is checked where the row is.", names_of(table, &affinity).join(", "));
+                let message =
+                    format!("key \"{}\" omits the affinity, so it costs each write an extra hop", key.name);
+                let hint = format!(
+                    "A key that includes ({}) is checked where the row is.",
+                    names_of(table, &affinity).join(", ")
+                );
                 self.notify(SqlError::new(SqlState::SUCCESSFUL_COMPLETION, message).hint(hint));
             }
         }
@@ -80,7 +91,8 @@ impl Job<'_, '_> {
     async fn tell_parents(&mut self, draft: &Draft) -> Result<()> {
         let old_keys = draft.old.as_ref().map_or(&[][..], |old| &old.foreign_keys);
         let is_news = |key| !old_keys.contains(key) || draft.unverified.contains(&key.name);
-        let mut parents: Vec<_> = draft.table.foreign_keys.iter().filter(|key| is_news(key)).map(|key| key.parent).collect();
+        let mut parents: Vec<_> =
+            draft.table.foreign_keys.iter().filter(|key| is_news(key)).map(|key| key.parent).collect();
         parents.retain(|&parent| parent != draft.table.object);
         parents.sort();
         parents.dedup();
@@ -119,12 +131,16 @@ impl Job<'_, '_> {
             let id = kept.map_or_else(|| TableId(fresh_id()), |kept| kept.id);
             self.put(Object::Table(Arc::new(Table { id, ..table })))?;
         }
-        self.catalog().table(object).cloned().ok_or_else(|| SqlError::internal("a table that was put is missing"))
+        self.catalog()
+            .table(object)
+            .cloned()
+            .ok_or_else(|| SqlError::internal("a table that was put is missing"))
     }
 
     async fn rewrite(&mut self, draft: &Draft, old: &Arc<Table>, built: Built) -> Result<Arc<Table>> {
         let every_column = numbered(old.visible_columns().iter().map(|column| column.id));
-        let old_rows = self.own_query("SELECT * FROM pg_own.t".to_owned(), vec![own_reference("t", old, &every_column)])?;
+        let old_rows = self
+            .own_query("SELECT * FROM pg_own.t".to_owned(), vec![own_reference("t", old, &every_column)])?;
         let table = self.put_table(built, true)?;
         let source = |id| match draft.conversions.iter().find(|(retyped, _)| *retyped == id) {
             Some((_, conversion)) => Source::Computed(conversion),
@@ -134,7 +150,11 @@ impl Job<'_, '_> {
         // The rows passed these once, or are tested against them afterwards.
         let mut bare = Table { checks: Vec::new(), foreign_keys: Vec::new(), ..Table::clone(&table) };
         for column in &mut bare.columns {
-            column.default = draft.added.iter().find(|added| added.id == column.id).and_then(|added| added.default.clone());
+            column.default = draft
+                .added
+                .iter()
+                .find(|added| added.id == column.id)
+                .and_then(|added| added.default.clone());
         }
         self.fill(&Arc::new(bare), &old_rows, &sources).await.map_err(as_duplicate)?;
         self.step().await?;
@@ -142,7 +162,12 @@ impl Job<'_, '_> {
     }
 
     /// Inserts the rows of a query, and returns how many there were.
-    pub(super) async fn fill(&self, table: &Arc<Table>, query: &BoundQuery, sources: &[Source<'_>]) -> Result<usize> {
+    pub(super) async fn fill(
+        &self,
+        table: &Arc<Table>,
+        query: &BoundQuery,
+        sources: &[Source<'_>],
+    ) -> Result<usize> {
         let context = &*self.context;
         let rules = TableRules::new(context, table)?;
         let mut change = TableChange::new(context, &rules);
@@ -163,7 +188,8 @@ impl Job<'_, '_> {
             });
             let given = given.collect::<Result<_>>()?;
             let new = rules.complete(context, given, rows).await?;
-            let has_bad_nulls = |at: &usize| !table.columns[*at].nullable && new.columns[*at].null_count() > 0;
+            let has_bad_nulls =
+                |at: &usize| !table.columns[*at].nullable && new.columns[*at].null_count() > 0;
             if let Some(position) = (0..new.columns.len()).find(has_bad_nulls) {
                 return Err(contains_nulls(table, position));
             }
@@ -178,7 +204,9 @@ impl Job<'_, '_> {
 fn as_duplicate(error: SqlError) -> SqlError {
     match (error.state, error.message.split_once('"'), &error.detail) {
         (SqlState::UNIQUE_VIOLATION, Some((_, name)), Some(detail)) => {
-            let detail = detail.strip_suffix("already exists.").map_or(detail.clone(), |key| format!("{key}is duplicated."));
+            let detail = detail
+                .strip_suffix("already exists.")
+                .map_or(detail.clone(), |key| format!("{key}is duplicated."));
             SqlError::new(error.state, format!("could not create unique index \"{name}")).detail(detail)
         }
         _ => error,

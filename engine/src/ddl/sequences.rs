@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::ObjectName;
-use kindred_catalog::{Column, ColumnDefault, ColumnId, Object, ObjectId, Result, Sequence, SqlError, SqlState, SqlType};
+use kindred_catalog::{
+    Column, ColumnDefault, ColumnId, Object, ObjectId, Result, Sequence, SqlError, SqlState, SqlType,
+};
 use kindred_cluster::{Counter, fresh_id};
 use kindred_planner::sql::sql_type;
 
@@ -37,7 +39,20 @@ pub(super) fn options_of(sequence: &Sequence) -> Vec<SequenceOption> {
 
 fn blank(schema: ObjectId, name: String, sql_type: SqlType) -> Sequence {
     let object = ObjectId(fresh_id());
-    Sequence { object, schema, name, sql_type, start: 0, increment: 1, least: 0, greatest: 0, cycles: false, owner: None, counter: object, first: 0 }
+    Sequence {
+        object,
+        schema,
+        name,
+        sql_type,
+        start: 0,
+        increment: 1,
+        least: 0,
+        greatest: 0,
+        cycles: false,
+        owner: None,
+        counter: object,
+        first: 0,
+    }
 }
 
 /// Bounds that were those of the old type become those of the new.
@@ -56,21 +71,29 @@ impl Job<'_, '_> {
         self.put(Object::Sequence(Arc::new(sequence))).map(drop)
     }
 
-    pub(super) fn create_owned_sequence(&mut self, draft: &Draft, column: &Column, options: &[SequenceOption]) -> Result<ObjectId> {
+    pub(super) fn create_owned_sequence(
+        &mut self,
+        draft: &Draft,
+        column: &Column,
+        options: &[SequenceOption],
+    ) -> Result<ObjectId> {
         range_of(column.sql_type, "identity column")?;
         let (catalog, table) = (self.catalog(), &draft.table);
         let mut name = made_up(&table.name, &[&column.name], "seq", |name| draft.is_taken(&catalog, name));
         for option in options {
             match option {
                 SequenceOption::Name(given) => name = self.context.split(given)?.1,
-                SequenceOption::Type(_) | SequenceOption::OwnedBy(_) => return Err(syntax_error("conflicting or redundant options")),
+                SequenceOption::Type(_) | SequenceOption::OwnedBy(_) => {
+                    return Err(syntax_error("conflicting or redundant options"));
+                }
                 _ => {}
             }
         }
         if draft.is_taken(&catalog, &name) {
             return Err(relation_exists(&name));
         }
-        let sequence = Sequence { owner: Some((table.object, column.id)), ..blank(table.schema, name, column.sql_type) };
+        let sequence =
+            Sequence { owner: Some((table.object, column.id)), ..blank(table.schema, name, column.sql_type) };
         let sequence = self.with_options(sequence, options, true)?;
         Ok(self.put(Object::Sequence(Arc::new(sequence)))?.id())
     }
@@ -78,7 +101,8 @@ impl Job<'_, '_> {
     /// RESTART takes a new counter, so a rollback undoes it.
     pub(super) async fn alter_sequence(&mut self, old: &Sequence, options: &[SequenceOption]) -> Result<()> {
         let new = self.with_options(old.clone(), options, false)?;
-        let steps = |sequence: &Sequence| (sequence.increment, sequence.least, sequence.greatest, sequence.cycles);
+        let steps =
+            |sequence: &Sequence| (sequence.increment, sequence.least, sequence.greatest, sequence.cycles);
         if new.counter == old.counter && steps(&new) != steps(old) {
             self.carry_position(old, &new).await?;
         }
@@ -107,10 +131,18 @@ impl Job<'_, '_> {
         }
     }
 
-    fn with_options(&self, mut sequence: Sequence, options: &[SequenceOption], is_new: bool) -> Result<Sequence> {
-        let (mut least, mut greatest) = if is_new { (None, None) } else { (Some(sequence.least), Some(sequence.greatest)) };
+    fn with_options(
+        &self,
+        mut sequence: Sequence,
+        options: &[SequenceOption],
+        is_new: bool,
+    ) -> Result<Sequence> {
+        let (mut least, mut greatest) =
+            if is_new { (None, None) } else { (Some(sequence.least), Some(sequence.greatest)) };
         let (mut start, mut restart) = ((!is_new).then_some(sequence.start), is_new.then_some(None));
-        if let Some(SequenceOption::Type(to)) = options.iter().find(|option| matches!(option, SequenceOption::Type(_))) {
+        if let Some(SequenceOption::Type(to)) =
+            options.iter().find(|option| matches!(option, SequenceOption::Type(_)))
+        {
             retype(&mut sequence, sql_type(to)?, "sequence")?;
             (least, greatest) = (least.and(Some(sequence.least)), greatest.and(Some(sequence.greatest)));
         }
@@ -123,8 +155,12 @@ impl Job<'_, '_> {
                 SequenceOption::Start(value) => start = Some(value),
                 SequenceOption::Restart(value) => restart = Some(value),
                 SequenceOption::Cycles(cycles) => sequence.cycles = cycles,
-                SequenceOption::Cache(count @ ..=0) => return Err(invalid(format!("CACHE ({count}) must be greater than zero"))),
-                SequenceOption::OwnedBy(ref column) => sequence.owner = self.new_owner(&sequence, column.as_ref())?,
+                SequenceOption::Cache(count @ ..=0) => {
+                    return Err(invalid(format!("CACHE ({count}) must be greater than zero")));
+                }
+                SequenceOption::OwnedBy(ref column) => {
+                    sequence.owner = self.new_owner(&sequence, column.as_ref())?
+                }
                 SequenceOption::Name(_) if !is_new || sequence.owner.is_none() => {
                     return Err(syntax_error("invalid sequence option SEQUENCE NAME"));
                 }
@@ -136,7 +172,10 @@ impl Job<'_, '_> {
         let greatest = greatest.unwrap_or(if rises { highest } else { -1 });
         for (option, bound) in [("MAXVALUE", greatest), ("MINVALUE", least)] {
             if !(lowest..=highest).contains(&bound) {
-                return Err(invalid(format!("{option} ({bound}) is out of range for sequence data type {}", sequence.sql_type)));
+                return Err(invalid(format!(
+                    "{option} ({bound}) is out of range for sequence data type {}",
+                    sequence.sql_type
+                )));
             }
         }
         if least >= greatest {
@@ -152,14 +191,23 @@ impl Job<'_, '_> {
         Ok(sequence)
     }
 
-    fn new_owner(&self, sequence: &Sequence, column: Option<&ObjectName>) -> Result<Option<(ObjectId, ColumnId)>> {
+    fn new_owner(
+        &self,
+        sequence: &Sequence,
+        column: Option<&ObjectName>,
+    ) -> Result<Option<(ObjectId, ColumnId)>> {
         if is_identity(&self.catalog(), sequence) {
             return Err(SqlError::unsupported("changing the owner of an identity sequence"));
         }
         let Some(column) = column else { return Ok(None) };
         let (table, name) = match column.0.split_last() {
-            Some((_, table)) if !table.is_empty() => (ObjectName(table.to_vec()), parts(column)?.pop().unwrap_or_default()),
-            _ => return Err(syntax_error("invalid OWNED BY option").hint("Write OWNED BY table.column or OWNED BY NONE.")),
+            Some((_, table)) if !table.is_empty() => {
+                (ObjectName(table.to_vec()), parts(column)?.pop().unwrap_or_default())
+            }
+            _ => {
+                return Err(syntax_error("invalid OWNED BY option")
+                    .hint("Write OWNED BY table.column or OWNED BY NONE."));
+            }
         };
         let table = self.context.table(&table)?;
         if table.schema != sequence.schema {
@@ -172,7 +220,8 @@ impl Job<'_, '_> {
 }
 
 pub(super) fn is_identity(catalog: &kindred_catalog::Catalog, sequence: &Sequence) -> bool {
-    let columns = sequence.owner.and_then(|(table, _)| catalog.table(table)).map_or(&[][..], |table| &table.columns);
+    let columns =
+        sequence.owner.and_then(|(table, _)| catalog.table(table)).map_or(&[][..], |table| &table.columns);
     columns.iter().any(|column| matches!(column.default, Some(ColumnDefault::Sequence(id, Some(_))) if id == sequence.object))
 }
 
@@ -181,7 +230,9 @@ fn check_within(option: &str, value: i64, &Sequence { least, greatest, .. }: &Se
         return Err(invalid(format!("{option} value ({value}) cannot be less than MINVALUE ({least})")));
     }
     if value > greatest {
-        return Err(invalid(format!("{option} value ({value}) cannot be greater than MAXVALUE ({greatest})")));
+        return Err(invalid(format!(
+            "{option} value ({value}) cannot be greater than MAXVALUE ({greatest})"
+        )));
     }
     Ok(())
 }

@@ -1,14 +1,14 @@
 //! What the statements say, before any name is looked up.
 
-use datafusion::sql::sqlparser::ast::{self, DataType, Expr, ObjectName, Query};
+use datafusion::sql::sqlparser::ast::{DataType, Expr, ObjectName, Query};
 use kindred_catalog::{Deferral, Identity, OnCommit, ReferentialAction};
 
-pub struct Extra {
+pub struct Definition {
     pub(super) command: String,
     pub(super) action: Action,
 }
 
-impl Extra {
+impl Definition {
     /// Such as `CREATE TABLE`.
     pub fn command(&self) -> &str {
         &self.command
@@ -23,7 +23,7 @@ impl Extra {
     pub fn must_run_alone(&self) -> bool {
         match &self.action {
             Action::CreateDatabase(_) => true,
-            Action::CreateIndex(create) => create.concurrently,
+            Action::CreateIndex(create) => create.is_concurrent,
             Action::Drop(drop) => drop.kind == Kind::Database || drop.is_concurrent,
             _ => false,
         }
@@ -32,7 +32,7 @@ impl Extra {
 
 pub(super) enum Action {
     CreateTable(Box<CreateTable>),
-    CreateIndex(Box<ast::CreateIndex>),
+    CreateIndex(CreateIndex),
     CreateView(CreateView),
     CreateSequence(NewName, Vec<SequenceOption>),
     CreateEnum(ObjectName, Vec<String>),
@@ -140,6 +140,17 @@ pub(super) struct References {
     pub deferral: Deferral,
 }
 
+pub(super) struct CreateIndex {
+    pub name: Option<String>,
+    pub table: ObjectName,
+    pub is_unique: bool,
+    pub is_concurrent: bool,
+    pub if_not_exists: bool,
+    pub items: Vec<Expr>,
+    pub included: Vec<String>,
+    pub condition: Option<Box<Expr>>,
+}
+
 pub(super) struct CreateView {
     pub new: NewName,
     pub replaces: bool,
@@ -176,7 +187,12 @@ pub(super) enum Change {
     RenameConstraint(String, String),
     Table(Vec<Alteration>),
     Sequence(Vec<SequenceOption>),
-    AddLabel { label: String, if_not_exists: bool, neighbour: Option<String>, is_after: bool },
+    AddLabel {
+        label: String,
+        if_not_exists: bool,
+        neighbour: Option<String>,
+        is_after: bool,
+    },
 }
 
 pub(super) enum Alteration {
@@ -202,7 +218,9 @@ pub(super) enum ColumnChange {
     Default(Option<DefaultClause>),
     Nullable(bool),
     Identity(Option<Identity>, Vec<SequenceOption>),
-    DropIdentity { if_exists: bool },
+    DropIdentity {
+        if_exists: bool,
+    },
     /// About statistics or storage, which cannot change an answer.
     Hint,
 }

@@ -1,33 +1,65 @@
 //! Reads the bodies of CREATE TABLE and ALTER TABLE.
 
+use datafusion::sql::sqlparser::ast::{Expr, ObjectName};
 use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use kindred_catalog::{Deferral, Identity, OnCommit, ReferentialAction, Result, SqlError};
 use kindred_planner::sql::parse_error;
 
 use super::syntax::{
-    Alteration, ColumnChange, ColumnDefinition, Constraint, CreateTable, DefaultClause, Element, Like, NewName,
-    References, Removal, Rule, TableOption,
+    Alteration, ColumnChange, ColumnDefinition, Constraint, CreateTable, DefaultClause, Element, Like,
+    NewName, References, Removal, Rule, TableOption,
 };
 use super::words::Words;
 use crate::names::{option_text, parts, syntax_error};
 
 /// What LIKE can include.
-const INCLUDED: [&str; 9] =
-    ["comments", "compression", "constraints", "defaults", "generated", "identity", "indexes", "statistics", "storage"];
+const INCLUDED: [&str; 9] = [
+    "comments",
+    "compression",
+    "constraints",
+    "defaults",
+    "generated",
+    "identity",
+    "indexes",
+    "statistics",
+    "storage",
+];
+
+/// Text compares by bytes, so only the collations that do are taken.
+fn check_collation(name: &ObjectName) -> Result<()> {
+    match parts(name)?.pop().unwrap_or_default().as_str() {
+        "C" | "POSIX" | "default" | "ucs_basic" | "pg_c_utf8" => Ok(()),
+        other => Err(SqlError::unsupported(format_args!("collation \"{other}\""))),
+    }
+}
+
+/// For where a COLLATE after an expression is a clause of its own.
+pub(super) fn without_collation(expr: Expr) -> Result<Expr> {
+    match expr {
+        Expr::Collate { expr, collation } => check_collation(&collation).map(|()| *expr),
+        other => Ok(other),
+    }
+}
 
 impl Words<'_, '_> {
     pub fn table(&mut self, new: NewName) -> Result<CreateTable> {
         self.refuse(&["partition of", "of"])?;
-        let lists_names = self.sees("(") && matches!(self.0.peek_nth_token_ref(2).token, Token::Comma | Token::RParen);
+        let lists_names =
+            self.sees("(") && matches!(self.0.peek_nth_token_ref(2).token, Token::Comma | Token::RParen);
         let column_names = if lists_names { self.bracketed(Self::name)? } else { Vec::new() };
         let has_elements = !lists_names && self.sees("(");
-        let elements = if has_elements && !self.take("( )") { self.bracketed(Self::element)? } else { Vec::new() };
+        let elements =
+            if has_elements && !self.take("( )") { self.bracketed(Self::element)? } else { Vec::new() };
         self.refuse(&["inherits", "partition by"])?;
         self.take("using heap");
         self.take("without oids");
         let options = if self.take("with") { self.bracketed(Self::table_option)? } else { Vec::new() };
-        let actions = [("preserve rows", OnCommit::PreserveRows), ("delete rows", OnCommit::DeleteRows), ("drop", OnCommit::Drop)];
+        let actions = [
+            ("preserve rows", OnCommit::PreserveRows),
+            ("delete rows", OnCommit::DeleteRows),
+            ("drop", OnCommit::Drop),
+        ];
         let on_commit = self.take("on commit").then(|| self.choose(&actions)).transpose()?;
         self.take("tablespace pg_default");
         self.refuse(&["tablespace", "using"])?;
@@ -55,13 +87,21 @@ impl Words<'_, '_> {
         if self.take("like") {
             return self.like().map(Element::Like);
         }
-        if self.sees_constraint() { self.table_constraint().map(Element::Constraint) } else { self.column().map(Element::Column) }
+        if self.sees_constraint() {
+            self.table_constraint().map(Element::Constraint)
+        } else {
+            self.column().map(Element::Column)
+        }
     }
 
     fn like(&mut self) -> Result<Like> {
         let mut like = Like { table: self.object_name()?, included: Vec::new() };
         while let Some(verb) = self.take_any(&["including", "excluding"]) {
-            let named = if self.take("all") { INCLUDED.to_vec() } else { vec![self.choose(&INCLUDED.map(|word| (word, word)))?] };
+            let named = if self.take("all") {
+                INCLUDED.to_vec()
+            } else {
+                vec![self.choose(&INCLUDED.map(|word| (word, word)))?]
+            };
             like.included.retain(|word| !named.contains(word));
             like.included.extend(named.into_iter().filter(|_| verb == "including"));
         }
@@ -69,7 +109,16 @@ impl Words<'_, '_> {
     }
 
     fn sees_constraint(&self) -> bool {
-        let starts = ["constraint", "check", "unique", "primary key", "foreign key", "not null", "exclude using", "exclude ("];
+        let starts = [
+            "constraint",
+            "check",
+            "unique",
+            "primary key",
+            "foreign key",
+            "not null",
+            "exclude using",
+            "exclude (",
+        ];
         starts.iter().any(|start| self.sees(start))
     }
 
@@ -100,23 +149,34 @@ impl Words<'_, '_> {
         }
         let Some(phrase) = self.take_any(&["primary key", "unique"]) else { return Ok(None) };
         let is_primary = phrase != "unique";
-        self.take("nulls distinct");
-        self.refuse(&["nulls not distinct"])?;
+        self.null_treatment()?;
         let columns = match column {
             Some(column) => vec![column.to_owned()],
-            None if self.take("using index") => return Ok(Some(Rule::KeyUsingIndex { is_primary, index: self.name()? })),
-            None => self.bracketed(|words| words.name().and_then(|name| words.refuse(&["without overlaps"]).map(|()| name)))?,
+            None if self.take("using index") => {
+                return Ok(Some(Rule::KeyUsingIndex { is_primary, index: self.name()? }));
+            }
+            None => self.bracketed(|words| {
+                words.name().and_then(|name| words.refuse(&["without overlaps"]).map(|()| name))
+            })?,
         };
-        // Both are hints on how to store an index.
         if self.take("include") {
             self.bracketed(Self::name)?;
         }
+        self.storage_hints().map(|()| Some(Rule::Key { is_primary, columns }))
+    }
+
+    pub fn null_treatment(&mut self) -> Result<()> {
+        self.take("nulls distinct");
+        self.refuse(&["nulls not distinct"])
+    }
+
+    /// How to store an index, which cannot change an answer.
+    pub fn storage_hints(&mut self) -> Result<()> {
         if self.take("with") {
             self.bracketed(Self::table_option)?;
         }
-        self.take("using index tablespace pg_default");
-        self.refuse(&["using index tablespace"])?;
-        Ok(Some(Rule::Key { is_primary, columns }))
+        self.take_any(&["using index tablespace pg_default", "tablespace pg_default"]);
+        self.refuse(&["using index tablespace", "tablespace"])
     }
 
     fn references(&mut self, columns: Vec<String>) -> Result<Rule> {
@@ -143,9 +203,18 @@ impl Words<'_, '_> {
                 return Err(SqlError::unsupported("a referential action on some of the columns"));
             }
         }
-        let [on_delete, on_update] = [on_delete, on_update].map(|action| action.unwrap_or(ReferentialAction::NoAction));
+        let [on_delete, on_update] =
+            [on_delete, on_update].map(|action| action.unwrap_or(ReferentialAction::NoAction));
         let deferral = Deferral::NotDeferrable;
-        Ok(Rule::References(References { columns, parent, parent_columns, match_full, on_delete, on_update, deferral }))
+        Ok(Rule::References(References {
+            columns,
+            parent,
+            parent_columns,
+            match_full,
+            on_delete,
+            on_update,
+            deferral,
+        }))
     }
 
     fn attributes(&mut self, name: Option<String>, mut rule: Rule) -> Result<Constraint> {
@@ -168,7 +237,9 @@ impl Words<'_, '_> {
 
     fn deferral(&mut self) -> Result<Deferral> {
         let mut said = Vec::new();
-        while let Some(phrase) = self.take_any(&["deferrable", "not deferrable", "initially deferred", "initially immediate"]) {
+        while let Some(phrase) =
+            self.take_any(&["deferrable", "not deferrable", "initially deferred", "initially immediate"])
+        {
             said.push(phrase);
         }
         Ok(match (said.contains(&"initially deferred"), said.contains(&"deferrable")) {
@@ -183,17 +254,22 @@ impl Words<'_, '_> {
 
     fn column(&mut self) -> Result<ColumnDefinition> {
         let (name, data_type) = (self.name()?, self.0.parse_data_type().map_err(parse_error)?);
-        let mut column = ColumnDefinition { name, data_type, nullable: None, default: None, constraints: Vec::new() };
+        let mut column =
+            ColumnDefinition { name, data_type, nullable: None, default: None, constraints: Vec::new() };
         loop {
             self.collation()?;
             let (name, own) = (self.constraint_name()?, &column.name);
             if let Some(phrase) = self.take_any(&["null", "not null"]) {
                 if column.nullable.replace(phrase == "null") == Some(phrase != "null") {
-                    return Err(syntax_error(format!("conflicting NULL/NOT NULL declarations for column \"{own}\"")));
+                    return Err(syntax_error(format!(
+                        "conflicting NULL/NOT NULL declarations for column \"{own}\""
+                    )));
                 }
             } else if let Some(default) = self.default_clause()? {
                 if column.default.replace(default).is_some() {
-                    return Err(syntax_error(format!("multiple default values specified for column \"{own}\"")));
+                    return Err(syntax_error(format!(
+                        "multiple default values specified for column \"{own}\""
+                    )));
                 }
             } else if self.take("references") {
                 let rule = self.references(vec![own.clone()])?;
@@ -206,22 +282,16 @@ impl Words<'_, '_> {
         }
     }
 
-    /// Text compares by bytes, so only the collations that do are taken.
     fn collation(&mut self) -> Result<()> {
-        if !self.take("collate") {
-            return Ok(());
-        }
-        match parts(&self.object_name()?)?.pop().unwrap_or_default().as_str() {
-            "C" | "POSIX" | "default" | "ucs_basic" | "pg_c_utf8" => Ok(()),
-            other => Err(SqlError::unsupported(format_args!("collation \"{other}\""))),
-        }
+        if self.take("collate") { check_collation(&self.object_name()?) } else { Ok(()) }
     }
 
     fn default_clause(&mut self) -> Result<Option<DefaultClause>> {
         if self.take("default") {
             // The expression must not swallow a NOT NULL that follows it.
-            let value = self.0.parse_subexpr(PostgreSqlDialect {}.prec_value(Precedence::Is)).map_err(parse_error)?;
-            return Ok(Some(DefaultClause::Expression(Box::new(value))));
+            let value =
+                self.0.parse_subexpr(PostgreSqlDialect {}.prec_value(Precedence::Is)).map_err(parse_error)?;
+            return Ok(Some(DefaultClause::Expression(Box::new(without_collation(value)?))));
         }
         if !self.take("generated") {
             return Ok(None);
@@ -265,12 +335,20 @@ impl Words<'_, '_> {
             Alteration::Set(self.bracketed(Self::table_option)?)
         } else if self.take("reset") {
             Alteration::Reset(self.bracketed(Self::option_name)?)
-        } else if self.take_any(&["set logged", "set unlogged", "set without cluster", "set without oids"]).is_some() {
+        } else if self
+            .take_any(&["set logged", "set unlogged", "set without cluster", "set without oids"])
+            .is_some()
+        {
             Alteration::Set(Vec::new())
         } else {
-            let others = ["attach", "cluster", "detach", "disable", "enable", "force", "inherit", "no", "not", "of", "owner", "replica", "set"];
+            let others = [
+                "attach", "cluster", "detach", "disable", "enable", "force", "inherit", "no", "not", "of",
+                "owner", "replica", "set",
+            ];
             return Err(match self.take_any(&others) {
-                Some(word) => SqlError::unsupported(format_args!("this ALTER TABLE ... {}", word.to_uppercase())),
+                Some(word) => {
+                    SqlError::unsupported(format_args!("this ALTER TABLE ... {}", word.to_uppercase()))
+                }
                 None => self.unexpected(),
             });
         })

@@ -2,7 +2,8 @@
 
 use datafusion::sql::sqlparser::ast::DataType;
 use kindred_catalog::{
-    Check, ColumnDefault, ColumnId, Identity, Index, Object, OnCommit, Result, SqlError, SqlState, SqlType, StoredSql,
+    Check, ColumnDefault, ColumnId, Identity, Index, Object, OnCommit, Result, SqlError, SqlState, SqlType,
+    StoredSql,
 };
 use kindred_planner::sql::{Parameters, type_named};
 
@@ -30,13 +31,22 @@ pub(super) fn renamed(columns: &[(String, SqlType)], names: &[String]) -> Result
     if names.len() > columns.len() {
         return Err(syntax_error("too many column names were specified"));
     }
-    Ok(columns.iter().enumerate().map(|(at, (own, of))| (names.get(at).unwrap_or(own).clone(), *of)).collect())
+    Ok(columns
+        .iter()
+        .enumerate()
+        .map(|(at, (own, of))| (names.get(at).unwrap_or(own).clone(), *of))
+        .collect())
 }
 
 impl Job<'_, '_> {
     /// Returns the command tag.
-    pub(super) async fn create_table(&mut self, create: &CreateTable, parameters: &mut Parameters) -> Result<String> {
-        let query = create.query.as_ref().map(|query| self.context.bind(query, parameters, None)).transpose()?;
+    pub(super) async fn create_table(
+        &mut self,
+        create: &CreateTable,
+        parameters: &mut Parameters,
+    ) -> Result<String> {
+        let query =
+            create.query.as_ref().map(|query| self.context.bind(query, parameters, None)).transpose()?;
         let tag = if query.is_some() { "CREATE TABLE AS" } else { "CREATE TABLE" }.to_owned();
         let Some((schema, name)) = self.free_destination(&create.new)? else { return Ok(tag) };
         let mut draft = Draft::new(schema, name);
@@ -84,20 +94,31 @@ impl Job<'_, '_> {
         let sql_type = serial.map_or_else(|| type_named(&*self.context, data_type), Ok)?;
         let is_numbered = serial.is_some() || matches!(default, Some(DefaultClause::Identity(..)));
         if is_numbered && *nullable == Some(true) {
-            return Err(syntax_error(format!("conflicting NULL/NOT NULL declarations for column \"{name}\"")));
+            return Err(syntax_error(format!(
+                "conflicting NULL/NOT NULL declarations for column \"{name}\""
+            )));
         }
         draft.add_column(name, sql_type)?.nullable = nullable.unwrap_or(!is_numbered);
         match (serial, default) {
-            (Some(_), Some(_)) => Err(syntax_error(format!("multiple default values specified for column \"{name}\""))),
+            (Some(_), Some(_)) => {
+                Err(syntax_error(format!("multiple default values specified for column \"{name}\"")))
+            }
             (Some(_), None) => self.number_column(draft, name, None, &[]),
             (None, Some(default)) => self.set_default(draft, name, default),
             (None, None) => Ok(()),
         }
     }
 
-    pub(super) fn set_default(&mut self, draft: &mut Draft, name: &str, default: &DefaultClause) -> Result<()> {
+    pub(super) fn set_default(
+        &mut self,
+        draft: &mut Draft,
+        name: &str,
+        default: &DefaultClause,
+    ) -> Result<()> {
         match default {
-            DefaultClause::Identity(identity, options) => self.number_column(draft, name, Some(*identity), options),
+            DefaultClause::Identity(identity, options) => {
+                self.number_column(draft, name, Some(*identity), options)
+            }
             DefaultClause::Expression(expr) => {
                 let column = draft.column(name)?;
                 self.default_of(column, expr).map(|default| column.default = default)
@@ -106,7 +127,13 @@ impl Job<'_, '_> {
     }
 
     /// Gives a column a sequence of its own.
-    fn number_column(&mut self, draft: &mut Draft, name: &str, identity: Option<Identity>, options: &[SequenceOption]) -> Result<()> {
+    fn number_column(
+        &mut self,
+        draft: &mut Draft,
+        name: &str,
+        identity: Option<Identity>,
+        options: &[SequenceOption],
+    ) -> Result<()> {
         let column = draft.column(name)?.clone();
         let sequence = self.create_owned_sequence(draft, &column, options)?;
         draft.column(name)?.default = Some(ColumnDefault::Sequence(sequence, identity));
@@ -117,8 +144,15 @@ impl Job<'_, '_> {
         let (schema, name) = self.context.split(&like.table)?;
         let model = match self.context.relation(schema.as_deref(), &name)? {
             Object::Table(model) => model,
-            Object::View(view) => return view.columns.iter().try_for_each(|(name, of)| draft.add_column(name, *of).map(drop)),
-            _ => return Err(SqlError::new(SqlState::WRONG_OBJECT_TYPE, format!("relation \"{name}\" is invalid in LIKE clause"))),
+            Object::View(view) => {
+                return view.columns.iter().try_for_each(|(name, of)| draft.add_column(name, *of).map(drop));
+            }
+            _ => {
+                return Err(SqlError::new(
+                    SqlState::WRONG_OBJECT_TYPE,
+                    format!("relation \"{name}\" is invalid in LIKE clause"),
+                ));
+            }
         };
         let (catalog, first) = (self.catalog(), draft.table.columns.len());
         let includes = |word| like.included.contains(&word);
@@ -138,14 +172,19 @@ impl Job<'_, '_> {
         let own = |id: &ColumnId| model.position_of(*id).map_or(*id, |at| ids[at]);
         for Check { name, condition } in model.checks.iter().filter(|_| includes("constraints")) {
             let columns = condition.columns.iter().map(|(name, id)| (name.clone(), own(id))).collect();
-            draft.table.checks.push(Check { name: name.clone(), condition: StoredSql { columns, ..condition.clone() } });
+            draft
+                .table
+                .checks
+                .push(Check { name: name.clone(), condition: StoredSql { columns, ..condition.clone() } });
         }
         if includes("indexes") {
             for key in keys_of(&model) {
                 draft.add_key(&catalog, None, key.columns.iter().map(own).collect(), key.role)?;
             }
             for Index { columns, mentioned, .. } in &model.indexes {
-                let name = made_up(&draft.table.name, &names_of(&model, columns), "idx", |name| draft.is_taken(&catalog, name));
+                let name = made_up(&draft.table.name, &names_of(&model, columns), "idx", |name| {
+                    draft.is_taken(&catalog, name)
+                });
                 let [columns, mentioned] = [columns, mentioned].map(|ids| ids.iter().map(own).collect());
                 draft.table.indexes.push(Index { name, columns, mentioned });
             }

@@ -65,7 +65,8 @@ impl Drop for TemporarySchema {
 /// Drops what the connections of this member's earlier runs left behind.
 pub async fn sweep_temporary(cluster: Arc<Cluster>) {
     let (me, run) = this_run(&cluster);
-    let is_left = |schema: &Schema| schema.temporary_on.is_some_and(|(member, then)| member == me && then < run);
+    let is_left =
+        |schema: &Schema| schema.temporary_on.is_some_and(|(member, then)| member == me && then < run);
     if schemas(&cluster.state().catalog).any(is_left) {
         sweep(&cluster, is_left).await;
     }
@@ -77,7 +78,9 @@ fn this_run(cluster: &Cluster) -> (kindred_catalog::MemberId, u64) {
 }
 
 fn schemas(catalog: &Catalog) -> impl Iterator<Item = &Schema> {
-    catalog.objects().filter_map(|object| if let Object::Schema(schema) = object { Some(&**schema) } else { None })
+    catalog
+        .objects()
+        .filter_map(|object| if let Object::Schema(schema) = object { Some(&**schema) } else { None })
 }
 
 async fn sweep(cluster: &Arc<Cluster>, is_left: impl Fn(&Schema) -> bool) {
@@ -85,7 +88,9 @@ async fn sweep(cluster: &Arc<Cluster>, is_left: impl Fn(&Schema) -> bool) {
         let transaction = cluster.begin(ClientId::fresh());
         if let Ok(mut statement) = transaction.statement().await {
             let catalog = statement.catalog().clone();
-            schemas(&catalog).filter(|schema| is_left(schema)).for_each(|left| remove(&mut statement, left.object));
+            schemas(&catalog)
+                .filter(|schema| is_left(schema))
+                .for_each(|left| remove(&mut statement, left.object));
             if transaction.commit().await.is_ok() {
                 return;
             }
@@ -116,7 +121,8 @@ pub async fn before_commit(context: &mut Context<'_>) -> Result<()> {
             }
         }
     }
-    let dropped = tables().filter(|table| table.on_commit == OnCommit::Drop).map(|table| Part::Object(table.object));
+    let dropped =
+        tables().filter(|table| table.on_commit == OnCommit::Drop).map(|table| Part::Object(table.object));
     job.drop_parts(dropped.collect(), true, None).await
 }
 
@@ -140,7 +146,10 @@ impl Job<'_, '_> {
     pub(super) fn refuse_temporary_needs(&self, object: &Object) -> Result<()> {
         let (catalog, schema) = (self.context.statement.catalog(), object.identity().1);
         let needed = object.dependencies().into_iter().filter_map(|id| catalog.get(id));
-        match needed.map(Object::identity).find(|&(_, within, _)| within != schema && is_temporary(catalog, within)) {
+        match needed
+            .map(Object::identity)
+            .find(|&(_, within, _)| within != schema && is_temporary(catalog, within))
+        {
             Some((.., name)) => {
                 Err(SqlError::unsupported(format_args!("a permanent object that needs temporary \"{name}\"")))
             }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::Statement;
-use kindred_catalog::{Catalog, Object, ObjectId, Result, SqlError, SqlState, StoredSql, View};
+use kindred_catalog::{Catalog, Object, ObjectId, Result, SqlError, SqlState, StoredSql, Table, View};
 use kindred_cluster::fresh_id;
 use kindred_planner::sql::{Recorder, bind_query, parse};
 
@@ -20,17 +20,26 @@ use crate::names::repeated_column;
 impl Job<'_, '_> {
     pub(super) fn create_view(&mut self, create: &CreateView) -> Result<()> {
         let (catalog, recorder) = (self.catalog(), Recorder::new(&*self.context));
-        let bound = self.context.in_scope(&recorder, |scope| bind_query(&create.query, scope, &mut no_parameters(), None))?;
-        let text = faithful_text(&Statement::Query(create.query.clone()), |text| Ok(parse(text)?.pop()))?;
-        let query = StoredSql { text, columns: Vec::new(), references: recorder.finish(&bound.plan)? };
+        let bound = self
+            .context
+            .in_scope(&recorder, |scope| bind_query(&create.query, scope, &mut no_parameters(), None))?;
+        let text = faithful_text(Statement::Query(create.query.clone()), |text| Ok(parse(text)?.pop()))?;
+        let query = StoredSql { text, columns: Vec::new(), references: recorder.into_references() };
         let (columns, mut seen) = (renamed(&bound.columns, &create.column_names)?, HashSet::new());
         if let Some((name, _)) = columns.iter().find(|(name, _)| !seen.insert(name)) {
             return Err(repeated_column(name));
         }
-        let reads_temporary = query.objects().filter_map(|id| catalog.get(id)).any(|read| is_temporary(&catalog, read.identity().1));
-        let (schema, name) = self.destination(&create.new.name, create.new.is_temporary || reads_temporary)?;
+        let reads_temporary = query
+            .objects()
+            .filter_map(|id| catalog.get(id))
+            .any(|read| is_temporary(&catalog, read.identity().1));
+        let (schema, name) =
+            self.destination(&create.new.name, create.new.is_temporary || reads_temporary)?;
         if reads_temporary && !create.new.is_temporary {
-            self.notify(SqlError::new(SqlState::SUCCESSFUL_COMPLETION, format!("view \"{name}\" will be a temporary view")));
+            self.notify(SqlError::new(
+                SqlState::SUCCESSFUL_COMPLETION,
+                format!("view \"{name}\" will be a temporary view"),
+            ));
         }
         let mut view = View { object: ObjectId(fresh_id()), schema, name, columns, query };
         match catalog.find(schema, &view.name).filter(|_| create.replaces) {
@@ -42,6 +51,26 @@ impl Job<'_, '_> {
             None => check_free(&catalog, schema, &view.name)?,
         }
         self.put(Object::View(Arc::new(view))).map(drop)
+    }
+
+    /// Fails if a view groups by a primary key that has just gone, and selects other columns.
+    pub(super) fn check_views_without_key(&self, table: &Table, key: &str) -> Result<()> {
+        for object in self.catalog().objects() {
+            if let Object::View(view) = object
+                && view.query.objects().any(|read| read == table.object)
+                && let Err(error) = self.own_query(view.query.text.clone(), view.query.references.clone())
+                && error.state == SqlState::GROUPING_ERROR
+            {
+                let message = format!(
+                    "cannot drop constraint {key} on table {} because other objects depend on it",
+                    table.name
+                );
+                return Err(SqlError::new(SqlState::DEPENDENT_OBJECTS_STILL_EXIST, message)
+                    .detail(format!("View \"{}\" groups by it.", view.name))
+                    .hint("Drop that view first."));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -63,7 +92,10 @@ fn check_replacement(catalog: &Catalog, old: &View, new: &View) -> Result<()> {
     while let Some(id) = pending.pop() {
         match catalog.get(id) {
             _ if id == new.object => {
-                return Err(SqlError::new(SqlState::INVALID_OBJECT_DEFINITION, format!("view \"{}\" would read itself", new.name)));
+                return Err(SqlError::new(
+                    SqlState::INVALID_OBJECT_DEFINITION,
+                    format!("view \"{}\" would read itself", new.name),
+                ));
             }
             Some(Object::View(inner)) if seen.insert(id) => pending.extend(inner.query.objects()),
             _ => {}

@@ -8,6 +8,14 @@ use kindred_planner::sql::{identifier, parse_error};
 
 use crate::names::syntax_error;
 
+/// The words that PostgreSQL takes as names only in quotes.
+const RESERVED: &str = "all analyse analyze and any array as asc asymmetric both case cast check collate column \
+    constraint create current_catalog current_date current_role current_time current_timestamp current_user default \
+    deferrable desc distinct do else end except false fetch for foreign from grant group having in initially intersect \
+    into lateral leading limit localtime localtimestamp not null offset on only or order placing primary references \
+    returning select session_user some symmetric system_user table then to trailing true union unique user using \
+    variadic when where window with";
+
 pub(super) struct Words<'a, 'b>(pub &'a mut Parser<'b>);
 
 impl Words<'_, '_> {
@@ -64,15 +72,20 @@ impl Words<'_, '_> {
         }
     }
 
+    fn sees_name(&self) -> bool {
+        matches!(self.0.peek_token_ref().token, Token::Word(_))
+            && !RESERVED.split(' ').any(|word| self.sees(word))
+    }
+
     pub fn name(&mut self) -> Result<String> {
-        if !matches!(self.0.peek_token_ref().token, Token::Word(_)) {
+        if !self.sees_name() {
             return Err(self.unexpected());
         }
         Ok(identifier(&self.0.parse_identifier().map_err(parse_error)?))
     }
 
     pub fn object_name(&mut self) -> Result<ObjectName> {
-        if !matches!(self.0.peek_token_ref().token, Token::Word(_)) {
+        if !self.sees_name() {
             return Err(self.unexpected());
         }
         self.0.parse_object_name(false).map_err(parse_error)
@@ -83,7 +96,11 @@ impl Words<'_, '_> {
             return Err(self.unexpected());
         }
         let value = self.0.parse_value().map_err(parse_error)?;
-        value.value.clone().into_string().ok_or_else(|| syntax_error(format!("syntax error at or near \"{value}\"")))
+        value
+            .value
+            .clone()
+            .into_string()
+            .ok_or_else(|| syntax_error(format!("syntax error at or near \"{value}\"")))
     }
 
     pub fn sees_integer(&self) -> bool {

@@ -83,6 +83,10 @@ impl Key {
 fn equality(column: &Expr, value: &Expr, names: &Names) -> Option<(usize, Part)> {
     let column = names.column(column)?;
     let wanted = names.table.columns[column].sql_type;
+    // Only the binder refuses a text that is none of an enum's labels.
+    if wanted.enum_id().is_some() {
+        return None;
+    }
     let is_integer = |of: SqlType| of.arrow().is_integer();
     if let Some((position, given)) = names.parameter(value) {
         let fits = given.arrow() == wanted.arrow() || is_integer(given) && is_integer(wanted);

@@ -29,11 +29,8 @@ pub static BALANCE: Definition = Definition {
     rows: |view| Box::pin(balance(view)),
 };
 
-pub static CLUSTER_BALANCE: Definition = Definition {
-    name: "cluster_balance",
-    columns: &[FIGURES],
-    rows: |view| Box::pin(cluster_balance(view)),
-};
+pub static CLUSTER_BALANCE: Definition =
+    Definition { name: "cluster_balance", columns: &[FIGURES], rows: |view| Box::pin(cluster_balance(view)) };
 
 const FIGURES: &[(&str, SqlType)] = &[
     ("rows", BigInt),

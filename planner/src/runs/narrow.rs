@@ -13,7 +13,7 @@ use datafusion::logical_expr::Operator as Op;
 use datafusion::physical_expr::expressions::{BinaryExpr, Literal};
 use datafusion::physical_expr::split_conjunction;
 use kindred_catalog::keys::KeyEncoder;
-use kindred_catalog::{ColumnId, Result};
+use kindred_catalog::{ColumnId, Result, SqlType};
 use kindred_storage::{Span, Visible};
 
 use crate::key_columns::KeyColumns;
@@ -36,7 +36,11 @@ impl Narrowing {
     /// The one that fixes the most columns. Of equals, one that needs no list of rows.
     pub fn best(scan: &TableScan, condition: &Expr, schema: &Schema) -> Option<Self> {
         let (table, sorted_by) = (&scan.table, scan.table.sort_columns());
-        let positions = |columns: &[ColumnId]| columns.iter().filter_map(|&id| table.position_of(id)).collect();
+        // Intervals have no canonical bytes, so an index ends before one.
+        let has_order = |&at: &usize| table.columns[at].sql_type != SqlType::Interval;
+        let positions = |columns: &[ColumnId]| {
+            columns.iter().filter_map(|&id| table.position_of(id)).take_while(has_order).collect()
+        };
         let indexes = table.indexes.iter().map(|index| (Some(&index.name), positions(&index.columns)));
         let unique = table.unique_keys.iter().map(|key| (Some(&key.name), positions(&key.columns)));
         let primary = table.primary_key.iter().map(|key| (Some(&key.name), key.columns.clone()));
@@ -45,36 +49,53 @@ impl Narrowing {
             let (spans, fixed, bounds) = spans(scan, &columns, condition, schema)?;
             let used = &columns[..fixed + bounds.min(1)];
             let is_stored_order = sorted_by.starts_with(used);
-            let columns = if is_stored_order { used } else { &columns }.iter().map(|&at| table.columns[at].id).collect();
+            let columns = if is_stored_order { used } else { &columns }
+                .iter()
+                .map(|&at| table.columns[at].id)
+                .collect();
             Some(((fixed, bounds, is_stored_order), Self { index: name.cloned(), columns, spans }))
         });
         rated.max_by_key(|(rating, _)| *rating).map(|(_, narrowing)| narrowing)
     }
 
     pub fn apply(&self, segments: Vec<Visible>) -> Result<Vec<Visible>> {
-        segments.into_iter().filter_map(|rows| rows.narrowed(&self.columns, &self.spans).transpose()).collect()
+        segments
+            .into_iter()
+            .filter_map(|rows| rows.narrowed(&self.columns, &self.spans).transpose())
+            .collect()
     }
 }
 
 /// Also how many leading columns they fix, and how many bounds they put on the next.
-fn spans(scan: &TableScan, columns: &[usize], condition: &Expr, schema: &Schema) -> Option<(Vec<Span>, usize, usize)> {
+fn spans(
+    scan: &TableScan,
+    columns: &[usize],
+    condition: &Expr,
+    schema: &Schema,
+) -> Option<(Vec<Span>, usize, usize)> {
     let keys = KeyColumns::of_scan(columns, &scan.columns);
     let (mut prefixes, mut fixed, mut bounds) = (vec![Vec::new()], 0, [None, None]);
     for (part, &column) in columns.iter().enumerate() {
         let stored = scan.table.columns[column].sql_type.arrow();
-        let values = fixed_values(condition, &keys, part, schema).filter(|values| values.len() * prefixes.len() <= SPANS_MAX);
-        let values = values.and_then(|values| values.iter().map(|value| key_of(value, &stored)).collect::<Option<Vec<_>>>());
+        let values = fixed_values(condition, &keys, part, schema)
+            .filter(|values| values.len() * prefixes.len() <= SPANS_MAX);
+        let values = values
+            .and_then(|values| values.iter().map(|value| key_of(value, &stored)).collect::<Option<Vec<_>>>());
         let Some(values) = values else {
             bounds = range(condition, &stored, |expr| keys.carries(part, expr, schema));
             break;
         };
-        prefixes = prefixes.iter().flat_map(|prefix| values.iter().map(|value| [&prefix[..], value].concat())).collect();
+        prefixes = prefixes
+            .iter()
+            .flat_map(|prefix| values.iter().map(|value| [&prefix[..], value].concat()))
+            .collect();
         fixed += 1;
     }
     prefixes.sort();
     prefixes.dedup();
     let span = |prefix: &Vec<u8>| {
-        let [low, high] = bounds.each_ref().map(|bound| [prefix, bound.as_deref().unwrap_or_default()].concat());
+        let [low, high] =
+            bounds.each_ref().map(|bound| [prefix, bound.as_deref().unwrap_or_default()].concat());
         Span { low, high }
     };
     let bound_count = bounds.iter().flatten().count();
@@ -84,7 +105,8 @@ fn spans(scan: &TableScan, columns: &[usize], condition: &Expr, schema: &Schema)
 /// The tightest lower and upper bounds on a column, as keys.
 fn range(condition: &Expr, stored: &DataType, is_column: impl Fn(&Expr) -> bool) -> [Option<Vec<u8>>; 2] {
     let (mut lows, mut highs) = (Vec::new(), Vec::new());
-    for test in split_conjunction(condition).into_iter().filter_map(|term| term.downcast_ref::<BinaryExpr>()) {
+    for test in split_conjunction(condition).into_iter().filter_map(|term| term.downcast_ref::<BinaryExpr>())
+    {
         let (op, other) = match (is_column(test.left()), is_column(test.right())) {
             (true, _) => (Some(*test.op()), test.right()),
             (_, true) => (test.op().swap(), test.left()),

@@ -21,7 +21,9 @@ fn constant<'a>(operands: &'a Operands, position: usize) -> &'a str {
 pub(super) fn position(operands: Operands) -> Result<ArrayRef> {
     let positions: HashMap<&str, i32> = constant(&operands, 1).split_terminator(SEPARATOR).zip(0..).collect();
     let texts = operands.array(0)?;
-    Ok(Arc::new(Int32Array::from_iter(texts.as_string::<i32>().iter().map(|text| positions.get(text?).copied()))))
+    Ok(Arc::new(Int32Array::from_iter(
+        texts.as_string::<i32>().iter().map(|text| positions.get(text?).copied()),
+    )))
 }
 
 pub(super) fn value(operands: Operands) -> Result<ArrayRef> {
@@ -34,7 +36,8 @@ pub(super) fn value(operands: Operands) -> Result<ArrayRef> {
 }
 
 pub(super) fn label(operands: Operands) -> Result<ArrayRef> {
-    let (positions, labels) = (operands.array(0)?, Vec::from_iter(constant(&operands, 1).split_terminator(SEPARATOR)));
+    let (positions, labels) =
+        (operands.array(0)?, Vec::from_iter(constant(&operands, 1).split_terminator(SEPARATOR)));
     let label = |position: Option<i32>| labels.get(position? as usize);
     Ok(Arc::new(StringArray::from_iter(positions.as_primitive::<Int32Type>().iter().map(label))))
 }

@@ -239,6 +239,11 @@ impl<'a> Binder<'a> {
         input: &Input,
     ) -> Result<Typed> {
         let (fraction, value) = match (name, &arguments[..]) {
+            ("mode" | "percentile_disc", [fraction @ .., value]) if value.sql_type.enum_id().is_some() => {
+                return self.by_position(vec![value.expr.clone()], value.sql_type, |binder, at| {
+                    binder.ordered_set(name, [fraction, &at].concat(), is_descending, input)
+                });
+            }
             ("mode", [value]) => (None, self.settled(value.clone())?),
             ("percentile_disc", [fraction, value]) if is_number(fraction) => {
                 (Some(fraction), self.settled(value.clone())?)

@@ -2,7 +2,7 @@
 //! Only a cast to the type, and whatever orders values, needs the list of labels.
 
 use datafusion::logical_expr::{Expr, lit};
-use datafusion::sql::sqlparser::ast::DataType;
+use datafusion::sql::sqlparser::ast::{self, DataType};
 use kindred_catalog::{EnumType, Object, Result, SqlType};
 
 use super::Relations;
@@ -38,6 +38,12 @@ pub fn type_name(relations: &dyn Relations, sql_type: SqlType) -> &str {
     enumeration(relations, sql_type).map_or(sql_type.name(), |found| &found.name)
 }
 
+/// The name of an output that is a cast to one of the user's types.
+pub(super) fn name_of_cast(expr: &ast::Expr) -> Option<String> {
+    let ast::Expr::Cast { data_type: DataType::Custom(name, _), .. } = expr else { return None };
+    Some(qualified_name(name).ok()?.1)
+}
+
 pub fn can_assign(from: SqlType, to: SqlType) -> bool {
     can_cast(from, to, Context::Assignment)
 }
@@ -54,7 +60,9 @@ pub fn can_refer_to(child: SqlType, parent: SqlType) -> bool {
 impl Binder<'_> {
     fn with_labels(&self, function: &str, value: Expr, sql_type: SqlType) -> Expr {
         let (name, labels) = match enumeration(self.scope.relations, sql_type) {
-            Some(found) => (found.name.as_str(), found.labels.iter().flat_map(|label| [label, SEPARATOR]).collect()),
+            Some(found) => {
+                (found.name.as_str(), found.labels.iter().flat_map(|label| [label, SEPARATOR]).collect())
+            }
             None => ("", String::new()),
         };
         fold(call(function, vec![value, lit(labels), lit(name)]))
@@ -63,7 +71,11 @@ impl Binder<'_> {
     /// Text as a value of an enum. A bad constant is refused at once.
     pub fn checked_label(&self, text: Expr, to: SqlType) -> Result<Expr> {
         let checked = self.with_labels("enum_value", text, to);
-        if plans::reads_columns(&checked) || checked.is_volatile() { Ok(checked) } else { plans::evaluate(&checked).map(lit) }
+        if plans::reads_columns(&checked) || checked.is_volatile() {
+            Ok(checked)
+        } else {
+            plans::evaluate(&checked).map(lit)
+        }
     }
 
     /// A value that Arrow orders as SQL orders the original.
@@ -81,9 +93,14 @@ impl Binder<'_> {
         sql_type: SqlType,
         pick: impl FnOnce(&mut Self, Vec<Typed>) -> Result<Typed>,
     ) -> Result<Typed> {
-        let positions = values.into_iter().map(|value| Typed::new(self.ordering(value, sql_type), SqlType::Integer));
+        let positions =
+            values.into_iter().map(|value| Typed::new(self.ordering(value, sql_type), SqlType::Integer));
         let positions = positions.collect();
         let picked = pick(self, positions)?;
-        Ok(Typed { expr: self.with_labels("enum_label", picked.expr, sql_type), sql_type, origin: Origin::Declared })
+        Ok(Typed {
+            expr: self.with_labels("enum_label", picked.expr, sql_type),
+            sql_type,
+            origin: Origin::Declared,
+        })
     }
 }

@@ -225,6 +225,7 @@ impl<'a> Binder<'a> {
                     .ok_or_else(|| SqlError::new(SqlState::UNDEFINED_COLUMN, message()))
             };
             let (first, second) = (side(&left, "left")?, side(&right, "right")?);
+            [&first, &second].into_iter().for_each(|value| self.scope.relations.note_named(&value.expr));
             if columns.iter().any(|column| column.name == *name) {
                 let message = format!("column name \"{name}\" appears more than once in USING clause");
                 return Err(SqlError::new(SqlState::DUPLICATE_COLUMN, message));

@@ -42,7 +42,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
@@ -75,6 +75,12 @@ pub trait Relations {
     fn reference(&self, _schema: Option<&str>, _name: &str) -> Option<&Reference> {
         None
     }
+
+    /// Says which columns of the plan are those of one use of a table.
+    fn note_scan(&self, _schema: Option<&str>, _name: &str, _columns: &mut dyn Iterator<Item = &Expr>) {}
+
+    /// Says that the text names a value, by itself or by `*`.
+    fn note_named(&self, _value: &Expr) {}
 
     /// The rows of a table or a system view.
     fn table(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {

@@ -103,7 +103,7 @@ impl Binder<'_> {
                     None => None,
                 },
             };
-            match found {
+            match found.inspect(|value| self.scope.relations.note_named(&value.expr)) {
                 Some(value) if distance == 0 => return Ok(value.clone()),
                 Some(value) => return as_outer(value.clone(), &level.names.schema),
                 None => {}
@@ -130,7 +130,8 @@ fn as_outer(value: Typed, schema: &DFSchema) -> Result<Typed> {
 
 /// The name of an output column that has no alias.
 pub(super) fn output_name(expr: &ast::Expr) -> String {
-    own_name(expr).or_else(|| fallback_name(expr).map(str::to_owned)).unwrap_or_else(|| "?column?".to_owned())
+    let name = own_name(expr).or_else(|| fallback_name(expr).map(str::to_owned));
+    name.or_else(|| super::enums::name_of_cast(expr)).unwrap_or_else(|| "?column?".to_owned())
 }
 
 /// A name that survives a cast.

@@ -163,7 +163,8 @@ impl<'a> Binder<'a> {
                     return Err(syntax_error("SELECT * with no tables specified is not valid"));
                 }
                 ast::SelectItem::Wildcard(_) => {
-                    columns.extend(self.level().names.columns.iter().cloned());
+                    let all = self.level().names.columns.clone();
+                    columns.extend(self.all_named(all));
                     continue;
                 }
                 ast::SelectItem::QualifiedWildcard(
@@ -173,7 +174,8 @@ impl<'a> Binder<'a> {
                     let (_, alias) = qualified_name(name)?;
                     let relation =
                         self.level().names.relation(&alias).ok_or_else(|| missing_relation(&alias))?;
-                    columns.extend(relation.columns.iter().cloned());
+                    let all = relation.columns.clone();
+                    columns.extend(self.all_named(all));
                     continue;
                 }
                 _ => {

@@ -8,13 +8,11 @@ use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
 use datafusion::common::Column;
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::datasource::source_as_provider;
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{
-    Catalog, ColumnId, Object, ObjectId, Reference, ReferencedColumn, Result, SqlError, SqlState, SqlType,
-    StoredSql, Table, View,
+    Catalog, ColumnId, Object, ObjectId, Reference, ReferencedColumn, Result, SqlError, StoredSql, Table,
+    View,
 };
 use parking_lot::Mutex;
 
@@ -57,46 +55,26 @@ impl Relations for Remembered<'_> {
 pub struct Recorder<'a> {
     base: &'a dyn Relations,
     references: Mutex<Vec<Reference>>,
-    scans: Mutex<Vec<(Arc<Table>, Arc<dyn TableProvider>)>>,
+    /// For each use of a table, the plan's columns in the table's order.
+    scans: Mutex<Vec<(ObjectId, Vec<Expr>)>>,
+    read: Mutex<HashSet<Column>>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(base: &'a dyn Relations) -> Self {
-        Self { base, references: Mutex::default(), scans: Mutex::default() }
+        Self { base, references: Mutex::default(), scans: Mutex::default(), read: Mutex::default() }
     }
 
-    /// What the names meant in an expression, which reads no table.
+    /// What the names meant in the text that has been bound.
     pub fn into_references(self) -> Vec<Reference> {
-        self.references.into_inner()
-    }
-
-    /// What the names meant in the text that was bound to `plan`.
-    pub fn finish(self, plan: &LogicalPlan) -> Result<Vec<Reference>> {
-        let (mut read, mut scans) = (HashSet::<Column>::from_iter(plan.schema().columns()), Vec::new());
-        plans::built(plan.apply(|step| {
-            if let LogicalPlan::TableScan(scan) = step {
-                scans.extend(source_as_provider(&scan.source).map(|rows| (rows, scan.table_name.clone())));
-            }
-            step.apply_expressions(|expr| {
-                expr.apply(|node| {
-                    if let Expr::Column(column) | Expr::OuterReferenceColumn(_, column) = node {
-                        read.insert(column.clone());
-                    }
-                    Ok(TreeNodeRecursion::Continue)
-                })
-            })
-        }))?;
-        let mut references = self.references.into_inner();
-        for (table, rows) in self.scans.into_inner() {
-            // A scan that the plan does not show may read anything.
-            let scan = scans.iter().find(|(scanned, _)| Arc::ptr_eq(scanned, &rows));
-            let of_table = references.iter_mut().filter(|reference| reference.object == table.object);
-            for column in of_table.flat_map(|reference| &mut reference.columns) {
-                column.is_read |=
-                    scan.is_none_or(|(_, name)| read.contains(&Column::new(Some(name.clone()), &column.name)));
+        let (mut references, read) = (self.references.into_inner(), self.read.into_inner());
+        for (table, values) in self.scans.into_inner() {
+            let of_table = references.iter_mut().filter(|reference| reference.object == table);
+            for (column, value) in of_table.flat_map(|reference| reference.columns.iter_mut().zip(&values)) {
+                column.is_read |= value.column_refs().into_iter().any(|own| read.contains(own));
             }
         }
-        Ok(references)
+        references
     }
 }
 
@@ -119,9 +97,17 @@ impl Relations for Recorder<'_> {
     }
 
     fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
-        let rows = self.base.stored(table);
-        self.scans.lock().push((table.clone(), rows.clone()));
-        rows
+        self.base.stored(table)
+    }
+
+    fn note_scan(&self, schema: Option<&str>, name: &str, columns: &mut dyn Iterator<Item = &Expr>) {
+        self.scans
+            .lock()
+            .extend(self.base.find(schema, name).map(|table| (table.id(), columns.cloned().collect())));
+    }
+
+    fn note_named(&self, value: &Expr) {
+        self.read.lock().extend(value.column_refs().into_iter().cloned());
     }
 
     fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
@@ -142,7 +128,8 @@ impl Binder<'_> {
         match name.0.as_slice() {
             [database, rest @ ..]
                 if rest.len() == 2
-                    && database.as_ident().map(identifier).as_deref() == Some(self.scope.relations.place().0) =>
+                    && database.as_ident().map(identifier).as_deref()
+                        == Some(self.scope.relations.place().0) =>
             {
                 qualified_name(&ast::ObjectName(rest.to_vec()))
             }
@@ -167,29 +154,42 @@ impl Binder<'_> {
         let rows = inner.query(&query).and_then(|rows| inner.settle_rows(rows));
         inner.trade_counts(self);
         let mut rows = rows?;
-        rows.columns.iter_mut().zip(&view.columns).for_each(|(column, (name, _))| column.name.clone_from(name));
+        rows.columns
+            .iter_mut()
+            .zip(&view.columns)
+            .for_each(|(column, (name, _))| column.name.clone_from(name));
         Ok(rows)
     }
 
     /// A table's or view's columns as the stored SQL that is being bound knew them.
     pub fn as_remembered(&self, schema: Option<&str>, name: &str, columns: Vec<Named>) -> Result<Vec<Named>> {
+        self.scope.relations.note_scan(schema, name, &mut columns.iter().map(|column| &column.value.expr));
         let Some(reference) = self.scope.relations.reference(schema, name) else { return Ok(columns) };
         let remembered = |known: &ReferencedColumn| {
             let now = self.position_now(reference.object, known.id).and_then(|at| columns.get(at));
             let value = match now.map(|column| &column.value) {
-                Some(value) if is_alike(value.sql_type, known.sql_type) => value.clone(),
+                Some(value) if value.sql_type.base() == known.sql_type.base() => value.clone(),
                 // Nothing reads it, but it keeps its place among the names.
-                _ if !known.is_read => {
-                    Typed { expr: plans::null(known.sql_type), sql_type: known.sql_type, origin: Origin::Declared }
-                }
+                _ if !known.is_read => Typed {
+                    expr: plans::null(known.sql_type),
+                    sql_type: known.sql_type,
+                    origin: Origin::Declared,
+                },
                 _ => {
-                    let message = format!("column \"{}\" of \"{name}\" has changed under a view", known.name);
-                    return Err(SqlError::new(SqlState::UNDEFINED_COLUMN, message).hint("Create the view again."));
+                    return Err(SqlError::internal(format_args!(
+                        "\"{name}\" has lost a column that a view reads"
+                    )));
                 }
             };
             Ok(Named { name: known.name.clone(), value })
         };
         reference.columns.iter().map(remembered).collect()
+    }
+
+    /// The columns that a `*` stands for.
+    pub fn all_named(&self, columns: Vec<Named>) -> Vec<Named> {
+        columns.iter().for_each(|column| self.scope.relations.note_named(&column.value.expr));
+        columns
     }
 
     fn position_now(&self, relation: ObjectId, column: ColumnId) -> Option<usize> {
@@ -198,8 +198,4 @@ impl Binder<'_> {
             None => Some(column.0 as usize),
         }
     }
-}
-
-fn is_alike(first: SqlType, second: SqlType) -> bool {
-    first.base() == second.base()
 }
