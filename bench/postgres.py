@@ -10,14 +10,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def installed(prefix: Path) -> Path:
-    """Installs PostgreSQL 18 under `prefix`, unless it is there."""
-    if not (prefix / "bin" / "postgres").exists():
-        if not shutil.which("micromamba"):
-            raise SystemExit("Install micromamba, or name a folder that holds bin/postgres with --postgres.")
+@contextmanager
+def installed(given: Path | None) -> Iterator[Path]:
+    """The folder that holds `bin/postgres`: the given one, or else a new one that any user can read."""
+    if given:
+        yield given
+        return
+    if not shutil.which("micromamba"):
+        raise SystemExit("Install micromamba, or name a folder that holds bin/postgres with --postgres.")
+    with tempfile.TemporaryDirectory(prefix="postgres-") as folder:
+        Path(folder).chmod(0o755)
+        prefix = Path(folder, "programs")
         command = ["micromamba", "create", "-qy", "-p", str(prefix), "-c", "conda-forge", "postgresql=18"]
-        subprocess.run(command, check=True)
-    return prefix
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        yield prefix
 
 
 @contextmanager
@@ -26,10 +32,9 @@ def server(prefix: Path) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="postgres-") as name, socket.socket() as probe:
         folder, password = Path(name), os.urandom(16).hex()
         (folder / "password").write_text(password)
-        # PostgreSQL refuses to run as root, and another user may not be able to read root's folders.
+        # PostgreSQL refuses to run as root.
         user = "nobody" if os.geteuid() == 0 else None
         if user:
-            prefix = Path(shutil.copytree(prefix, folder / "programs", symlinks=True))
             shutil.chown(folder, user)
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

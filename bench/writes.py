@@ -65,7 +65,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--trades", type=positive, default=20_000_000, help="default: %(default)s")
     add("--steady-seconds", type=positive, default=600, help="default: %(default)s")
     add("--binary", type=Path, help="the kindred to time; default: build it with cargo")
-    add("--postgres", type=Path, default=CACHE / "postgres", help="holds bin/postgres; default: %(default)s")
+    add("--postgres", type=Path, help="a folder with bin/postgres; default: install it with micromamba")
     add("--cache", type=Path, default=CACHE / "bench", help="for rows; default: %(default)s")
     return parser.parse_args()
 
@@ -159,11 +159,12 @@ def update_steadily(arguments: argparse.Namespace, pgbench: Pgbench) -> None:
 def main() -> None:
     arguments = parse_arguments()
     arguments.binary = (arguments.binary or build_kindred()).absolute()
-    pgbench = Pgbench(postgres.installed(arguments.postgres) / "bin" / "pgbench", arguments.rows)
-    if "keys" in arguments.parts:
-        compare_by_key(arguments, pgbench)
-    if "steady" in arguments.parts:
-        update_steadily(arguments, pgbench)
+    with postgres.installed(arguments.postgres) as arguments.postgres:
+        pgbench = Pgbench(arguments.postgres / "bin" / "pgbench", arguments.rows)
+        if "keys" in arguments.parts:
+            compare_by_key(arguments, pgbench)
+        if "steady" in arguments.parts:
+            update_steadily(arguments, pgbench)
 
 
 if __name__ == "__main__":
