@@ -1,20 +1,16 @@
 //! Getting a transaction's commit record into the log exactly once.
 //!
-//! Commits that arrive while others are being logged share the next record, and so its fsync.
-//!
 //! Invariant: each attempt is sent once. If its fate is unknown, a `Void` for it is logged and
 //! applied here before the next is sent. Either the attempt came first, and its outcome is known by
 //! then, or it counts for nothing wherever it lands.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 use kindred_catalog::{Object, Result, SqlError, SqlState, TableId};
 use kindred_storage::Intent;
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 
 use crate::changes::{Shared, SmallWrite};
 use crate::record::{Command, Commit, EVERY_ATTEMPT, Record, RowsWritten};
@@ -25,8 +21,6 @@ use crate::{Cluster, offload};
 pub(crate) const RECORD_BYTES_MAX: usize = 1 << 20;
 /// Larger records are encoded off the async threads.
 const LIGHT_BYTES_MAX: usize = 32 << 10;
-/// How many of a member's records may be on their way into the log.
-pub(crate) const PROPOSERS: usize = 2;
 const ATTEMPTS_MAX: u32 = 20;
 /// How long the client waits for the outcome, if a majority stays in reach.
 const OUTCOME_TIMEOUT: Duration = Duration::from_secs(60);
@@ -118,46 +112,16 @@ impl Shared {
     }
 }
 
-/// The commits that wait for a record.
-#[derive(Default)]
-pub(crate) struct CommitQueue {
-    waiting: Mutex<VecDeque<Commit>>,
-    added: Notify,
-}
-
-impl CommitQueue {
-    fn add(&self, commit: Commit) {
-        self.waiting.lock().push_back(commit);
-        self.added.notify_one();
-    }
-
-    /// Enough for one record, and about its size.
-    async fn take(&self) -> (Vec<Commit>, usize) {
-        loop {
-            let (mut commits, mut bytes) = (Vec::new(), 0);
-            {
-                let mut waiting = self.waiting.lock();
-                while let Some(commit) = waiting.pop_front_if(|_| bytes < RECORD_BYTES_MAX) {
-                    bytes += commit.row_bytes();
-                    commits.push(commit);
-                }
-            }
-            if !commits.is_empty() {
-                return (commits, bytes);
-            }
-            self.added.notified().await;
-        }
-    }
-}
-
 impl Cluster {
     /// Logs waiting commits, a record at a time, for as long as the member runs.
     pub(crate) async fn propose_commits(&self) {
         loop {
             let (commits, bytes) = self.commits.take().await;
+            let (count, start) = (commits.len(), Instant::now());
             if let Err(error) = self.propose(commits, bytes).await {
                 tracing::error!("could not propose a commit: {error}");
             }
+            self.commits.linger(count, start.elapsed()).await;
         }
     }
 

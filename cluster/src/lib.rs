@@ -6,6 +6,7 @@ mod catch_up;
 mod changes;
 mod checkpoints;
 mod commit;
+mod commit_queue;
 mod config;
 mod consensus;
 mod counters;

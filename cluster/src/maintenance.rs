@@ -10,7 +10,6 @@ use std::time::Duration;
 use kindred_catalog::Result;
 use tokio::time::{sleep, timeout};
 
-use crate::commit::PROPOSERS;
 use crate::liveness::PING_INTERVAL;
 use crate::record::{Command, EVERY_ATTEMPT, Record};
 use crate::transport::{SILENCE_MAX, Source};
@@ -58,9 +57,8 @@ impl Cluster {
                 cluster.ping_all().await;
             }
         });
-        for cluster in std::iter::repeat_n(self.clone(), PROPOSERS) {
-            self.run_until_stopped(async move { cluster.propose_commits().await });
-        }
+        let cluster = self.clone();
+        self.run_until_stopped(async move { cluster.propose_commits().await });
     }
 
     fn repeat<F: Future<Output = Result<()>> + Send>(self: &Arc<Self>, chore: fn(Arc<Self>) -> F)

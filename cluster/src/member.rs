@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::transport::Channel;
 
-use crate::commit::CommitQueue;
+use crate::commit_queue::CommitQueue;
 use crate::counters::Counters;
 use crate::liveness::Liveness;
 use crate::log_store::LogStore;

@@ -23,7 +23,7 @@ use tokio::time::{Instant, sleep};
 use tonic::service::Routes;
 
 use crate::checkpoints::CHECKPOINT_FILE;
-use crate::commit::CommitQueue;
+use crate::commit_queue::CommitQueue;
 use crate::consensus::{Network, raft_config};
 use crate::counters::Counters;
 use crate::log_store::LogStore;
