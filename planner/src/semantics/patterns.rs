@@ -1,15 +1,19 @@
-//! `LIKE`, `SIMILAR TO` and regular expressions, which are rewritten for the `regex` crate.
+//! `LIKE`, `SIMILAR TO` and regular expressions, which are rewritten for `regex-automata`.
 //!
 //! That crate matches in linear time, so it has no back references and no lookaround.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::iter::Peekable;
+use std::ops::Range;
 use std::rc::Rc;
 use std::str::Chars;
 
 use kindred_catalog::{Result, SqlError, SqlState};
-use regex::{Captures, Regex, RegexBuilder};
+use regex_automata::meta::Regex;
+use regex_automata::util::captures::Captures;
+use regex_automata::util::syntax;
+use regex_automata::{Anchored, Input, MatchKind};
 
 use super::kinds::{Boolean, Integer, Text, check_length};
 use super::overloads::{Overload, overloads};
@@ -21,18 +25,15 @@ const WORD: &str = r"\p{Alphabetic}0-9_";
 pub(super) static OVERLOADS: &[Overload] = overloads! {
     "like_escape"(pattern: Text, escape: Text) -> Text = like_pattern(pattern, escape_character(escape)?)?;
     "similar_to_escape"(pattern: Text, escape: Text) -> Text = similar_pattern(pattern, escape_character(escape)?);
-    "~"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.is_match(text);
-    "~*"(text: Text, pattern: Text) -> Boolean = compile(pattern, "i")?.is_match(text);
-    "regexp_like"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.is_match(text);
-    "regexp_like"(text: Text, pattern: Text, flags: Text) -> Boolean = compile(pattern, flags)?.is_match(text);
-    "regexp_count"(text: Text, pattern: Text) -> Integer = matches(&*compile(pattern, "")?, text).count() as i32;
+    "~"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.first.is_match(text);
+    "~*"(text: Text, pattern: Text) -> Boolean = compile(pattern, "i")?.first.is_match(text);
+    "regexp_like"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.first.is_match(text);
+    "regexp_like"(text: Text, pattern: Text, flags: Text) -> Boolean = compile(pattern, flags)?.first.is_match(text);
+    "regexp_count"(text: Text, pattern: Text) -> Integer = compile(pattern, "")?.matches(text).count() as i32;
     "regexp_substr"(text: Text, pattern: Text) -> Text =>
-        compile(pattern, "")?.find(text).map(|found| found.as_str());
-    "substring"(text: Text, pattern: Text) -> Text => {
-        let groups = compile(pattern, "")?.captures(text);
-        let found = groups.and_then(|groups| groups.get(usize::from(groups.len() > 1)));
-        found.map(|found| found.as_str())
-    };
+        compile(pattern, "")?.find(text, 0).and_then(|groups| group(text, &groups, 0));
+    "substring"(text: Text, pattern: Text) -> Text =>
+        compile(pattern, "")?.find(text, 0).and_then(|groups| group(text, &groups, groups.group_len().min(2) - 1));
     "regexp_replace"(text: Text, pattern: Text, new: Text) -> Text = replace(text, pattern, new, "")?;
     "regexp_replace"(text: Text, pattern: Text, new: Text, flags: Text) -> Text = replace(text, pattern, new, flags)?;
 };
@@ -99,9 +100,9 @@ fn invalid(reason: impl std::fmt::Display) -> SqlError {
     SqlError::new(SqlState::INVALID_REGULAR_EXPRESSION, format!("invalid regular expression: {reason}"))
 }
 
-fn compile(pattern: &str, flags: &str) -> Result<Rc<Regex>> {
+fn compile(pattern: &str, flags: &str) -> Result<Rc<Matcher>> {
     thread_local! {
-        static CACHE: RefCell<VecDeque<(String, String, Rc<Regex>)>> = const { RefCell::new(VecDeque::new()) };
+        static CACHE: RefCell<VecDeque<(String, String, Rc<Matcher>)>> = const { RefCell::new(VecDeque::new()) };
     }
     CACHE.with_borrow_mut(|cache| {
         if let Some((.., regex)) = cache.iter().find(|(known, with, _)| known == pattern && with == flags) {
@@ -114,7 +115,7 @@ fn compile(pattern: &str, flags: &str) -> Result<Rc<Regex>> {
     })
 }
 
-fn build(pattern: &str, flags: &str) -> Result<Regex> {
+fn build(pattern: &str, flags: &str) -> Result<Matcher> {
     let embedded = pattern.strip_prefix("(?").and_then(|rest| rest.split_once(')'));
     let (more_flags, pattern) = embedded
         .filter(|(letters, _)| !letters.is_empty() && letters.bytes().all(|byte| byte.is_ascii_alphabetic()))
@@ -135,25 +136,47 @@ fn build(pattern: &str, flags: &str) -> Result<Regex> {
             }
         }
     }
-    let rewritten = if is_literal { regex::escape(pattern) } else { rewrite(pattern, by_lines)? };
-    let mut builder = RegexBuilder::new(&rewritten);
-    builder.case_insensitive(ignores_case).multi_line(by_lines).dot_matches_new_line(!by_lines);
-    builder.build().map_err(|error| match error {
-        regex::Error::Syntax(report) => invalid(report.rsplit("error: ").next().unwrap_or_default()),
-        _ => invalid("regular expression is too complex"),
+    let (mut rewritten, mut is_lazy) = (String::new(), false);
+    if is_literal {
+        pattern.chars().for_each(|character| push_literal(character, &mut rewritten));
+    } else {
+        (rewritten, is_lazy) = rewrite(pattern, by_lines)?;
+    }
+    let options = syntax::Config::new()
+        .case_insensitive(ignores_case)
+        .multi_line(by_lines)
+        .dot_matches_new_line(!by_lines);
+    let compiled = |pattern: &str, kind| {
+        let built =
+            Regex::builder().syntax(options).configure(Regex::config().match_kind(kind)).build(pattern);
+        built.map_err(|error| match error.syntax_error() {
+            Some(report) => invalid(report.to_string().rsplit("error: ").next().unwrap_or_default()),
+            None => invalid("regular expression is too complex"),
+        })
+    };
+    Ok(Matcher {
+        first: compiled(&rewritten, MatchKind::LeftmostFirst)?,
+        any: compiled(&rewritten, MatchKind::All)?,
+        to_the_end: compiled(&format!(r"(?:{rewritten})\z"), MatchKind::LeftmostFirst)?,
+        is_lazy,
     })
 }
 
 fn push_literal(character: char, out: &mut String) {
-    out.push_str(&regex::escape(character.encode_utf8(&mut [0; 4])));
+    if character.is_ascii_punctuation() {
+        out.push_str(&format!(r"\x{:02x}", character as u8));
+    } else {
+        out.push(character);
+    }
 }
 
-fn rewrite(pattern: &str, by_lines: bool) -> Result<String> {
+/// The pattern in the crate's syntax, and whether the first choice in it is a lazy one.
+fn rewrite(pattern: &str, by_lines: bool) -> Result<(String, bool)> {
     if pattern.starts_with("***") {
         return Err(SqlError::unsupported("a regular expression that starts with ***"));
     }
     let (mut out, mut rest) = (String::new(), pattern.chars().peekable());
-    let mut can_repeat = false;
+    let (mut can_repeat, mut is_lazy) = (false, None);
     while let Some(character) = rest.next() {
         let starts_bound = character == '{' && rest.peek().is_some_and(char::is_ascii_digit);
         let repeats = starts_bound || matches!(character, '*' | '+' | '?');
@@ -164,7 +187,9 @@ fn rewrite(pattern: &str, by_lines: bool) -> Result<String> {
                 while starts_bound && !out.ends_with('}') {
                     out.push(rest.next().ok_or_else(|| invalid("braces {} not balanced"))?);
                 }
-                out.extend(rest.next_if_eq(&'?'));
+                let mark = rest.next_if_eq(&'?');
+                is_lazy.get_or_insert(mark.is_some());
+                out.extend(mark);
             }
             '\\' => rewrite_escape(&mut rest, &mut out)?,
             '[' => rewrite_brackets(&mut rest, by_lines, &mut out)?,
@@ -175,12 +200,16 @@ fn rewrite(pattern: &str, by_lines: bool) -> Result<String> {
                 }
                 _ => return Err(invalid("quantifier operand invalid")),
             },
-            '(' | ')' | '|' | '.' | '^' | '$' => out.push(character),
+            '|' => {
+                is_lazy.get_or_insert(false);
+                out.push('|');
+            }
+            '(' | ')' | '.' | '^' | '$' => out.push(character),
             _ => push_literal(character, &mut out),
         }
         can_repeat = !repeats && !matches!(character, '(' | '|' | '^' | '$');
     }
-    Ok(out)
+    Ok((out, is_lazy == Some(true)))
 }
 
 fn rewrite_escape(rest: &mut Peekable<Chars>, out: &mut String) -> Result<()> {
@@ -253,32 +282,62 @@ fn rewrite_brackets(rest: &mut Peekable<Chars>, by_lines: bool, out: &mut String
     Ok(())
 }
 
-/// Successive matches. Unlike the crate's own, they include an empty one right after another match.
-fn matches<'a>(regex: &'a Regex, text: &'a str) -> impl Iterator<Item = Captures<'a>> {
-    let mut next = Some(0);
-    std::iter::from_fn(move || {
-        let groups = regex.captures_at(text, next?)?;
-        let whole = groups.get_match();
-        let step =
-            if whole.is_empty() { text[whole.end()..].chars().next().map(char::len_utf8) } else { Some(0) };
-        next = step.map(|step| whole.end() + step);
-        Some(groups)
-    })
+/// Of the matches that start first, PostgreSQL takes the longest, or for a lazy pattern the shortest.
+/// The crate would take the one that the pattern lists first.
+struct Matcher {
+    first: Regex,
+    any: Regex,
+    to_the_end: Regex,
+    is_lazy: bool,
+}
+
+impl Matcher {
+    fn find(&self, text: &str, from: usize) -> Option<Captures> {
+        let mut groups = self.first.create_captures();
+        self.first.search_captures(&Input::new(text).range(from..), &mut groups);
+        let found = groups.get_match()?;
+        let anchored = |text| Input::new(text).range(found.start()..).anchored(Anchored::Yes);
+        let end = self.any.search_half(&anchored(text).earliest(self.is_lazy))?.offset();
+        if end == found.end() {
+            return Some(groups);
+        }
+        let mut better = self.to_the_end.create_captures();
+        self.to_the_end.search_captures(&anchored(&text[..end]), &mut better);
+        Some(if better.is_match() { better } else { groups })
+    }
+
+    /// Successive matches, including an empty one right after another match.
+    fn matches(&self, text: &str) -> impl Iterator<Item = (Range<usize>, Captures)> {
+        let mut next = Some(0);
+        std::iter::from_fn(move || {
+            let groups = self.find(text, next?)?;
+            let whole = groups.get_match()?.range();
+            let step =
+                if whole.is_empty() { text[whole.end..].chars().next().map(char::len_utf8) } else { Some(0) };
+            next = step.map(|step| whole.end + step);
+            Some((whole, groups))
+        })
+    }
+}
+
+fn group<'a>(text: &'a str, groups: &Captures, number: usize) -> Option<&'a str> {
+    groups.get_group(number).map(|span| &text[span.range()])
 }
 
 fn replace(text: &str, pattern: &str, new: &str, flags: &str) -> Result<String> {
     let regex = compile(pattern, &flags.replace('g', ""))?;
     let (mut out, mut copied) = (String::new(), 0);
-    for groups in matches(&regex, text).take(if flags.contains('g') { usize::MAX } else { 1 }) {
-        out.push_str(&text[copied..groups.get_match().start()]);
-        copied = groups.get_match().end();
+    for (whole, groups) in regex.matches(text).take(if flags.contains('g') { usize::MAX } else { 1 }) {
+        out.push_str(&text[copied..whole.start]);
+        copied = whole.end;
         let mut rest = new.chars().peekable();
         while let Some(character) = rest.next() {
             match rest.next_if(|next| character == '\\' && matches!(next, '1'..='9' | '&' | '\\')) {
                 None | Some('\\') => out.push(character),
-                Some(group) => {
-                    let found = groups.get(group.to_digit(10).unwrap_or(0) as usize);
-                    out.push_str(found.map_or("", |found| found.as_str()));
+                Some(digit) => {
+                    out.push_str(
+                        group(text, &groups, digit.to_digit(10).unwrap_or(0) as usize).unwrap_or(""),
+                    );
                 }
             }
             check_length(out.len())?;

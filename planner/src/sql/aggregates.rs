@@ -136,7 +136,8 @@ impl<'a> Binder<'a> {
             return self.aggregate(name, true, Vec::new(), &input);
         }
         if name == "string_agg" {
-            input.order_by = self.sort_exprs(&order);
+            input.order_by =
+                if order.is_empty() { self.level().input_order.clone() } else { self.sort_exprs(&order) };
         }
         if let Some(first) = arguments.first().filter(|_| call.distinct) {
             match name {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, ScalarValue};
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
@@ -122,6 +122,8 @@ pub(super) struct Level<'a> {
     pub scalars: Vec<(&'a ast::Query, Typed)>,
     /// The rows of a `generate_series` in the select list.
     pub series: Option<LogicalPlan>,
+    /// The order of a sorted subquery in `FROM`, which `string_agg` keeps.
+    pub input_order: Vec<SortExpr>,
     pub named_windows: Vec<(String, Window<'a>)>,
 }
 
@@ -239,6 +241,7 @@ impl<'a> Binder<'a> {
             subqueries: Vec::new(),
             scalars: Vec::new(),
             series: None,
+            input_order: Vec::new(),
             named_windows: Vec::new(),
         });
         let bound = bind(self)?;

@@ -11,6 +11,7 @@
 //!
 //! As there, a filter that equates the outer values with inner ones makes the domain unnecessary.
 
+use arrow::datatypes::DataType;
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{
@@ -41,6 +42,12 @@ pub(super) fn outer_columns(plan: &LogicalPlan, outer: &DFSchema) -> Vec<Column>
     columns.sort();
     columns.dedup();
     columns
+}
+
+/// Whether equal values of the column can differ, as `1.0` and `1.00` or a day and 24 hours do.
+pub(super) fn has_spellings(schema: &DFSchema, column: &Column) -> bool {
+    let field = schema.qualified_field_from_column(column);
+    field.is_ok_and(|(_, field)| matches!(field.data_type(), DataType::LargeBinary | DataType::Interval(_)))
 }
 
 impl Binder<'_> {
@@ -147,8 +154,17 @@ impl Rewrite<'_, '_> {
     fn domain(&mut self) -> Result<Carried> {
         self.uses_domain = true;
         let carried = self.fresh_columns();
-        let keys =
-            as_exprs(&self.read).zip(&carried).map(|(outer, carrier)| plans::named(outer, carrier)).collect();
+        // A bare affinity column would be grouped by its runs, where 1.0 and 1.00 lie together.
+        let exact = |column: &Column| match has_spellings(self.outer.schema(), column) {
+            true => call("coalesce", vec![column.clone().into()]),
+            false => column.clone().into(),
+        };
+        let keys = self
+            .read
+            .iter()
+            .zip(&carried)
+            .map(|(outer, carrier)| plans::named(exact(outer), carrier))
+            .collect();
         Ok((plans::aggregate(self.binder.copy_plan(self.outer)?, keys, Vec::new())?, carried))
     }
 
@@ -280,10 +296,7 @@ impl Rewrite<'_, '_> {
             return Err(SqlError::internal("LIMIT is not constant"));
         };
         let (input, carried) = self.carry(&limit.input)?;
-        let order = match &*limit.input {
-            LogicalPlan::Sort(sort) => sort.expr.clone(),
-            _ => Vec::new(),
-        };
+        let order = plans::order_of(&limit.input);
         let number = self.binder.fresh("row_number");
         let numbered = self.binder.number_rows(input, as_exprs(&carried).collect(), order, &number)?;
         let mut bounds = vec![Expr::from(number.clone()).gt(lit(skip as u64))];

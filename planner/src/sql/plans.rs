@@ -26,6 +26,9 @@ use crate::semantics::to_sql_error;
 /// The optimizer strings a filter's conditions into a chain, so those past this many stay as one.
 const CONDITIONS_MAX: usize = 24;
 
+/// No table is this long, and the optimizer adds counts of rows together.
+pub(super) const ROWS_MAX: i64 = i64::MAX >> 16;
+
 pub(super) fn built<T>(result: Result<T, DataFusionError>) -> Result<T> {
     result.map_err(to_sql_error)
 }
@@ -144,10 +147,21 @@ pub(super) fn sort(input: LogicalPlan, mut keys: Vec<SortExpr>) -> LogicalPlan {
     }
 }
 
+/// The keys by which a plan has just sorted its rows.
+pub(super) fn order_of(plan: &LogicalPlan) -> Vec<SortExpr> {
+    match plan {
+        LogicalPlan::Sort(sort) => sort.expr.clone(),
+        LogicalPlan::Limit(limit) => order_of(&limit.input),
+        _ => Vec::new(),
+    }
+}
+
 pub(super) fn limit(input: LogicalPlan, skip: Option<i64>, fetch: Option<i64>) -> LogicalPlan {
     if skip.is_none() && fetch.is_none() {
         return input;
     }
+    // DataFusion keeps a subquery's sort only if a limit above it has an end.
+    let fetch = fetch.or(matches!(input, LogicalPlan::Sort(_)).then_some(ROWS_MAX));
     let count = |rows: Option<i64>| rows.map(|rows| Box::new(lit(rows)));
     LogicalPlan::Limit(Limit { skip: count(skip), fetch: count(fetch), input: Arc::new(input) })
 }

@@ -45,6 +45,7 @@ impl<'a> Binder<'a> {
         select: &'a ast::Select,
         order_by: &'a [ast::OrderByExpr],
     ) -> Result<Rows> {
+        self.level().input_order = plans::order_of(&plan);
         self.define_windows(&select.named_window)?;
         let mut columns = self.outputs(&select.projection)?;
         if let Some(condition) = &select.selection {
@@ -301,8 +302,7 @@ impl<'a> Binder<'a> {
         };
         match self.in_level(Default::default(), Clause::Other(clause), bind)?.0 {
             Some(..0) => Err(SqlError::new(negative, format!("{clause} must not be negative"))),
-            // No table is this long, and the optimizer adds counts together.
-            count => Ok(count.map(|count| count.min(i64::MAX >> 16))),
+            count => Ok(count.map(|count| count.min(plans::ROWS_MAX))),
         }
     }
 }

@@ -14,7 +14,7 @@ use kindred_catalog::{Result, SqlError, SqlType};
 
 use super::aggregates::{count_rows, plain_aggregate};
 use super::binder::{Binder, Clause, Rows, Typed};
-use super::decorrelate::outer_columns;
+use super::decorrelate::{has_spellings, outer_columns};
 use super::expressions::choose;
 use super::operators::connect;
 use super::parse::syntax_error;
@@ -215,6 +215,13 @@ impl<'a> Binder<'a> {
         let renamed: Vec<_> =
             read.iter().map(|column| Column::new(qualifier.clone(), self.fresh(&column.name).name)).collect();
         let rename = |node: &Expr| Some(renamed[read.binary_search(node.try_as_col()?).ok()?].clone().into());
+        // A hash join visits every pair that matches, and one row for each value is enough.
+        let is_matched_by_value = joining.iter().all(|condition| {
+            matches!(condition, Expr::BinaryExpr(BinaryExpr { op: Operator::Eq, .. }) | Expr::IsNotFalse(_))
+        });
+        if is_matched_by_value && !read.iter().any(|column| has_spellings(plan.schema(), column)) {
+            plan = plans::aggregate(plan, read.iter().cloned().map(Expr::Column).collect(), Vec::new())?;
+        }
         let conditions =
             joining.into_iter().map(|condition| plans::replace(condition, rename)).collect::<Result<_>>()?;
         let plan = plans::project(
