@@ -12,7 +12,11 @@ use crate::fixture::{Fixture, pairs, sorted, transaction};
 fn checkpoint(fixture: &Fixture) -> Manifest {
     let mut saved = None;
     let checkpoint = fixture.store.checkpoint(fixture.version).unwrap();
-    checkpoint.save(|manifest| Ok(saved.replace(manifest)).map(drop)).unwrap();
+    let keep = |manifest| {
+        saved = Some(manifest);
+        Ok(())
+    };
+    checkpoint.save(keep).unwrap();
     saved.unwrap()
 }
 
