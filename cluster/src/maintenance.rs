@@ -53,10 +53,7 @@ impl Cluster {
         self.repeat(|cluster| async move { cluster.shorten_log().await });
     }
 
-    fn repeat<F: Future<Output = Result<()>> + Send>(self: &Arc<Self>, chore: fn(Arc<Self>) -> F)
-    where
-        F: 'static,
-    {
+    fn repeat<F: Future<Output = Result<()>> + Send + 'static>(self: &Arc<Self>, chore: fn(Arc<Self>) -> F) {
         let cluster = self.clone();
         self.run_until_stopped(async move {
             loop {

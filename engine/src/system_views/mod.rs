@@ -20,12 +20,13 @@ use kindred_cluster::{Cluster, Statement};
 use kindred_planner::semantics::to_engine_error;
 
 type Row = Vec<ScalarValue>;
+type ReadRows = for<'a> fn(&'a Arc<Cluster>, &'a Statement) -> BoxFuture<'a, Result<Vec<Row>>>;
 
 struct Definition {
     name: &'static str,
     /// In groups, which some views share.
     columns: &'static [&'static [(&'static str, SqlType)]],
-    rows: for<'a> fn(&'a Arc<Cluster>, &'a Statement) -> BoxFuture<'a, Result<Vec<Row>>>,
+    rows: ReadRows,
 }
 
 static VIEWS: [&Definition; 5] =
