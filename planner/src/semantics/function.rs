@@ -108,6 +108,11 @@ impl ScalarUDFImpl for Function {
         &self.signature
     }
 
+    /// Every output has an alias. Spelling out the arguments at each level would take cubic time.
+    fn schema_name(&self, _: &[Expr]) -> Result<String> {
+        Ok(self.name.to_owned())
+    }
+
     fn coerce_types(&self, arguments: &[DataType]) -> Result<Vec<DataType>> {
         Ok(arguments.to_vec())
     }

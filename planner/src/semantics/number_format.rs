@@ -156,7 +156,9 @@ impl Template {
             Sign::Brackets => (space, space),
             Sign::Elsewhere => (None, None),
         };
-        let shows_point = self.is_compact && self.places > 0 || digits.len() > self.whole_digits;
+        let shows_point = self.is_compact && self.places > 0
+            || digits.len() > self.whole_digits
+            || digits.contains(&Some('#'));
         let is_written = |item: &Item| {
             matches!(*item, Item::Digit(position) if position < digits.len()) || *item == Item::Point
         };

@@ -5,14 +5,17 @@
 
 use std::sync::Arc;
 
-use datafusion::common::Result;
-use datafusion::common::tree_node::Transformed;
+use datafusion::common::{DFSchema, HashMap, Result};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Operator};
 use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
 use super::guards::balanced;
+
+/// A condition takes a copy of each expression that it moves past, so its size can double at every step.
+const GROWTH_MAX: usize = 500;
 
 #[derive(Debug)]
 pub(super) struct PushDownSafeFilters;
@@ -32,7 +35,14 @@ impl OptimizerRule for PushDownSafeFilters {
             is_volatile |= filter.predicate.is_volatile();
             below = &filter.input;
         }
-        if matches!(below, LogicalPlan::Aggregate(aggregate) if aggregate.group_expr.is_empty()) {
+        let must_stay = match below {
+            LogicalPlan::Aggregate(aggregate) => {
+                aggregate.group_expr.is_empty() || growth(&plan, &aggregate.schema, &aggregate.group_expr) > GROWTH_MAX
+            }
+            LogicalPlan::Projection(projection) => growth(&plan, &projection.schema, &projection.expr) > GROWTH_MAX,
+            _ => false,
+        };
+        if must_stay {
             return Ok(Transformed::no(plan));
         }
         match plan {
@@ -48,4 +58,22 @@ impl OptimizerRule for PushDownSafeFilters {
             _ => PushDownFilter::new().rewrite(plan, config),
         }
     }
+}
+
+/// How many nodes the filters at the top of `plan` gain if `exprs` replace the leading columns of `schema`.
+fn growth(mut plan: &LogicalPlan, schema: &DFSchema, exprs: &[Expr]) -> usize {
+    let mut uses = HashMap::new();
+    while let LogicalPlan::Filter(filter) = plan {
+        filter.predicate.add_column_ref_counts(&mut uses);
+        plan = &filter.input;
+    }
+    let gain = |(column, count)| {
+        let mut operands = 0;
+        let _ = exprs.get(schema.maybe_index_of_column(column)?)?.apply(|node| {
+            operands += usize::from(!matches!(node, Expr::Alias(_)));
+            Ok(TreeNodeRecursion::Continue)
+        });
+        Some((operands - 1) * count)
+    };
+    uses.into_iter().filter_map(gain).sum()
 }

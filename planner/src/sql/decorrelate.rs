@@ -50,6 +50,23 @@ pub(super) fn has_spellings(schema: &DFSchema, column: &Column) -> bool {
     field.is_ok_and(|(_, field)| matches!(field.data_type(), DataType::LargeBinary | DataType::Interval(_)))
 }
 
+/// The plan without the joins of earlier subqueries, which leave the values of `columns` as they are.
+/// Copying those too would double the plan with each subquery.
+fn source_of<'p>(plan: &'p LogicalPlan, columns: &[Column]) -> &'p LogicalPlan {
+    let passes = |exprs: &[Expr], column| exprs.iter().any(|expr| expr.try_as_col() == Some(column));
+    match plan {
+        LogicalPlan::Projection(outputs) if columns.iter().all(|column| passes(&outputs.expr, column)) => {
+            source_of(&outputs.input, columns)
+        }
+        LogicalPlan::Join(Join { left, join_type: JoinType::Left | JoinType::LeftMark, .. })
+            if columns.iter().all(|column| left.schema().has_column(column)) =>
+        {
+            source_of(left, columns)
+        }
+        _ => plan,
+    }
+}
+
 impl Binder<'_> {
     pub fn dependent_join(
         &mut self,
@@ -82,7 +99,7 @@ impl Binder<'_> {
     ) -> Result<LogicalPlan> {
         let mut rewrite = Rewrite { binder: self, outer: &left, read, uses_domain: false };
         let joined = join(&mut rewrite)?;
-        if !rewrite.uses_domain || plans::is_repeatable(&left) {
+        if !rewrite.uses_domain || plans::is_repeatable(source_of(&left, &rewrite.read)) {
             return Ok(joined);
         }
         let steady = rewrite.binder.repeatable(left.clone())?;
@@ -165,7 +182,10 @@ impl Rewrite<'_, '_> {
             .zip(&carried)
             .map(|(outer, carrier)| plans::named(exact(outer), carrier))
             .collect();
-        Ok((plans::aggregate(self.binder.copy_plan(self.outer)?, keys, Vec::new())?, carried))
+        Ok((
+            plans::aggregate(self.binder.copy_plan(source_of(self.outer, &self.read))?, keys, Vec::new())?,
+            carried,
+        ))
     }
 
     /// The rows that `plan` gives for every outer value, each with that value.
