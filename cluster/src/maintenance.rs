@@ -61,10 +61,7 @@ impl Cluster {
         self.run_until_stopped(async move { cluster.propose_commits().await });
     }
 
-    fn repeat<F: Future<Output = Result<()>> + Send>(self: &Arc<Self>, chore: fn(Arc<Self>) -> F)
-    where
-        F: 'static,
-    {
+    fn repeat<F: Future<Output = Result<()>> + Send + 'static>(self: &Arc<Self>, chore: fn(Arc<Self>) -> F) {
         let cluster = self.clone();
         self.run_until_stopped(async move {
             let mut last_error = None;

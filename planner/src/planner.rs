@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::RecordBatch;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
@@ -21,6 +22,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use kindred_catalog::SqlError;
 use tokio::runtime::Handle;
+use tokio::task::block_in_place;
 
 use crate::host::{Host, Layout};
 use crate::leaf::{Leaf, Plan};
@@ -28,6 +30,11 @@ use crate::placement::Placer;
 use crate::runs::{RunsExec, fuse};
 use crate::semantics::{self, to_sql_error};
 use crate::{exchange, explain};
+
+/// A plan with no more expression nodes than this is placed in about a millisecond.
+const SMALL_PLAN_NODES_MAX: usize = 200;
+/// What a step counts for among them.
+const STEP_NODES: usize = 10;
 
 type Rule = Box<dyn PhysicalOptimizerRule + Send + Sync>;
 
@@ -108,7 +115,10 @@ impl Planner {
             let placed = Placer { layout, coordinator: self.member.host.member_id() }.place(plan)?;
             finish(placed, self.state.config())
         };
-        place.await.map(PlacedPlan).map_err(to_sql_error)
+        // The caller's thread also answers pings, so it must hand its other work on before a long task.
+        let placed =
+            if is_large(plan) { block_in_place(|| Handle::current().block_on(place)) } else { place.await };
+        placed.map(PlacedPlan).map_err(to_sql_error)
     }
 
     /// Starts the plan on the query threads. Dropping the stream stops it, on every member.
@@ -131,6 +141,18 @@ impl Planner {
     }
 }
 
+fn is_large(plan: &LogicalPlan) -> bool {
+    let mut nodes = 0;
+    let mut count = |weight: usize| {
+        nodes += weight;
+        Ok(if nodes > SMALL_PLAN_NODES_MAX { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    };
+    let _ = plan.apply(|step| {
+        count(STEP_NODES)?.visit_children(|| step.apply_expressions(|expr| expr.apply(|_| count(1))))
+    });
+    nodes > SMALL_PLAN_NODES_MAX
+}
+
 impl PlacedPlan {
     /// Whether members finish its rows, in all of `partition_count` partitions. A plan that reads only
     /// some is likely to have few rows, which are inserted more cheaply through the coordinator.
@@ -141,7 +163,9 @@ impl PlacedPlan {
     /// A plan in which each member hands its rows to `Host::insert`. Its one column has their receipts.
     pub fn with_sinks(&self, ticket: &[u8]) -> Result<Self, SqlError> {
         let gather = exchange::Gather::at_head_of(&self.0, 0);
-        gather.map(|gather| Self(gather.with_sinks(ticket))).ok_or_else(|| SqlError::internal("the plan does not suit sinks"))
+        gather
+            .map(|gather| Self(gather.with_sinks(ticket)))
+            .ok_or_else(|| SqlError::internal("the plan does not suit sinks"))
     }
 
     /// The rows that other members have sent so far.

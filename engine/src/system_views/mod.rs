@@ -23,12 +23,13 @@ use crate::context::Context;
 use crate::names::shown_name;
 
 type Row = Vec<ScalarValue>;
+type ReadRows = for<'a> fn(&'a View) -> BoxFuture<'a, Result<Vec<Row>>>;
 
 struct Definition {
     name: &'static str,
     /// In groups, which some views share.
     columns: &'static [&'static [(&'static str, SqlType)]],
-    rows: for<'a> fn(&'a View) -> BoxFuture<'a, Result<Vec<Row>>>,
+    rows: ReadRows,
 }
 
 static VIEWS: [&Definition; 5] =

@@ -5,7 +5,7 @@ use std::mem::swap;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, ScalarValue};
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
@@ -123,6 +123,8 @@ pub(super) struct Level<'a> {
     pub scalars: Vec<(&'a ast::Query, Typed)>,
     /// The rows of a `generate_series` in the select list.
     pub series: Option<LogicalPlan>,
+    /// The order of a sorted subquery in `FROM`, which `string_agg` keeps.
+    pub input_order: Vec<SortExpr>,
     pub named_windows: Vec<(String, Window<'a>)>,
 }
 
@@ -252,6 +254,7 @@ impl<'a> Binder<'a> {
             subqueries: Vec::new(),
             scalars: Vec::new(),
             series: None,
+            input_order: Vec::new(),
             named_windows: Vec::new(),
         });
         let bound = bind(self)?;

@@ -11,6 +11,7 @@
 //!
 //! As there, a filter that equates the outer values with inner ones makes the domain unnecessary.
 
+use arrow::datatypes::DataType;
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{
@@ -41,6 +42,29 @@ pub(super) fn outer_columns(plan: &LogicalPlan, outer: &DFSchema) -> Vec<Column>
     columns.sort();
     columns.dedup();
     columns
+}
+
+/// Whether equal values of the column can differ, as `1.0` and `1.00` or a day and 24 hours do.
+pub(super) fn has_spellings(schema: &DFSchema, column: &Column) -> bool {
+    let field = schema.qualified_field_from_column(column);
+    field.is_ok_and(|(_, field)| matches!(field.data_type(), DataType::LargeBinary | DataType::Interval(_)))
+}
+
+/// The plan without the joins of earlier subqueries, which leave the values of `columns` as they are.
+/// Copying those too would double the plan with each subquery.
+fn source_of<'p>(plan: &'p LogicalPlan, columns: &[Column]) -> &'p LogicalPlan {
+    let passes = |exprs: &[Expr], column| exprs.iter().any(|expr| expr.try_as_col() == Some(column));
+    match plan {
+        LogicalPlan::Projection(outputs) if columns.iter().all(|column| passes(&outputs.expr, column)) => {
+            source_of(&outputs.input, columns)
+        }
+        LogicalPlan::Join(Join { left, join_type: JoinType::Left | JoinType::LeftMark, .. })
+            if columns.iter().all(|column| left.schema().has_column(column)) =>
+        {
+            source_of(left, columns)
+        }
+        _ => plan,
+    }
 }
 
 impl Binder<'_> {
@@ -75,7 +99,7 @@ impl Binder<'_> {
     ) -> Result<LogicalPlan> {
         let mut rewrite = Rewrite { binder: self, outer: &left, read, uses_domain: false };
         let joined = join(&mut rewrite)?;
-        if !rewrite.uses_domain || plans::is_repeatable(&left) {
+        if !rewrite.uses_domain || plans::is_repeatable(source_of(&left, &rewrite.read)) {
             return Ok(joined);
         }
         let steady = rewrite.binder.repeatable(left.clone())?;
@@ -147,9 +171,21 @@ impl Rewrite<'_, '_> {
     fn domain(&mut self) -> Result<Carried> {
         self.uses_domain = true;
         let carried = self.fresh_columns();
-        let keys =
-            as_exprs(&self.read).zip(&carried).map(|(outer, carrier)| plans::named(outer, carrier)).collect();
-        Ok((plans::aggregate(self.binder.copy_plan(self.outer)?, keys, Vec::new())?, carried))
+        // A bare affinity column would be grouped by its runs, where 1.0 and 1.00 lie together.
+        let exact = |column: &Column| match has_spellings(self.outer.schema(), column) {
+            true => call("coalesce", vec![column.clone().into()]),
+            false => column.clone().into(),
+        };
+        let keys = self
+            .read
+            .iter()
+            .zip(&carried)
+            .map(|(outer, carrier)| plans::named(exact(outer), carrier))
+            .collect();
+        Ok((
+            plans::aggregate(self.binder.copy_plan(source_of(self.outer, &self.read))?, keys, Vec::new())?,
+            carried,
+        ))
     }
 
     /// The rows that `plan` gives for every outer value, each with that value.
@@ -280,10 +316,7 @@ impl Rewrite<'_, '_> {
             return Err(SqlError::internal("LIMIT is not constant"));
         };
         let (input, carried) = self.carry(&limit.input)?;
-        let order = match &*limit.input {
-            LogicalPlan::Sort(sort) => sort.expr.clone(),
-            _ => Vec::new(),
-        };
+        let order = plans::order_of(&limit.input);
         let number = self.binder.fresh("row_number");
         let numbered = self.binder.number_rows(input, as_exprs(&carried).collect(), order, &number)?;
         let mut bounds = vec![Expr::from(number.clone()).gt(lit(skip as u64))];
