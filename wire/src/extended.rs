@@ -148,7 +148,7 @@ impl Connection<'_> {
         let mut parameters = Vec::with_capacity(values.len());
         for (index, (value, &sql_type)) in values.iter().zip(types).enumerate() {
             // A modifier belongs to a column: `WHERE price = $1` must not round its parameter.
-            let sql_type = SqlType::from_oid(sql_type.oid()).unwrap_or(sql_type);
+            let sql_type = sql_type.base();
             let mut builder = ColumnBuilder::new(sql_type, zone.clone(), 1).at(now);
             let pushed = match value {
                 Some(bytes) if value_formats.is_binary(index) => builder.push_binary(bytes),

@@ -60,6 +60,7 @@ impl Backend for Fake {
             changed: startup.settings,
             notices: Vec::new(),
             commit_fails: false,
+            rivals: 0,
         }))
     }
 }
@@ -71,6 +72,8 @@ struct FakeSession {
     changed: Vec<(String, String)>,
     notices: Vec<Notice>,
     commit_fails: bool,
+    /// How many more times a commit of `numbers` fails and may be retried.
+    rivals: u32,
 }
 
 fn words(statement: &Statement) -> Vec<&str> {
@@ -144,6 +147,7 @@ impl Session for FakeSession {
         backend.record(words[0]);
         match words[..] {
             ["numbers", count, ref ending @ ..] => {
+                self.commit_fails = self.rivals > 0;
                 return Ok(self.numbers(count.parse().unwrap(), ending.concat()));
             }
             ["echo" | "stale"] => {
@@ -169,6 +173,7 @@ impl Session for FakeSession {
             }
             ["error"] => return Err(division_by_zero()),
             ["panic"] => panic!("a planned panic"),
+            ["rivals", count] => self.rivals = count.parse().unwrap(),
             ["conflict"] => self.commit_fails = true,
             ["notice"] => self.notices.push(Notice::Notice(division_by_zero())),
             ["set", name, value] => self.changed.push((name.to_owned(), value.to_owned())),
@@ -193,6 +198,10 @@ impl Session for FakeSession {
         if self.status == TransactionStatus::Open {
             self.status = TransactionStatus::Failed;
         }
+    }
+
+    async fn prepare_retry(&mut self) -> bool {
+        self.rivals.checked_sub(1).map(|left| self.rivals = left).is_some()
     }
 
     fn transaction_status(&self) -> TransactionStatus {

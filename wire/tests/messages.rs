@@ -41,7 +41,24 @@ async fn a_simple_query_is_one_transaction_that_stops_at_an_error() {
 async fn a_failed_commit_is_reported() {
     let (_server, mut raw) = logged_in().await;
     assert_eq!(raw.ask(&[query("conflict")]).await, "E:40001 Z:I");
-    assert_eq!(raw.ask(&[run("conflict"), sync()]).await, "1 2 C:CONFLICT E:40001 Z:I");
+    assert_eq!(raw.ask(&[run("conflict"), sync()]).await, "1 2 E:40001 Z:I");
+    let flushed = [run("conflict"), message(b'H', []), sync()];
+    assert_eq!(raw.ask(&flushed).await, "1 2 C:CONFLICT E:40001 Z:I");
+}
+
+#[tokio::test]
+async fn a_conflict_is_retried_unseen_but_not_for_ever_nor_after_rows_were_sent() {
+    let (server, mut raw) = logged_in().await;
+    raw.ask(&[query("rivals 2")]).await;
+    assert_eq!(raw.ask(&[query("numbers 2")]).await, "T D:0 D:1 C:SELECT 2 Z:I");
+    raw.ask(&[query("rivals 2")]).await;
+    assert_eq!(raw.ask(&[run("numbers 2"), sync()]).await, "1 2 D:0 D:1 C:SELECT 2 Z:I");
+    assert_eq!(server.events().matches("numbers").count(), 6);
+    raw.ask(&[query("rivals 1000")]).await;
+    assert!(raw.ask(&[query("numbers 20000")]).await.ends_with("D:19999 E:40001 Z:I"));
+    assert_eq!(server.events().matches("numbers").count(), 1);
+    assert_eq!(raw.ask(&[query("numbers 1")]).await, "T D:0 E:40001 Z:I");
+    assert_eq!(server.events().matches("numbers").count(), 101);
 }
 
 #[tokio::test]

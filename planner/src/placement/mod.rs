@@ -276,7 +276,9 @@ fn calls_session(expr: &Expr) -> bool {
 
 /// Whether a step calls a function of the session, which must see every row, one call at a time.
 pub fn uses_session(step: &Plan) -> Result<bool> {
-    let search = |expr: &Expr| Ok(if calls_session(expr) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue });
+    let search = |expr: &Expr| {
+        Ok(if calls_session(expr) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    };
     Ok(step.apply_expressions(&mut |root| root.apply(search))? == TreeNodeRecursion::Stop)
 }
 
