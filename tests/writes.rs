@@ -57,6 +57,17 @@ async fn concurrent_upserts_lose_no_increment() {
 }
 
 #[tokio::test]
+async fn an_upsert_follows_a_key_that_changes_hands_and_returns_rows_in_their_order() {
+    let members = cluster::<3>().await;
+    let [a, b, _] = sessions(&members).await;
+    a.run("CREATE TABLE t (id INTEGER PRIMARY KEY, word TEXT UNIQUE); INSERT INTO t VALUES (1, 'a'), (2, 'b')").await;
+    let upsert = |rows| format!("INSERT INTO t VALUES {rows} ON CONFLICT (word) DO UPDATE SET id = t.id * 10 RETURNING id");
+    assert_eq!(behind(&a, "UPDATE t SET word = chr(99 - id)", "COMMIT", &b, &upsert("(3, 'a')")).await, "1");
+    assert_eq!(behind(&a, "DELETE FROM t WHERE word = 'b'", "COMMIT", &b, &upsert("(4, 'b')")).await, "1");
+    assert_eq!(b.rows(&upsert("(5, 'c'), (6, 'b'), (7, 'd'), (8, 'a')")).await, ["5", "40", "7", "200"]);
+}
+
+#[tokio::test]
 async fn a_statement_that_is_run_again_writes_once() {
     let members = cluster::<3>().await;
     let [a, b, _] = sessions(&members).await;

@@ -1,11 +1,13 @@
 //! ON CONFLICT.
 //!
 //! Invariant: a proposed row is inserted only after its keys were found free under a lock, which
-//! keeps them free. So concurrent upserts of one key take turns, and none fails or runs again.
+//! keeps them free. So concurrent upserts of one key take turns, and none fails.
 
 use std::sync::Arc;
 
+use arrow::array::{AsArray, Int64Array};
 use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::Int64Type;
 use kindred_catalog::keys::KeyBytes;
 use kindred_catalog::{Result, SqlError, Table};
 use kindred_cluster::{Fetched, Wait, violations};
@@ -85,7 +87,7 @@ impl<'a> Upsert<'a> {
                 let (keys, rows) = key.of(proposed, &is_free.as_slice().into())?;
                 let fetched = match locks {
                     _ if rows.is_empty() => continue,
-                    false if writing.touched.is_some() => continue,
+                    false if !writing.sees_all_own_writes() => continue,
                     false => writing.context.statement.read(&key.holder, &keys).await?,
                     true => lock(writing, &key.holder, &keys, false).await?,
                 };
@@ -128,10 +130,14 @@ impl<'a> Upsert<'a> {
         };
         let proposed_keys = project(proposed, &key.columns);
         note(filter(&proposed_keys, &(&is_new & &without_nulls(&proposed_keys)))?)?;
+        let (returned, mut order) = (writing.take_returned(), Vec::new());
         if existing.rows > 0 {
-            let excluded = proposed.take(conflicting)?;
-            slot.fill(vec![beside(&existing, &excluded.columns[..table.visible_columns().len()])]);
+            let mut excluded = proposed.take(conflicting.clone())?.columns;
+            excluded.truncate(table.visible_columns().len());
+            excluded.push(Arc::new(Int64Array::from_iter_values(conflicting.into_iter().map(i64::from))));
+            slot.fill(vec![beside(&existing, &excluded)]);
             for rows in super::derive(writing.context, update).await? {
+                order.extend(rows.columns[table.columns.len()].as_primitive::<Int64Type>().values());
                 note(project(&rows, &key.columns))?;
                 if writing.untouched(rows.clone())?.rows < rows.rows {
                     return Err(repeated());
@@ -139,24 +145,32 @@ impl<'a> Upsert<'a> {
                 writing.update(&rows, assigned, &[]).await?;
             }
         }
-        writing.insert(filter(proposed, &is_new)?, &[]).await
+        order.extend(is_new.set_indices().map(|row| row as i64));
+        writing.insert(filter(proposed, &is_new)?, &[]).await?;
+        writing.return_in_order(returned, &order)
     }
 }
 
-/// Locks `keys` and the rows that have them. Returns those rows, and the positions of their keys.
+/// Locks the rows that have `keys`, and the keys that have none. Returns those rows, and the positions
+/// of their keys.
 async fn existing_rows(writing: &Writing<'_>, key: &Key, keys: &Chunk) -> Result<(Chunk, Vec<u32>)> {
-    let table = &writing.rules.table;
+    let (table, statement) = (&writing.rules.table, &writing.context.statement);
     if key.holder.object == table.object {
         return lock(writing, table, keys, true).await.map(|fetched| (fetched.rows, fetched.present));
     }
-    let owners = |entries: &Fetched| project(&entries.rows, &Vec::from_iter(keys.columns.len()..key.holder.columns.len()));
-    // Other writers lock a row before its hidden rows, and the same order keeps clear of deadlocks.
-    let likely = writing.context.statement.read(&key.holder, keys).await?;
-    lock(writing, table, &owners(&likely), false).await?;
-    let entries = lock(writing, &key.holder, keys, true).await?;
-    let fetched = lock(writing, table, &owners(&entries), true).await?;
-    if fetched.present.len() < entries.present.len() {
-        return Err(writing.context.statement.stale());
+    // Other writers lock a row before its hidden rows. Locking those that exist would deadlock with them.
+    let known = if writing.sees_all_own_writes() { keys.clone() } else { keys.slice(0, 0) };
+    let Fetched { rows: entries, mut present, .. } = statement.read(&key.holder, &known).await?;
+    let unknown: Vec<_> = (0..keys.rows as u32).filter(|row| present.binary_search(row).is_err()).collect();
+    let latest = lock(writing, &key.holder, &keys.take(unknown.clone())?, true).await?;
+    present.extend(latest.present.iter().map(|&at| unknown[at as usize]));
+
+    let mut entries = Chunk::concat(&[entries, latest.rows])?;
+    let owners = Chunk { columns: entries.columns.split_off(keys.columns.len()), rows: entries.rows };
+    let rows = lock(writing, table, &owners, true).await?.rows;
+    let (wanted, found) = (keys.take(present.clone())?, rows.project(&key.columns));
+    if !KeyBytes::encode(&wanted.columns)?.iter().eq(KeyBytes::encode(&found)?.iter()) {
+        return Err(statement.stale());
     }
-    Ok((fetched.rows, entries.present))
+    Ok((rows, present))
 }

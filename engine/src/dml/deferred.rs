@@ -70,6 +70,14 @@ impl Deferred {
     }
 }
 
+pub fn refuse_waiting_checks(context: &Context<'_>, command: &str, table: &Table) -> Result<()> {
+    if context.deferred.lock().concerns(table.object) {
+        let message = format!("cannot {command} \"{}\" because it has pending trigger events", table.name);
+        return Err(SqlError::new(SqlState::OBJECT_IN_USE, message));
+    }
+    Ok(())
+}
+
 /// Runs every check that is waiting, as a commit must.
 pub async fn check_deferred(context: &Context<'_>) -> Result<()> {
     let duties = context.deferred.lock().take();

@@ -27,7 +27,7 @@ use kindred_wire::{Outcome, Rows};
 
 pub use change::TableChange;
 pub use chunks::of_batch;
-pub use deferred::{Deferred, SetConstraints, check_deferred, set_constraints};
+pub use deferred::{Deferred, SetConstraints, check_deferred, refuse_waiting_checks, set_constraints};
 pub use kindred_planner::sql::writes::{Purpose, RowExpression};
 pub use rules::TableRules;
 

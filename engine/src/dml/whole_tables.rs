@@ -24,10 +24,7 @@ pub async fn truncate(context: &Context<'_>, truncate: &ast::Truncate) -> Result
     // Two such statements then take their locks in one order.
     tables.sort_by_key(|table| table.object);
     tables.dedup_by_key(|table| table.object);
-    if let Some(table) = tables.iter().find(|table| context.deferred.lock().concerns(table.object)) {
-        let message = format!("cannot TRUNCATE \"{}\" because it has pending trigger events", table.name);
-        return Err(SqlError::new(SqlState::OBJECT_IN_USE, message));
-    }
+    tables.iter().try_for_each(|table| super::refuse_waiting_checks(context, "TRUNCATE", table))?;
     let mut statement = context.statement.clone();
     for table in &tables {
         statement = statement.lock_table(table).await?;

@@ -23,7 +23,7 @@ pub struct Writing<'a> {
     pub rules: Arc<TableRules>,
     change: TableChange,
     /// The stored keys that the statement has changed so far, if it may come to one again.
-    pub touched: Option<&'a mut KeySet>,
+    touched: Option<&'a mut KeySet>,
     /// The input of RETURNING.
     returned: Option<Vec<Chunk>>,
     count: usize,
@@ -127,6 +127,30 @@ impl Writing<'_> {
             Some(touched) => filter(&rows, &touched.insert_all(&rows.project(&self.rules.stored_key))?),
             None => Ok(rows),
         }
+    }
+
+    /// Not so if another part of the statement writes to the table, which the snapshot does not show.
+    pub fn sees_all_own_writes(&self) -> bool {
+        self.touched.is_none()
+    }
+
+    /// Sets aside what has been returned so far, for `return_in_order`.
+    pub fn take_returned(&mut self) -> Vec<Chunk> {
+        self.returned.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    /// Sorts the rows returned since `earlier` by their `ranks`. Clients match them to the rows that
+    /// they proposed by position.
+    pub fn return_in_order(&mut self, mut earlier: Vec<Chunk>, ranks: &[i64]) -> Result<()> {
+        let Some(returned) = &mut self.returned else { return Ok(()) };
+        if !ranks.is_sorted() {
+            let mut order = Vec::from_iter(0..ranks.len() as u32);
+            order.sort_by_key(|&row| ranks[row as usize]);
+            *returned = vec![Chunk::concat(returned)?.take(order)?];
+        }
+        earlier.append(returned);
+        *returned = earlier;
+        Ok(())
     }
 
     fn old_rows(&self, rows: &Chunk) -> Chunk {

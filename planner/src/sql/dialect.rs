@@ -87,6 +87,11 @@ impl Dialect for KindredDialect {
         }
     }
 
+    /// Both start the next clause, as in `INSERT ... SELECT 1 ON CONFLICT`.
+    fn is_column_alias(&self, keyword: &Keyword, parser: &mut Parser) -> bool {
+        !matches!(keyword, Keyword::ON | Keyword::FOR) && BASE.is_column_alias(keyword, parser)
+    }
+
     fn prec_value(&self, precedence: Precedence) -> u8 {
         BASE.prec_value(precedence)
     }

@@ -54,6 +54,7 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
             ) if word.keyword == Keyword::FROM => {
                 push(Token::SingleQuotedString(" ".to_owned()));
             }
+            (_, [Recent::Word(Keyword::FROM), Recent::Word(Keyword::DELETE), _]) => {}
             (Token::Word(word), [Recent::Word(before), ..]) if is_unbuilt(before, word.keyword) => {
                 return Err(SqlError::unsupported(format_args!("{before:?} {:?}", word.keyword)));
             }

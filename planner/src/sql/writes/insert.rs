@@ -37,8 +37,8 @@ pub enum Arbiter {
 pub struct Conflict {
     /// For DO UPDATE there is just one.
     pub arbiters: Vec<Arbiter>,
-    /// For DO UPDATE. The slot takes each whole row that is in the way, then the visible columns of the
-    /// one proposed. The query starts with the whole row again, for those that are to change.
+    /// For DO UPDATE. The slot takes each whole row that is in the way, the visible columns of the one
+    /// proposed, and a `BIGINT`. For those to change, the query starts with the whole row and that number.
     pub update: Option<(Arc<Slot>, Derived, Vec<Assigned>)>,
 }
 
@@ -183,10 +183,11 @@ impl<'a> Binder<'a> {
             return Err(syntax_error("ON CONFLICT DO UPDATE requires inference specification or constraint name")
                 .hint("For example, ON CONFLICT (column_name)."));
         }
-        let columns = [declared(&table.columns), declared(table.visible_columns())].concat();
+        let columns = [&table.columns, table.visible_columns(), &[Column::row_id()]].map(declared).concat();
         let slot = Slot::new(&columns);
         let Rows { mut plan, columns } = self.read_slot(&slot, columns)?;
-        let (whole, proposed) = columns.split_at(table.columns.len());
+        let (whole, rest) = columns.split_at(table.columns.len());
+        let (proposed, number) = rest.split_at(table.visible_columns().len());
         let existing = &whole[..proposed.len()];
         let names = Names {
             relations: vec![relation(alias, existing), relation("excluded", proposed)],
@@ -198,7 +199,7 @@ impl<'a> Binder<'a> {
                 let condition = binder.condition(condition, "WHERE")?;
                 plan = binder.filter(plan, condition)?;
             }
-            let mut values = whole.iter().map(|column| column.value.expr.clone()).collect();
+            let mut values = whole.iter().chain(number).map(|column| column.value.expr.clone()).collect();
             let (plan, assigned) = binder.assignments(table, plan, &update.assignments, &mut values)?;
             Ok((binder.step_query(plan, values)?, assigned))
         })?;
