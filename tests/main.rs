@@ -13,6 +13,7 @@ mod generated;
 mod harness;
 mod indexes;
 mod insert_select;
+mod keys;
 mod lifecycle;
 mod loading;
 mod locks;

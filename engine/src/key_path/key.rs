@@ -41,12 +41,16 @@ impl Key {
             }
         }
         let (table, catalog) = (&names.table, names.context.statement.catalog());
-        let part_for = |column: usize| fixed.iter().find(|(fixed, _)| *fixed == column).map(|(_, part)| part.clone());
+        let part_for =
+            |column: usize| fixed.iter().find(|(fixed, _)| *fixed == column).map(|(_, part)| part.clone());
         let stored = table.sort_columns().into_iter().map(part_for).collect::<Option<_>>();
         let key = stored.map(|parts| Self { hidden_table: None, parts }).or_else(|| {
             table.unique_keys.iter().find_map(|unique| {
                 let hidden = catalog.table(unique.hidden_table)?;
-                let parts = hidden.sort_columns().into_iter().map(|at| part_for(table.position_of(*unique.columns.get(at)?)?));
+                let parts = hidden
+                    .sort_columns()
+                    .into_iter()
+                    .map(|at| part_for(table.position_of(*unique.columns.get(at)?)?));
                 Some(Self { parts: parts.collect::<Option<_>>()?, hidden_table: Some(hidden.clone()) })
             })
         })?;
@@ -54,7 +58,12 @@ impl Key {
         Some((key, is_all))
     }
 
-    pub async fn read(&self, statement: &Statement, table: &Arc<Table>, parameters: &[ArrayRef]) -> Result<Option<Chunk>> {
+    pub async fn read(
+        &self,
+        statement: &Statement,
+        table: &Arc<Table>,
+        parameters: &[ArrayRef],
+    ) -> Result<Option<Chunk>> {
         let first = self.hidden_table.as_ref().unwrap_or(table);
         let mut key = Vec::with_capacity(self.parts.len());
         for (part, column) in self.parts.iter().zip(first.sort_columns()) {
@@ -100,7 +109,9 @@ fn equality(column: &Expr, value: &Expr, names: &Names) -> Option<(usize, Part)>
     let (text, read_as) = match &literal.value {
         ast::Value::Number(digits, _) if is_integer(wanted) => (format!("{sign}{digits}"), SqlType::BigInt),
         // Read with its modifier, a `NUMERIC` would be rounded to another value.
-        ast::Value::SingleQuotedString(text) if sign.is_empty() && !matches!(wanted, SqlType::Numeric(Some(_))) => {
+        ast::Value::SingleQuotedString(text)
+            if sign.is_empty() && !matches!(wanted, SqlType::Numeric(Some(_))) =>
+        {
             (text.clone(), wanted.base())
         }
         _ => return None,

@@ -68,7 +68,8 @@ impl Cache {
     /// `None` if the statement needs the planner.
     pub fn plan(&self, context: &Context<'_>, sql: &Sql, parameters: &[Parameter]) -> Option<Arc<KeyPlan>> {
         let (catalog, mut cached) = (context.statement.catalog(), self.0.lock());
-        let is_current = |cached: &Cached| Arc::ptr_eq(&cached.catalog, catalog) && context.settings.is(&cached.settings);
+        let is_current =
+            |cached: &Cached| Arc::ptr_eq(&cached.catalog, catalog) && context.settings.is(&cached.settings);
         if !cached.as_ref().is_some_and(is_current) {
             let types: Vec<_> = parameters.iter().map(|parameter| parameter.sql_type).collect();
             let plan = recognize::plan(context, sql, &types).map(Arc::new);
@@ -97,11 +98,19 @@ impl KeyPlan {
             Ok(RecordBatch::try_new_with_options(schema.clone(), values, &one_row)?)
         });
         let tag = tag.map(|tag| format!("{tag} {rows}"));
-        Ok(Outcome::Rows(Rows { columns: columns.clone(), batches: futures::stream::iter(batch).boxed(), tag }))
+        Ok(Outcome::Rows(Rows {
+            columns: columns.clone(),
+            batches: futures::stream::iter(batch).boxed(),
+            tag,
+        }))
     }
 
     /// The row that outputs are computed from, and the command's tag without its count.
-    async fn write(&self, context: &Context<'_>, inputs: Inputs<'_>) -> Result<(Option<Chunk>, Option<&'static str>)> {
+    async fn write(
+        &self,
+        context: &Context<'_>,
+        inputs: Inputs<'_>,
+    ) -> Result<(Option<Chunk>, Option<&'static str>)> {
         let table = &self.table;
         match &self.action {
             Action::Select(lookup, mode) => {
@@ -116,14 +125,18 @@ impl KeyPlan {
             }
             Action::Insert(rules, values) => {
                 let nothing = Chunk { columns: Vec::new(), rows: 1 };
-                let given = values.iter().map(|value| value.as_ref().map(|value| value.of(&nothing, inputs)).transpose());
+                let given = values
+                    .iter()
+                    .map(|value| value.as_ref().map(|value| value.of(&nothing, inputs)).transpose());
                 let new = rules.complete(context, given.collect::<Result<_>>()?, 1).await?;
                 let mut change = TableChange::new(context, rules);
                 change.insert(new.clone(), None).await?;
                 change.finish(context).await.map(|()| (Some(new), Some("INSERT 0")))
             }
             Action::Update(lookup, rules, assignments) => {
-                let Some(old) = lookup.find(context, table, inputs).await? else { return Ok((None, Some("UPDATE"))) };
+                let Some(old) = lookup.find(context, table, inputs).await? else {
+                    return Ok((None, Some("UPDATE")));
+                };
                 let mut new = old.clone();
                 for (column, value) in assignments {
                     new.columns[*column] = value.of(&old, inputs)?;
@@ -133,7 +146,9 @@ impl KeyPlan {
                 change.finish(context).await.map(|()| (Some(new), Some("UPDATE")))
             }
             Action::Delete(lookup, rules) => {
-                let Some(old) = lookup.find(context, table, inputs).await? else { return Ok((None, Some("DELETE"))) };
+                let Some(old) = lookup.find(context, table, inputs).await? else {
+                    return Ok((None, Some("DELETE")));
+                };
                 let mut change = TableChange::new(context, rules);
                 change.delete(&old).await?;
                 change.finish(context).await.map(|()| (Some(old), Some("DELETE")))
@@ -143,8 +158,15 @@ impl KeyPlan {
 }
 
 impl Lookup {
-    async fn find(&self, context: &Context<'_>, table: &Arc<Table>, inputs: Inputs<'_>) -> Result<Option<Chunk>> {
-        let Some(row) = self.key.read(&context.statement, table, inputs.parameters).await? else { return Ok(None) };
+    async fn find(
+        &self,
+        context: &Context<'_>,
+        table: &Arc<Table>,
+        inputs: Inputs<'_>,
+    ) -> Result<Option<Chunk>> {
+        let Some(row) = self.key.read(&context.statement, table, inputs.parameters).await? else {
+            return Ok(None);
+        };
         let passes = match &self.condition {
             Some(condition) => condition.of(&row, inputs)?.as_boolean().true_count() == 1,
             None => true,

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use arrow::datatypes::{Field, Schema};
 use datafusion::sql::sqlparser::ast::{
-    self, AssignmentTarget, Expr, FromTable, GroupByExpr, LimitClause, LockType, ObjectName, SelectItem, SetExpr,
-    Statement as Sql, TableFactor, TableObject, TableWithJoins,
+    self, AssignmentTarget, Expr, FromTable, GroupByExpr, LimitClause, LockType, ObjectName, SelectItem,
+    SetExpr, Statement as Sql, TableFactor, TableObject, TableWithJoins,
 };
 use kindred_catalog::{Column, ColumnDefault, ColumnId, Identity, Object, SqlType};
 use kindred_planner::sql::{Parameters, identifier};
@@ -27,16 +27,23 @@ pub fn plan(context: &Context<'_>, sql: &Sql, parameter_types: &[SqlType]) -> Op
         _ => return None,
     };
     // The binder has the last word on what is valid, and on the outputs' names and types.
-    let parameters = &mut Parameters { types: parameter_types.iter().copied().map(Some).collect(), values: None };
+    let parameters =
+        &mut Parameters { types: parameter_types.iter().copied().map(Some).collect(), values: None };
     let columns = match (sql, &action) {
-        (Sql::Query(query), Action::Select(_, None)) => Some(context.bind(query, parameters, None).ok()?.columns),
+        (Sql::Query(query), Action::Select(_, None)) => {
+            Some(context.bind(query, parameters, None).ok()?.columns)
+        }
         _ => dml::describe(context, sql, parameters).ok()?,
     };
     let outputs = match items {
         Some(items) => Some(outputs(&names, items, columns?)?),
         None => None,
     };
-    (parameters.types.len() == parameter_types.len()).then_some(KeyPlan { table: names.table, action, outputs })
+    (parameters.types.len() == parameter_types.len()).then_some(KeyPlan {
+        table: names.table,
+        action,
+        outputs,
+    })
 }
 
 type Recognized<'a, 's> = (Names<'a>, Action, Option<&'s [SelectItem]>);
@@ -56,13 +63,22 @@ impl<'a> Recognizer<'a> {
             }
             Some(_) => false,
         };
-        let is_grouped = select.having.is_some() || !matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
-        if !keeps_a_row || is_grouped || select.distinct.is_some() || query.with.is_some() || query.order_by.is_some() || query.fetch.is_some() {
+        let is_grouped = select.having.is_some()
+            || !matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
+        if !keeps_a_row
+            || is_grouped
+            || select.distinct.is_some()
+            || query.with.is_some()
+            || query.order_by.is_some()
+            || query.fetch.is_some()
+        {
             return None;
         }
         let lock = match query.locks.as_slice() {
             [] => None,
-            [ast::LockClause { lock_type: LockType::Update, of: None, nonblock: None }] => Some(LockMode::Update),
+            [ast::LockClause { lock_type: LockType::Update, of: None, nonblock: None }] => {
+                Some(LockMode::Update)
+            }
             _ => return None,
         };
         let names = self.only_table(&select.from)?;
@@ -71,10 +87,17 @@ impl<'a> Recognizer<'a> {
     }
 
     fn insert<'s>(&self, insert: &'s ast::Insert) -> Option<Recognized<'a, 's>> {
-        let (TableObject::TableName(name), Some(source), None) = (&insert.table, &insert.source, &insert.on) else { return None };
+        let (TableObject::TableName(name), Some(source), None) = (&insert.table, &insert.source, &insert.on)
+        else {
+            return None;
+        };
         let SetExpr::Values(values) = &*source.body else { return None };
         let [row] = values.rows.as_slice() else { return None };
-        if insert.table_alias.is_some() || source.with.is_some() || source.limit_clause.is_some() || source.fetch.is_some() {
+        if insert.table_alias.is_some()
+            || source.with.is_some()
+            || source.limit_clause.is_some()
+            || source.fetch.is_some()
+        {
             return None;
         }
         let names = self.names(name, None)?;
@@ -110,7 +133,15 @@ impl<'a> Recognizer<'a> {
     }
 
     fn only_table(&self, from: &[TableWithJoins]) -> Option<Names<'a>> {
-        let [TableWithJoins { relation: TableFactor::Table { name, alias, args: None, sample: None, .. }, joins }] = from else { return None };
+        let [
+            TableWithJoins {
+                relation: TableFactor::Table { name, alias, args: None, sample: None, .. },
+                joins,
+            },
+        ] = from
+        else {
+            return None;
+        };
         let is_plain = joins.is_empty() && alias.iter().all(|alias| alias.columns.is_empty());
         self.names(name, alias.as_ref().map(|alias| identifier(&alias.name))).filter(|_| is_plain)
     }
@@ -141,7 +172,10 @@ fn column_named(names: &Names, name: &ObjectName) -> Option<usize> {
 /// An identity column has rules of its own for the values that it is given.
 fn assigned(names: &Names, column: usize, value: &Expr) -> Option<Value> {
     let column = names.table.visible_columns().get(column)?;
-    let is_identity = matches!(column.default, Some(ColumnDefault::Sequence(_, Some(Identity::Always | Identity::ByDefault))));
+    let is_identity = matches!(
+        column.default,
+        Some(ColumnDefault::Sequence(_, Some(Identity::Always | Identity::ByDefault)))
+    );
     names.value(value, Purpose::Assignment(column)).filter(|_| !is_identity)
 }
 
@@ -149,7 +183,9 @@ fn outputs(names: &Names, items: &[SelectItem], columns: Vec<(String, SqlType)>)
     let mut values = Vec::new();
     for item in items {
         match item {
-            SelectItem::Wildcard(_) => values.extend((0..names.table.visible_columns().len()).map(Value::Column)),
+            SelectItem::Wildcard(_) => {
+                values.extend((0..names.table.visible_columns().len()).map(Value::Column))
+            }
             SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => {
                 let output = Column::new(ColumnId::default(), "", columns.get(values.len())?.1);
                 values.push(names.value(expr, Purpose::Assignment(&output))?);
@@ -158,5 +194,9 @@ fn outputs(names: &Names, items: &[SelectItem], columns: Vec<(String, SqlType)>)
         }
     }
     let fields: Vec<_> = columns.iter().map(|(name, of)| Field::new(name, of.arrow(), true)).collect();
-    (values.len() == columns.len()).then(|| Outputs { columns, schema: Arc::new(Schema::new(fields)), values })
+    (values.len() == columns.len()).then(|| Outputs {
+        columns,
+        schema: Arc::new(Schema::new(fields)),
+        values,
+    })
 }

@@ -60,7 +60,9 @@ impl Names<'_> {
 
     /// The position and type of the parameter that `expr` is.
     pub fn parameter(&self, expr: &Expr) -> Option<(usize, SqlType)> {
-        let Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), .. }) = expr else { return None };
+        let Expr::Value(ast::ValueWithSpan { value: ast::Value::Placeholder(name), .. }) = expr else {
+            return None;
+        };
         let position = name.strip_prefix('$')?.parse::<usize>().ok()?.checked_sub(1)?;
         Some((position, *self.parameter_types.get(position)?))
     }
@@ -68,7 +70,9 @@ impl Names<'_> {
     /// `None` if the value needs a plan, as an aggregate or a subquery does, or needs the session.
     pub fn value(&self, expr: &Expr, purpose: Purpose) -> Option<Value> {
         if let Purpose::Assignment(to) = purpose {
-            if let Some(column) = self.column(expr).filter(|&at| self.table.columns[at].sql_type == to.sql_type) {
+            if let Some(column) =
+                self.column(expr).filter(|&at| self.table.columns[at].sql_type == to.sql_type)
+            {
                 return Some(Value::Column(column));
             }
             if let Some((position, _)) = self.parameter(expr).filter(|&(_, of)| of == to.sql_type) {
@@ -76,7 +80,9 @@ impl Names<'_> {
             }
         }
         let source = (self.table.as_ref(), self.alias.as_str());
-        let compiled = self.context.in_scope(self.context, |scope| RowExpression::new(scope, source, expr, self.parameter_types, purpose));
+        let compiled = self.context.in_scope(self.context, |scope| {
+            RowExpression::new(scope, source, expr, self.parameter_types, purpose)
+        });
         compiled.ok().filter(RowExpression::is_reusable).map(Value::Computed)
     }
 }
