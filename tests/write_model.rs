@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use rand::rngs::StdRng;
-use rand::{RngExt, SeedableRng};
+use rand::{Rng, SeedableRng};
 
 use crate::harness::{cluster, sessions};
 use crate::session::{Session, reported};
@@ -117,7 +117,8 @@ impl Model {
     }
 
     fn violation(&self) -> Option<&'static str> {
-        let clashes = |(at, item): (usize, &Item)| self.items[..at].iter().any(|other| other.clashes_with(item));
+        let clashes =
+            |(at, item): (usize, &Item)| self.items[..at].iter().any(|other| other.clashes_with(item));
         let ids: BTreeSet<_> = self.items.iter().map(|item| item.id).collect();
         let is_orphaned = self.tags.iter().any(|tag| !ids.contains(tag));
         self.items.iter().enumerate().any(clashes).then_some("23505").or(is_orphaned.then_some("23503"))
@@ -125,7 +126,8 @@ impl Model {
 
     async fn compare(&self, session: &Session, history: &str) {
         let items = self.items.iter().map(|item| format!("{}|{}|{}", item.id, item.team, text(item.code)));
-        let mut expected: Vec<_> = items.chain(self.tags.iter().map(|tag| format!("{tag}|-1|NULL"))).collect();
+        let mut expected: Vec<_> =
+            items.chain(self.tags.iter().map(|tag| format!("{tag}|-1|NULL"))).collect();
         let mut found = session.rows("SELECT * FROM item UNION ALL SELECT item, -1, NULL FROM tag").await;
         expected.sort();
         found.sort();
@@ -159,7 +161,10 @@ async fn random_writes_agree_with_a_model() {
                 let (sql, count) = next.step(&mut random);
                 history += &format!(";\n{sql}");
                 let answer = client.try_run(&format!("SAVEPOINT step; {sql}")).await;
-                let answer = answer.as_ref().map(|answer| answer.count as usize).map_err(|error| reported(error).code().code());
+                let answer = answer
+                    .as_ref()
+                    .map(|answer| answer.count as usize)
+                    .map_err(|error| reported(error).code().code());
                 assert_eq!(answer, next.violation().map_or(Ok(count), Err), "{history}");
                 if answer.is_ok() && random.random_bool(0.9) {
                     model = next;

@@ -44,7 +44,8 @@ async fn concurrent_upserts_lose_no_increment() {
                 );
                 assert_eq!(client.run(&upsert).await.count, 2);
             }
-            let insert = format!("INSERT INTO once VALUES ({round}{number}, 'w{round}') ON CONFLICT DO NOTHING");
+            let insert =
+                format!("INSERT INTO once VALUES ({round}{number}, 'w{round}') ON CONFLICT DO NOTHING");
             inserted += client.run(&insert).await.count;
         }
         inserted
@@ -60,8 +61,13 @@ async fn concurrent_upserts_lose_no_increment() {
 async fn an_upsert_follows_a_key_that_changes_hands_and_returns_rows_in_their_order() {
     let members = cluster::<3>().await;
     let [a, b, _] = sessions(&members).await;
-    a.run("CREATE TABLE t (id INTEGER PRIMARY KEY, word TEXT UNIQUE); INSERT INTO t VALUES (1, 'a'), (2, 'b')").await;
-    let upsert = |rows| format!("INSERT INTO t VALUES {rows} ON CONFLICT (word) DO UPDATE SET id = t.id * 10 RETURNING id");
+    a.run(
+        "CREATE TABLE t (id INTEGER PRIMARY KEY, word TEXT UNIQUE); INSERT INTO t VALUES (1, 'a'), (2, 'b')",
+    )
+    .await;
+    let upsert = |rows| {
+        format!("INSERT INTO t VALUES {rows} ON CONFLICT (word) DO UPDATE SET id = t.id * 10 RETURNING id")
+    };
     assert_eq!(behind(&a, "UPDATE t SET word = chr(99 - id)", "COMMIT", &b, &upsert("(3, 'a')")).await, "1");
     assert_eq!(behind(&a, "DELETE FROM t WHERE word = 'b'", "COMMIT", &b, &upsert("(4, 'b')")).await, "1");
     assert_eq!(b.rows(&upsert("(5, 'c'), (6, 'b'), (7, 'd'), (8, 'a')")).await, ["5", "40", "7", "200"]);
@@ -78,7 +84,8 @@ async fn a_statement_that_is_run_again_writes_once() {
     )
     .await;
     let moved = "UPDATE account SET branch = 9, n = n + 10 WHERE id = 3";
-    let both = "WITH noted AS (INSERT INTO journal VALUES ('once')) UPDATE account SET n = n + 1 WHERE n < 20";
+    let both =
+        "WITH noted AS (INSERT INTO journal VALUES ('once')) UPDATE account SET n = n + 1 WHERE n < 20";
     assert_eq!(behind(&a, moved, "COMMIT", &b, both).await, "5");
     assert_eq!(behind(&a, moved, "COMMIT", &b, both).await, "4");
     assert_eq!(a.rows("SELECT n FROM account ORDER BY id").await, ["2", "2", "21", "2", "2"]);
@@ -185,7 +192,10 @@ async fn copy_fills_defaults_and_names_the_line_that_breaks_a_constraint() {
         for (bad, state) in [("2,1", "23505"), ("0,0", "23514"), ("0,2", "23503")] {
             let error = session.copy(copy, &format!("{good}{bad}\n")).await.unwrap_err();
             let place = (state != "23503").then(|| format!("COPY part, line {rows}"));
-            assert_eq!((reported(&error).code().code(), reported(&error).where_()), (state, place.as_deref()));
+            assert_eq!(
+                (reported(&error).code().code(), reported(&error).where_()),
+                (state, place.as_deref())
+            );
         }
         assert_eq!(session.copy(copy, &good).await.unwrap(), rows - 1);
         let summary = "SELECT count(DISTINCT id), count(code), min(note) FROM part";

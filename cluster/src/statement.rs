@@ -89,7 +89,9 @@ impl Statement {
     pub fn note_read(&self, table: &Table) {
         let mut changes = self.transaction.changes.lock();
         if changes.isolation == Isolation::Serializable && self.state().has_table(table.id) {
-            changes.read.entry(table.id).or_insert(self.view.version);
+            // A step from `latest` may come before a read at the older snapshot.
+            let since = changes.read.entry(table.id).or_insert(self.view.version);
+            *since = self.view.version.min(*since);
         }
     }
 

@@ -80,7 +80,7 @@ impl Work {
     /// The name of its command, if a read-only transaction must refuse it.
     pub fn writing_command(&self) -> Option<&str> {
         match self {
-            Self::Read(_) | Self::SetConstraints(_) => None,
+            Self::Read(_) | Self::SetConstraints(_) | Self::Write(_, "LOCK TABLE") => None,
             Self::Write(_, command) => Some(command),
             Self::Define(extra) => Some(extra.command()),
             Self::Copy(_) => Some("COPY FROM"),

@@ -91,7 +91,12 @@ impl Writers {
 
 impl UniqueRule {
     /// The hidden rows of those of `rows` that are `wanted` and have any, and which those are.
-    fn entries(&self, rules: &TableRules, rows: &Chunk, wanted: &BooleanBuffer) -> Result<(Chunk, BooleanBuffer)> {
+    fn entries(
+        &self,
+        rules: &TableRules,
+        rows: &Chunk,
+        wanted: &BooleanBuffer,
+    ) -> Result<(Chunk, BooleanBuffer)> {
         let values = project(rows, &self.columns);
         let kept = wanted & &without_nulls(&values);
         Ok((filter(&chunks::beside(&values, &rows.project(&rules.stored_key)), &kept)?, kept))
@@ -107,7 +112,11 @@ impl TableChange {
     pub fn new(context: &Context<'_>, rules: &Arc<TableRules>) -> Self {
         Self {
             rules: rules.clone(),
-            origin: Origin { statement: context.statement.clone(), zone: context.settings.zone(), has_locks: false },
+            origin: Origin {
+                statement: context.statement.clone(),
+                zone: context.settings.zone(),
+                has_locks: false,
+            },
             now: context.now,
             rows: Writers::default(),
             hidden_rows: rules.unique_keys.iter().map(|_| Writers::default()).collect(),
@@ -144,7 +153,12 @@ impl TableChange {
     ///
     /// If they can, the members that compute the rows send them straight to their holders. Returns the
     /// number of those, and the rows that are left for `insert`.
-    pub async fn insert_at_source(&mut self, context: &Context<'_>, query: &BoundQuery, given: Vec<Option<usize>>) -> Result<(usize, Batches)> {
+    pub async fn insert_at_source(
+        &mut self,
+        context: &Context<'_>,
+        query: &BoundQuery,
+        given: Vec<Option<usize>>,
+    ) -> Result<(usize, Batches)> {
         if query.rows.is_some() || !self.rules.asks_nothing(&given) {
             return Ok((0, context.run(query).await?));
         }

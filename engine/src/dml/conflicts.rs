@@ -58,7 +58,10 @@ impl<'a> Upsert<'a> {
                 Arbiter::StoredKey => (rules.table.clone(), rules.stored_key.clone()),
                 Arbiter::UniqueKey(at) => {
                     let unique = &rules.unique_keys[at];
-                    (unique.hidden.clone(), unique.hidden.sort_columns().iter().map(|&at| unique.columns[at]).collect())
+                    (
+                        unique.hidden.clone(),
+                        unique.hidden.sort_columns().iter().map(|&at| unique.columns[at]).collect(),
+                    )
                 }
             };
             Key { holder, columns, written: KeySet::default() }
@@ -73,7 +76,9 @@ impl<'a> Upsert<'a> {
         for piece in pieces(proposed) {
             match &self.conflict.update {
                 None => self.skip_conflicts(writing, &piece).await?,
-                Some((slot, rows, assigned)) => self.update_conflicts(writing, &piece, slot, rows, assigned).await?,
+                Some((slot, rows, assigned)) => {
+                    self.update_conflicts(writing, &piece, slot, rows, assigned).await?
+                }
             }
         }
         Ok(())
@@ -106,7 +111,7 @@ impl<'a> Upsert<'a> {
             *is_free = own.iter().all(|(own, written)| written.number(own).is_none());
             own.into_iter().filter(|_| *is_free).for_each(|(own, written)| _ = written.insert(own));
         }
-        writing.insert(filter(proposed, &is_free.into())?, &[]).await
+        writing.insert_proposed(filter(proposed, &is_free.into())?).await
     }
 
     async fn update_conflicts(
@@ -120,14 +125,16 @@ impl<'a> Upsert<'a> {
         let (key, table) = (&mut self.keys[0], writing.rules.table.clone());
         let (keys, rows) = key.of(proposed, &BooleanBuffer::new_set(proposed.rows))?;
         let (existing, present) = existing_rows(writing, key, &keys).await?;
-        let (conflicting, mut is_new) = (Vec::from_iter(present.iter().map(|&at| rows[at as usize])), vec![true; proposed.rows]);
+        let (conflicting, mut is_new) =
+            (Vec::from_iter(present.iter().map(|&at| rows[at as usize])), vec![true; proposed.rows]);
         conflicting.iter().for_each(|&row| is_new[row as usize] = false);
 
         let is_new = BooleanBuffer::from(is_new);
-        let mut note = |keys: Chunk| match key.written.insert_all(&keys.columns)?.count_set_bits() == keys.rows {
-            true => Ok(()),
-            false => Err(repeated()),
-        };
+        let mut note =
+            |keys: Chunk| match key.written.insert_all(&keys.columns)?.count_set_bits() == keys.rows {
+                true => Ok(()),
+                false => Err(repeated()),
+            };
         let proposed_keys = project(proposed, &key.columns);
         note(filter(&proposed_keys, &(&is_new & &without_nulls(&proposed_keys)))?)?;
         let (returned, mut order) = (writing.take_returned(), Vec::new());
@@ -146,7 +153,7 @@ impl<'a> Upsert<'a> {
             }
         }
         order.extend(is_new.set_indices().map(|row| row as i64));
-        writing.insert(filter(proposed, &is_new)?, &[]).await?;
+        writing.insert_proposed(filter(proposed, &is_new)?).await?;
         writing.return_in_order(returned, &order)
     }
 }

@@ -53,7 +53,8 @@ impl Deferred {
     pub(super) fn defers(&self, child: ObjectId, key: &ForeignKey) -> bool {
         let named = self.named.iter().find(|(table, name, _)| *table == child && *name == key.name);
         let chosen = named.map(|(.., is_deferred)| *is_deferred).or(self.all);
-        key.deferral != Deferral::NotDeferrable && chosen.unwrap_or(key.deferral == Deferral::InitiallyDeferred)
+        key.deferral != Deferral::NotDeferrable
+            && chosen.unwrap_or(key.deferral == Deferral::InitiallyDeferred)
     }
 
     pub(super) fn push(&mut self, duty: Duty) {
@@ -93,9 +94,7 @@ pub struct SetConstraints {
 impl SetConstraints {
     /// Reads the next statement if it is one.
     pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Self>> {
-        let is_word = |token: &Token, wanted| {
-            matches!(token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
-        };
+        let is_word = |token: &Token, wanted| matches!(token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted));
         let [first, second] = parser.peek_tokens_ref();
         if !is_word(&first.token, "set") || !is_word(&second.token, "constraints") {
             return Ok(None);
@@ -133,7 +132,8 @@ pub async fn set_constraints(context: &Context<'_>, statement: &SetConstraints) 
             named.push((table, name, *is_deferred));
         }
         let duties = if *is_deferred { Vec::new() } else { deferred.take() };
-        let (waiting, due): (Vec<_>, _) = duties.into_iter().partition(|duty| deferred.defers(duty.child, &duty.key));
+        let (waiting, due): (Vec<_>, _) =
+            duties.into_iter().partition(|duty| deferred.defers(duty.child, &duty.key));
         waiting.into_iter().for_each(|duty| deferred.push(duty));
         due
     };
@@ -141,7 +141,11 @@ pub async fn set_constraints(context: &Context<'_>, statement: &SetConstraints) 
 }
 
 /// Those of that name in the first schema that has any, each with its table.
-fn constraints_named(context: &Context<'_>, name: &ObjectName, defers: bool) -> Result<Vec<(ObjectId, String)>> {
+fn constraints_named(
+    context: &Context<'_>,
+    name: &ObjectName,
+    defers: bool,
+) -> Result<Vec<(ObjectId, String)>> {
     let (catalog, mut parts) = (context.statement.catalog(), parts(name)?);
     let (name, schema) = (parts.pop().unwrap_or_default(), parts.pop());
     let deferral_in = |table: &Table| {
@@ -158,10 +162,16 @@ fn constraints_named(context: &Context<'_>, name: &ObjectName, defers: bool) -> 
     let found = catalog.tables().filter_map(|table| Some((table, deferral_in(table)?)));
     let found: Vec<_> = found.filter(|(table, _)| is_visible(table)).collect();
     if found.is_empty() {
-        return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, format!("constraint \"{name}\" does not exist")));
+        return Err(SqlError::new(
+            SqlState::UNDEFINED_OBJECT,
+            format!("constraint \"{name}\" does not exist"),
+        ));
     }
     if defers && found.iter().any(|(_, deferral)| *deferral == Deferral::NotDeferrable) {
-        return Err(SqlError::new(SqlState::WRONG_OBJECT_TYPE, format!("constraint \"{name}\" is not deferrable")));
+        return Err(SqlError::new(
+            SqlState::WRONG_OBJECT_TYPE,
+            format!("constraint \"{name}\" is not deferrable"),
+        ));
     }
     Ok(found.into_iter().map(|(table, _)| (table.object, name.clone())).collect())
 }

@@ -12,7 +12,9 @@ use arrow::buffer::BooleanBuffer;
 use arrow::compute::cast;
 use futures::TryStreamExt;
 use kindred_catalog::keys::KeyBytes;
-use kindred_catalog::{Column, ForeignKey, ObjectId, ReferentialAction, Result, SqlError, SqlState, SqlType, Table};
+use kindred_catalog::{
+    Column, ForeignKey, ObjectId, ReferentialAction, Result, SqlError, SqlState, SqlType, Table,
+};
 use kindred_cluster::{Wait, violations};
 use kindred_planner::sql::writes::{RowExpression, rows_among};
 use kindred_storage::{Chunk, LockMode};
@@ -93,7 +95,8 @@ impl Tracker {
         if keys.rows == 0 {
             return Ok(());
         }
-        let known = self.duties.iter().position(|(duty, _)| Arc::ptr_eq(&duty.key, &link.key) && duty.event == event);
+        let known =
+            self.duties.iter().position(|(duty, _)| Arc::ptr_eq(&duty.key, &link.key) && duty.event == event);
         let position = known.unwrap_or_else(|| {
             let duty = Duty { child: link.child, key: link.key.clone(), event, keys: Vec::new() };
             self.duties.push((duty, KeySet::default()));
@@ -150,9 +153,12 @@ pub async fn settle(context: &Context<'_>, duties: Vec<Duty>, mut is_one_change:
 pub async fn check_all(context: &Context<'_>, duties: Vec<Duty>) -> Result<()> {
     let mut merged = Vec::<Duty>::new();
     for duty in duties {
-        let types = |duty: &Duty| duty.keys[0].columns.iter().map(|keys| keys.data_type().clone()).collect::<Vec<_>>();
+        let types = |duty: &Duty| {
+            duty.keys[0].columns.iter().map(|keys| keys.data_type().clone()).collect::<Vec<_>>()
+        };
         let is_alike = |other: &&mut Duty| {
-            (other.child, other.event, &other.key) == (duty.child, duty.event, &duty.key) && types(other) == types(&duty)
+            (other.child, other.event, &other.key) == (duty.child, duty.event, &duty.key)
+                && types(other) == types(&duty)
         };
         match merged.iter_mut().find(is_alike) {
             Some(earlier) => earlier.keys.extend(duty.keys),
@@ -217,7 +223,8 @@ impl References {
         while let Some(rows) = self.batches.try_next().await?.map(of_batch) {
             let keys = KeyBytes::encode(&rows.project(&self.columns))?;
             let found = (0..).zip(keys.iter()).filter_map(|(row, key)| Some((row, self.wanted.number(key)?)));
-            let (kept, keys): (Vec<u32>, Vec<u32>) = found.map(|(row, key)| (row, self.positions[key])).unzip();
+            let (kept, keys): (Vec<u32>, Vec<u32>) =
+                found.map(|(row, key)| (row, self.positions[key])).unzip();
             if !kept.is_empty() {
                 return Ok(Some((rows.take(kept)?, keys)));
             }
@@ -232,13 +239,16 @@ impl<'a> Ends<'a> {
         let catalog = context.statement.catalog();
         let Some(child) = catalog.table(duty.child) else { return Ok(None) };
         let is_same = |key: &&ForeignKey| {
-            (&key.columns, key.parent, &key.parent_columns) == (&duty.key.columns, duty.key.parent, &duty.key.parent_columns)
+            (&key.columns, key.parent, &key.parent_columns)
+                == (&duty.key.columns, duty.key.parent, &duty.key.parent_columns)
         };
-        let Some(key) = child.foreign_keys.iter().filter(is_same).min_by_key(|key| key.name != duty.key.name) else {
+        let Some(key) = child.foreign_keys.iter().filter(is_same).min_by_key(|key| key.name != duty.key.name)
+        else {
             return Ok(None);
         };
         let parent = existing(catalog, key.parent)?;
-        let (columns, parent_columns) = (positions(child, &key.columns)?, positions(parent, &key.parent_columns)?);
+        let (columns, parent_columns) =
+            (positions(child, &key.columns)?, positions(parent, &key.parent_columns)?);
         Ok(Some(Self { context, key, child, columns, parent, parent_columns }))
     }
 
@@ -252,7 +262,10 @@ impl<'a> Ends<'a> {
             }
             self.evaluate(values, column, RowExpression::equal_value)
         };
-        Ok(Chunk { columns: keys.columns.iter().zip(columns).map(convert).collect::<Result<_>>()?, rows: keys.rows })
+        Ok(Chunk {
+            columns: keys.columns.iter().zip(columns).map(convert).collect::<Result<_>>()?,
+            rows: keys.rows,
+        })
     }
 
     fn evaluate(
@@ -295,7 +308,8 @@ impl<'a> Ends<'a> {
         let (possible, mut is_missing) = (without_nulls(&converted), vec![true; keys.rows]);
         let (converted, mut rows) = (filter(&converted, &possible)?, possible.set_indices());
         for piece in pieces(&converted) {
-            let fetched = statement.lock(guardian, &piece, LockMode::KeyShare, Wait::UntilFree, false).await?;
+            let fetched =
+                statement.lock(guardian, &piece, LockMode::KeyShare, Wait::UntilFree, false).await?;
             let rows: Vec<_> = rows.by_ref().take(piece.rows).collect();
             fetched.present.iter().for_each(|&at| is_missing[rows[at as usize]] = false);
         }
@@ -305,7 +319,8 @@ impl<'a> Ends<'a> {
     /// The rows have `columns` of the child, which include those of the foreign key.
     async fn references(&self, keys: &Chunk, columns: &[usize]) -> Result<References> {
         let keys = self.as_values_of(keys, self.child, &self.columns)?;
-        let (possible, bytes, mut wanted) = (without_nulls(&keys), KeyBytes::encode(&keys.columns)?, KeySet::default());
+        let (possible, bytes, mut wanted) =
+            (without_nulls(&keys), KeyBytes::encode(&keys.columns)?, KeySet::default());
         let new = possible.set_indices().filter(|&row| wanted.insert(bytes.get(row)));
         let positions: Vec<_> = new.map(|row| row as u32).collect();
         let mut among = Vec::new();
@@ -314,7 +329,12 @@ impl<'a> Ends<'a> {
         }
         let batches = self.context.run(&rows_among(self.context, self.child, columns, &among)?).await?;
         let place = |column: &usize| columns.iter().position(|read| read == column);
-        Ok(References { batches, wanted, positions, columns: self.columns.iter().filter_map(place).collect() })
+        Ok(References {
+            batches,
+            wanted,
+            positions,
+            columns: self.columns.iter().filter_map(place).collect(),
+        })
     }
 
     /// Fails if any of `keys` is referred to and, but under RESTRICT, has no parent. Returns false if
@@ -322,9 +342,11 @@ impl<'a> Ends<'a> {
     async fn check_unreferenced(&self, duty: &Duty, keys: &Chunk) -> Result<bool> {
         let (width, statement) = (self.columns.len(), &self.context.statement);
         let columns = [self.columns.clone(), self.child.sort_columns()].concat();
-        let (mut references, mut is_cleared) = (self.references(keys, &columns).await?, vec![false; keys.rows]);
+        let (mut references, mut is_cleared) =
+            (self.references(keys, &columns).await?, vec![false; keys.rows]);
         while let Some((rows, found)) = references.next().await? {
-            let unchecked = found.iter().filter(|&&key| !std::mem::replace(&mut is_cleared[key as usize], true));
+            let unchecked =
+                found.iter().filter(|&&key| !std::mem::replace(&mut is_cleared[key as usize], true));
             let mut orphaned = keys.take(unchecked.copied().collect())?;
             if duty.action() != ReferentialAction::Restrict {
                 orphaned = self.without_parent(&orphaned).await?;
@@ -332,17 +354,20 @@ impl<'a> Ends<'a> {
             if orphaned.rows == 0 {
                 continue;
             }
-            let (orphan, all) = (KeyBytes::encode(&orphaned.columns)?, KeyBytes::encode(&keys.take(found)?.columns)?);
+            let (orphan, all) =
+                (KeyBytes::encode(&orphaned.columns)?, KeyBytes::encode(&keys.take(found)?.columns)?);
             let row = all.iter().position(|key| key == orphan.get(0)).unwrap_or_default();
             let key = Chunk { columns: rows.slice(row, 1).columns.split_off(width), rows: 1 };
-            let fetched = statement.lock(self.child, &key, LockMode::KeyShare, Wait::UntilFree, false).await?;
+            let fetched =
+                statement.lock(self.child, &key, LockMode::KeyShare, Wait::UntilFree, false).await?;
             return if fetched.is_changed { Ok(false) } else { Err(self.violation(duty, &orphaned)?) };
         }
         Ok(true)
     }
 
     async fn check_halves(&self, duty: &Duty) -> Result<()> {
-        let mut batches = self.context.run(&rows_among(self.context, self.child, &self.columns, &[])?).await?;
+        let mut batches =
+            self.context.run(&rows_among(self.context, self.child, &self.columns, &[])?).await?;
         while let Some(keys) = batches.try_next().await?.map(of_batch) {
             if half_null(&keys).count_set_bits() > 0 {
                 return Err(self.violation(duty, &keys)?);
@@ -356,7 +381,11 @@ impl<'a> Ends<'a> {
         let (mut keys, action) = (Chunk::concat(&duty.keys)?, duty.action());
         let new_keys = Chunk { columns: keys.columns.split_off(self.columns.len()), rows: keys.rows };
         if action == ReferentialAction::Restrict {
-            return Ok(if self.check_unreferenced(duty, &keys).await? { Vec::new() } else { vec![duty.clone()] });
+            return Ok(if self.check_unreferenced(duty, &keys).await? {
+                Vec::new()
+            } else {
+                vec![duty.clone()]
+            });
         }
         let rules = TableRules::new(self.context, self.child)?;
         let mut change = TableChange::new(self.context, &rules);
@@ -370,7 +399,9 @@ impl<'a> Ends<'a> {
             for (part, &position) in self.columns.iter().enumerate() {
                 let column = &self.child.columns[position];
                 new.columns[position] = match action {
-                    ReferentialAction::Cascade => self.evaluate(&new_keys.columns[part], column, RowExpression::assigned)?,
+                    ReferentialAction::Cascade => {
+                        self.evaluate(&new_keys.columns[part], column, RowExpression::assigned)?
+                    }
                     ReferentialAction::SetDefault => rules.default(self.context, position, old.rows).await?,
                     _ => new_null_array(&column.sql_type.arrow(), old.rows),
                 };
@@ -388,20 +419,32 @@ impl<'a> Ends<'a> {
             let names: Vec<_> = columns.iter().map(|&at| table.columns[at].name.as_str()).collect();
             format!("Key ({})=({values})", names.join(", "))
         };
-        let (constraint, state) = (format!("foreign key constraint \"{name}\""), SqlState::FOREIGN_KEY_VIOLATION);
-        let added = SqlError::new(state, format!("insert or update on table \"{child}\" violates {constraint}"));
+        let (constraint, state) =
+            (format!("foreign key constraint \"{name}\""), SqlState::FOREIGN_KEY_VIOLATION);
+        let added =
+            SqlError::new(state, format!("insert or update on table \"{child}\" violates {constraint}"));
         let removed = |state, rule| {
-            SqlError::new(state, format!("update or delete on table \"{parent}\" violates {rule}{constraint} on table \"{child}\""))
+            SqlError::new(
+                state,
+                format!(
+                    "update or delete on table \"{parent}\" violates {rule}{constraint} on table \"{child}\""
+                ),
+            )
         };
         let parent_key = key(self.parent, &self.parent_columns);
         Ok(match duty.event {
-            Event::HalfReferenced => added.detail("MATCH FULL does not allow mixing of null and nonnull key values."),
-            Event::Referenced => {
-                added.detail(format!("{} is not present in table \"{parent}\".", key(self.child, &self.columns)))
+            Event::HalfReferenced => {
+                added.detail("MATCH FULL does not allow mixing of null and nonnull key values.")
             }
-            _ if duty.action() == ReferentialAction::Restrict => removed(SqlState::RESTRICT_VIOLATION, "RESTRICT setting of ")
-                .detail(format!("{parent_key} is referenced from table \"{child}\".")),
-            _ => removed(state, "").detail(format!("{parent_key} is still referenced from table \"{child}\".")),
+            Event::Referenced => added
+                .detail(format!("{} is not present in table \"{parent}\".", key(self.child, &self.columns))),
+            _ if duty.action() == ReferentialAction::Restrict => {
+                removed(SqlState::RESTRICT_VIOLATION, "RESTRICT setting of ")
+                    .detail(format!("{parent_key} is referenced from table \"{child}\"."))
+            }
+            _ => {
+                removed(state, "").detail(format!("{parent_key} is still referenced from table \"{child}\"."))
+            }
         })
     }
 }

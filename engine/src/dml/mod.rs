@@ -44,7 +44,11 @@ pub fn command(sql: &Sql) -> Option<&'static str> {
 }
 
 /// Infers the types of the parameters, and returns the columns of the result if there is one.
-pub fn describe(context: &Context<'_>, sql: &Sql, parameters: &mut Parameters) -> Result<Option<Vec<(String, SqlType)>>> {
+pub fn describe(
+    context: &Context<'_>,
+    sql: &Sql,
+    parameters: &mut Parameters,
+) -> Result<Option<Vec<(String, SqlType)>>> {
     match sql {
         Sql::Truncate(_) | Sql::Lock(_) => Ok(None),
         _ => Ok(bind(context, sql, parameters)?.columns()),

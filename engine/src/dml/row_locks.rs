@@ -43,7 +43,8 @@ async fn lock_first(
     candidates: Option<usize>,
     mut wanted: usize,
 ) -> Result<Option<Vec<Chunk>>> {
-    let (mut batches, mut locked, mut seen) = (context.run(&lock.candidates(candidates)).await?, Vec::new(), 0);
+    let (mut batches, mut locked, mut seen) =
+        (context.run(&lock.candidates(candidates)).await?, Vec::new(), 0);
     let mut is_stale = false;
     while wanted > 0
         && let Some(mut rest) = batches.try_next().await?.map(of_batch)
@@ -64,7 +65,12 @@ async fn lock_first(
 }
 
 /// Returns those of `rows` that were not skipped.
-async fn lock_rows(context: &Context<'_>, lock: &Lock, mut rows: Chunk, is_stale: &mut bool) -> Result<Chunk> {
+async fn lock_rows(
+    context: &Context<'_>,
+    lock: &Lock,
+    mut rows: Chunk,
+    is_stale: &mut bool,
+) -> Result<Chunk> {
     let mut first_key = lock.output.width();
     for locked in &lock.tables {
         let columns = Vec::from_iter(first_key..first_key + locked.table.sort_columns().len());

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{
-    Catalog, Column, ColumnDefault, ColumnId, ForeignKey, ObjectId, Result, SqlError, SqlState, SqlType, Table, bad_label,
+    Catalog, Column, ColumnDefault, ColumnId, ForeignKey, ObjectId, Result, SqlError, SqlState, SqlType,
+    Table, bad_label,
 };
 use kindred_cluster::{Statement, violations};
 use kindred_planner::sql::writes::{Purpose, RowExpression};
@@ -54,7 +55,9 @@ pub(super) struct Link {
 impl TableRules {
     pub fn new(context: &Context<'_>, table: &Arc<Table>) -> Result<Arc<Self>> {
         let catalog = context.statement.catalog();
-        let compile = |sql, purpose| context.in_scope(context, |scope| RowExpression::stored(scope, table, sql, purpose));
+        let compile = |sql, purpose| {
+            context.in_scope(context, |scope| RowExpression::stored(scope, table, sql, purpose))
+        };
         let mut defaults = Vec::new();
         for column in table.visible_columns() {
             defaults.push(match &column.default {
@@ -81,7 +84,8 @@ impl TableRules {
         let link = |child: &Table, key: &ForeignKey, columns| {
             Ok(Link { child: child.object, key: Arc::new(key.clone()), columns: positions(table, columns)? })
         };
-        let all_keys = catalog.tables().flat_map(|child| child.foreign_keys.iter().map(move |key| (child, key)));
+        let all_keys =
+            catalog.tables().flat_map(|child| child.foreign_keys.iter().map(move |key| (child, key)));
         let labels = table.columns.iter().enumerate().filter_map(|(at, column)| {
             let found = catalog.enumeration(column.sql_type)?;
             Some((at, found.name.clone(), found.labels.iter().cloned().collect()))
@@ -93,7 +97,11 @@ impl TableRules {
             defaults,
             checks,
             unique_keys: unique_keys.collect::<Result<_>>()?,
-            references: table.foreign_keys.iter().map(|key| link(table, key, &key.columns)).collect::<Result<_>>()?,
+            references: table
+                .foreign_keys
+                .iter()
+                .map(|key| link(table, key, &key.columns))
+                .collect::<Result<_>>()?,
             referrers: all_keys
                 .filter(|(_, key)| key.parent == table.object)
                 .map(|(child, key)| link(child, key, &key.parent_columns))
@@ -116,7 +124,10 @@ impl TableRules {
             && self.labels.is_empty()
             && self.unique_keys.is_empty()
             && self.references.is_empty()
-            && given.iter().zip(&self.defaults).all(|(given, default)| given.is_some() || matches!(default, DefaultValue::Null))
+            && given
+                .iter()
+                .zip(&self.defaults)
+                .all(|(given, default)| given.is_some() || matches!(default, DefaultValue::Null))
     }
 
     /// Locks the definitions that inserts rely on, so that none can prove stale later.
@@ -135,7 +146,8 @@ impl TableRules {
                 value.evaluate(&Chunk { columns: Vec::new(), rows }, &[], context.now)
             }
             DefaultValue::Sequence(sequence) if rows > 0 => {
-                let (column, values) = (&self.table.columns[column], context.next_values(*sequence, rows).await?);
+                let (column, values) =
+                    (&self.table.columns[column], context.next_values(*sequence, rows).await?);
                 from_sequence(context, Arc::new(values), column)
             }
             _ => Ok(new_null_array(&self.table.columns[column].sql_type.arrow(), rows)),
@@ -143,7 +155,12 @@ impl TableRules {
     }
 
     /// New rows from values for some of the visible columns, by position, and defaults for the rest.
-    pub async fn complete(&self, context: &Context<'_>, given: Vec<Option<ArrayRef>>, rows: usize) -> Result<Chunk> {
+    pub async fn complete(
+        &self,
+        context: &Context<'_>,
+        given: Vec<Option<ArrayRef>>,
+        rows: usize,
+    ) -> Result<Chunk> {
         let mut columns = Vec::with_capacity(self.table.columns.len());
         for (column, values) in given.into_iter().enumerate() {
             columns.push(match values {
@@ -158,8 +175,14 @@ impl TableRules {
     fn check_labels(&self, rows: &Chunk, lines: Option<&[u64]>) -> Result<()> {
         for (at, name, labels) in &self.labels {
             let mut texts = rows.columns[*at].as_string::<i32>().iter().enumerate();
-            if let Some((row, Some(text))) = texts.find(|(_, text)| text.is_some_and(|text| !labels.contains(text))) {
-                return Err(violations::at_line(bad_label(name, text), &self.table, lines.map(|lines| lines[row])));
+            if let Some((row, Some(text))) =
+                texts.find(|(_, text)| text.is_some_and(|text| !labels.contains(text)))
+            {
+                return Err(violations::at_line(
+                    bad_label(name, text),
+                    &self.table,
+                    lines.map(|lines| lines[row]),
+                ));
             }
         }
         Ok(())
@@ -200,10 +223,13 @@ fn from_sequence(context: &Context<'_>, values: ArrayRef, column: &Column) -> Re
 }
 
 pub(super) fn positions(table: &Table, columns: &[ColumnId]) -> Result<Vec<usize>> {
-    let missing = || SqlError::internal(format_args!("a constraint names a lost column of \"{}\"", table.name));
+    let missing =
+        || SqlError::internal(format_args!("a constraint names a lost column of \"{}\"", table.name));
     columns.iter().map(|&column| table.position_of(column).ok_or_else(missing)).collect()
 }
 
 pub(super) fn existing(catalog: &Catalog, table: ObjectId) -> Result<&Arc<Table>> {
-    catalog.table(table).ok_or_else(|| SqlError::internal(format_args!("a constraint names lost table {table}")))
+    catalog
+        .table(table)
+        .ok_or_else(|| SqlError::internal(format_args!("a constraint names lost table {table}")))
 }

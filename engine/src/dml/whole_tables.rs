@@ -20,7 +20,11 @@ pub async fn truncate(context: &Context<'_>, truncate: &ast::Truncate) -> Result
     }
     let catalog = context.statement.catalog();
     let tables = truncate.table_names.iter().map(|target| context.table(&target.name));
-    let mut tables = with_children(catalog, tables.collect::<Result<_>>()?, truncate.cascade == Some(CascadeOption::Cascade))?;
+    let mut tables = with_children(
+        catalog,
+        tables.collect::<Result<_>>()?,
+        truncate.cascade == Some(CascadeOption::Cascade),
+    )?;
     // Two such statements then take their locks in one order.
     tables.sort_by_key(|table| table.object);
     tables.dedup_by_key(|table| table.object);
@@ -29,11 +33,13 @@ pub async fn truncate(context: &Context<'_>, truncate: &ast::Truncate) -> Result
     for table in &tables {
         statement = statement.lock_table(table).await?;
     }
-    let (catalog, is_emptied) = (statement.catalog().clone(), |id| tables.iter().any(|table| table.object == id));
+    let (catalog, is_emptied) =
+        (statement.catalog().clone(), |id| tables.iter().any(|table| table.object == id));
     for object in catalog.objects() {
         match object {
             Object::Table(table) if is_emptied(table.owner.unwrap_or(table.object)) => {
-                statement.put(Object::Table(Arc::new(Table { id: TableId(fresh_id()), ..Table::clone(table) })))?;
+                statement
+                    .put(Object::Table(Arc::new(Table { id: TableId(fresh_id()), ..Table::clone(table) })))?;
             }
             // It gained the key while this statement waited.
             Object::Table(table) if table.foreign_keys.iter().any(|key| is_emptied(key.parent)) => {
@@ -43,7 +49,11 @@ pub async fn truncate(context: &Context<'_>, truncate: &ast::Truncate) -> Result
                 if truncate.identity == Some(TruncateIdentityOption::Restart)
                     && sequence.owner.is_some_and(|(table, _)| is_emptied(table)) =>
             {
-                let restarted = Sequence { counter: ObjectId(fresh_id()), first: sequence.start, ..Sequence::clone(sequence) };
+                let restarted = Sequence {
+                    counter: ObjectId(fresh_id()),
+                    first: sequence.start,
+                    ..Sequence::clone(sequence)
+                };
                 statement.put(Object::Sequence(Arc::new(restarted)))?;
             }
             _ => {}
@@ -57,7 +67,9 @@ fn with_children(catalog: &Catalog, mut tables: Vec<Arc<Table>>, cascades: bool)
     let mut next = 0;
     while let Some(parent) = tables.get(next).cloned() {
         next += 1;
-        for child in catalog.tables().filter(|child| child.foreign_keys.iter().any(|key| key.parent == parent.object)) {
+        for child in
+            catalog.tables().filter(|child| child.foreign_keys.iter().any(|key| key.parent == parent.object))
+        {
             if tables.iter().any(|table| table.object == child.object) {
                 continue;
             }
@@ -65,7 +77,10 @@ fn with_children(catalog: &Catalog, mut tables: Vec<Arc<Table>>, cascades: bool)
                 let message = "cannot truncate a table referenced in a foreign key constraint";
                 return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message)
                     .detail(format!("Table \"{}\" references \"{}\".", child.name, parent.name))
-                    .hint(format!("Truncate table \"{}\" at the same time, or use TRUNCATE ... CASCADE.", child.name)));
+                    .hint(format!(
+                        "Truncate table \"{}\" at the same time, or use TRUNCATE ... CASCADE.",
+                        child.name
+                    )));
             }
             tables.push(child.clone());
         }
@@ -78,7 +93,8 @@ pub async fn lock(context: &Context<'_>, lock: &ast::Lock) -> Result<Outcome> {
     if !context.is_in_block {
         return Err(needs_block("LOCK TABLE"));
     }
-    let admits_writers = matches!(lock.lock_mode, Some(AccessShare | RowShare | RowExclusive | ShareUpdateExclusive));
+    let admits_writers =
+        matches!(lock.lock_mode, Some(AccessShare | RowShare | RowExclusive | ShareUpdateExclusive));
     let wait = if lock.nowait { Wait::Never } else { Wait::UntilFree };
     for target in &lock.tables {
         let table = context.table(&target.name)?;

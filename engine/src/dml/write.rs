@@ -35,7 +35,11 @@ pub fn may_repeat(write: &Write) -> bool {
 }
 
 /// Returns the number of rows written, and what foreign keys ask at the end of the statement.
-pub async fn run(context: &Context<'_>, write: &Write, touched: Option<&mut KeySet>) -> Result<(usize, Vec<Duty>)> {
+pub async fn run(
+    context: &Context<'_>,
+    write: &Write,
+    touched: Option<&mut KeySet>,
+) -> Result<(usize, Vec<Duty>)> {
     let rules = TableRules::new(context, &write.table)?;
     let mut change = TableChange::new(context, &rules);
     if matches!(write.work, Work::Insert(..)) {
@@ -64,10 +68,11 @@ impl Writing<'_> {
     async fn insert_from(&mut self, sources: &[InsertSource], conflict: Option<&Conflict>) -> Result<()> {
         let mut upsert = conflict.map(|conflict| Upsert::new(&self.rules, conflict));
         for source in sources {
-            let mut batches = if upsert.is_none() && self.returned.is_none() {
+            let mut batches = if upsert.is_none() && self.returned.is_none() && self.touched.is_none() {
                 let mut given = vec![None; self.rules.table.visible_columns().len()];
                 source.assigned.iter().for_each(|assigned| given[assigned.column] = assigned.value);
-                let (count, rest) = Box::pin(self.change.insert_at_source(self.context, &source.query, given)).await?;
+                let (count, rest) =
+                    Box::pin(self.change.insert_at_source(self.context, &source.query, given)).await?;
                 self.count += count;
                 rest
             } else {
@@ -81,7 +86,7 @@ impl Writing<'_> {
                 }
                 match &mut upsert {
                     Some(upsert) => Box::pin(upsert.take(self, &new)).await?,
-                    None => self.insert(new, &[]).await?,
+                    None => self.insert_proposed(new).await?,
                 }
             }
         }
@@ -108,7 +113,9 @@ impl Writing<'_> {
                 let others = &rows.columns[change.others.clone()];
                 match action {
                     _ if rows.rows == 0 => {}
-                    Action::Insert(assigned) => self.insert(self.new_rows(&rows, assigned).await?, others).await?,
+                    Action::Insert(assigned) => {
+                        self.insert(self.new_rows(&rows, assigned).await?, others).await?
+                    }
                     Action::Update(assigned) => self.update(&rows, assigned, others).await?,
                     Action::Delete => {
                         let old = self.old_rows(&rows);
@@ -167,7 +174,15 @@ impl Writing<'_> {
         Ok(new)
     }
 
-    pub async fn insert(&mut self, new: Chunk, others: &[ArrayRef]) -> Result<()> {
+    /// Inserts for an INSERT, and keeps a later part of the statement from changing the rows again.
+    pub async fn insert_proposed(&mut self, new: Chunk) -> Result<()> {
+        if let Some(touched) = &mut self.touched {
+            touched.insert_all(&new.project(&self.rules.stored_key))?;
+        }
+        self.insert(new, &[]).await
+    }
+
+    async fn insert(&mut self, new: Chunk, others: &[ArrayRef]) -> Result<()> {
         self.note("INSERT", None, Some(&new), others);
         self.change.insert(new, None).await
     }
@@ -194,7 +209,8 @@ impl Writing<'_> {
         for version in [new.or(old), old, new] {
             match version {
                 Some(version) => columns.extend_from_slice(&version.columns[..visible.len()]),
-                None => columns.extend(visible.iter().map(|column| new_null_array(&column.sql_type.arrow(), rows))),
+                None => columns
+                    .extend(visible.iter().map(|column| new_null_array(&column.sql_type.arrow(), rows))),
             }
         }
         columns.extend_from_slice(others);

@@ -25,7 +25,7 @@ pub fn parse_each<T>(text: &str, statement: impl Fn(&mut Parser<'_>) -> Result<T
     let dialect = KindredDialect::for_text(text);
     let tokens = super::tokens::tokenize(&dialect, text)?;
     check_chains(&tokens)?;
-    let tokens = super::writes::respell(tokens);
+    let tokens = super::writes::respell(tokens)?;
     let mut parser =
         Parser::new(&dialect).with_recursion_limit(NESTING_MAX).with_tokens_with_locations(tokens);
     let mut statements = Vec::new();

@@ -13,9 +13,10 @@ use kindred_catalog::{Column, Result, SqlType};
 
 use super::binder::{Binder, Clause, Rows, Typed, check_width};
 use super::coercion::{Category, category, is_integer};
-use super::expressions::{is_keyword, string_of};
+use super::expressions::string_of;
 use super::names::{Named, Names};
 use super::parse::{syntax_error, syntax_error_near};
+use super::writes::is_default;
 use super::{BoundQuery, plans};
 
 /// The list, if the query is nothing else.
@@ -27,6 +28,7 @@ pub(super) fn plain_values(query: &ast::Query) -> Option<&ast::Values> {
         && query.locks.is_empty();
     match &*query.body {
         ast::SetExpr::Values(values) if is_plain => Some(values),
+        ast::SetExpr::Query(inner) if is_plain => plain_values(inner),
         _ => None,
     }
 }
@@ -174,7 +176,7 @@ impl<'a> Binder<'a> {
         let assign = |cell| {
             // No column has a default but NULL.
             let value =
-                if is_keyword(cell, "default") { Typed::unknown(None) } else { self.expression(cell)? };
+                if is_default(cell) { Typed::unknown(None) } else { self.expression(cell)? };
             self.assign(value, column)
         };
         Ok((Cells::new(syntax.map(assign).collect::<Result<_>>()?)?, assigned))

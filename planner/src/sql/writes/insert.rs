@@ -119,11 +119,17 @@ impl<'a> Binder<'a> {
             Some(OnInsert::OnConflict(conflict)) => Some(Box::new(self.conflict(&target, conflict)?)),
             _ => None,
         };
-        let (returning, columns) = self.returning(&target, &Others::default(), insert.returning.as_deref())?;
+        let (returning, columns) =
+            self.returning(&target, &Others::default(), insert.returning.as_deref())?;
         Ok((Write { table: target.table, work: Work::Insert(sources, conflict), returning }, columns))
     }
 
-    fn insert_sources(&mut self, table: &Table, listed: &Listed, query: &'a ast::Query) -> Result<Vec<InsertSource>> {
+    fn insert_sources(
+        &mut self,
+        table: &Table,
+        listed: &Listed,
+        query: &'a ast::Query,
+    ) -> Result<Vec<InsertSource>> {
         let columns: Vec<_> = listed.positions.iter().map(|&at| table.columns[at].clone()).collect();
         let list = plain_values(query);
         let query = match list {
@@ -131,7 +137,8 @@ impl<'a> Binder<'a> {
             None => self.query(query).and_then(|rows| self.finish(rows, Some(&columns)))?,
         };
         listed.check_width(query.columns.len())?;
-        let (rows, mut assigned, mut gaps) = (list.map_or(&[][..], |list| &list.rows), Vec::new(), Vec::new());
+        let (rows, mut assigned, mut gaps) =
+            (list.map_or(&[][..], |list| &list.rows), Vec::new(), Vec::new());
         for (value, &column) in listed.positions[..query.columns.len()].iter().enumerate() {
             let defaults: BooleanBuffer = rows.iter().map(|row| is_default(&row.content[value])).collect();
             let is_given = list.is_none() || defaults.count_set_bits() < rows.len();
@@ -151,7 +158,11 @@ impl<'a> Binder<'a> {
         let bind = |binder: &mut Self| {
             let mut values = Vec::new();
             let assigned = binder.inserted_row(table, listed, row, &mut values)?;
-            Ok(InsertSource { query: binder.step_query(plans::one_row(), values)?, assigned, gaps: Vec::new() })
+            Ok(InsertSource {
+                query: binder.step_query(plans::one_row(), values)?,
+                assigned,
+                gaps: Vec::new(),
+            })
         };
         Ok(self.in_level(Names::default(), Clause::Other("VALUES"), bind)?.0)
     }
@@ -174,14 +185,25 @@ impl<'a> Binder<'a> {
         Ok(assigned)
     }
 
-    fn conflict(&mut self, Target { table, alias }: &Target, conflict: &'a ast::OnConflict) -> Result<Conflict> {
+    fn conflict(
+        &mut self,
+        Target { table, alias }: &Target,
+        conflict: &'a ast::OnConflict,
+    ) -> Result<Conflict> {
         let arbiters = self.arbiters(table, conflict.conflict_target.as_ref())?;
         let OnConflictAction::DoUpdate(update) = &conflict.action else {
             return Ok(Conflict { arbiters, update: None });
         };
         if conflict.conflict_target.is_none() {
-            return Err(syntax_error("ON CONFLICT DO UPDATE requires inference specification or constraint name")
-                .hint("For example, ON CONFLICT (column_name)."));
+            return Err(syntax_error(
+                "ON CONFLICT DO UPDATE requires inference specification or constraint name",
+            )
+            .hint("For example, ON CONFLICT (column_name)."));
+        }
+        if alias == "excluded" {
+            return Err(
+                SqlError::unsupported("DO UPDATE on a table named \"excluded\"").hint("Give it an alias.")
+            );
         }
         let columns = [&table.columns, table.visible_columns(), &[Column::row_id()]].map(declared).concat();
         let slot = Slot::new(&columns);
@@ -209,7 +231,9 @@ impl<'a> Binder<'a> {
     fn arbiters(&self, table: &Table, target: Option<&ConflictTarget>) -> Result<Vec<Arbiter>> {
         // Each key with its columns and, if it is a constraint, its name.
         let mut keys: Vec<(Arbiter, BTreeSet<usize>, Option<&str>)> = Vec::new();
-        if let Some(key) = table.primary_key.as_ref().filter(|key| table.sort_columns().len() == key.columns.len()) {
+        if let Some(key) =
+            table.primary_key.as_ref().filter(|key| table.sort_columns().len() == key.columns.len())
+        {
             keys.push((Arbiter::StoredKey, key.columns.iter().copied().collect(), Some(&key.name)));
         }
         for (at, key) in table.unique_keys.iter().enumerate() {
@@ -225,8 +249,12 @@ impl<'a> Binder<'a> {
                     table.position(&name).ok_or_else(|| SqlError::new(SqlState::UNDEFINED_COLUMN, message))
                 };
                 let columns = names.iter().map(identifier).map(position).collect::<Result<BTreeSet<_>>>()?;
-                let message = "there is no unique or exclusion constraint matching the ON CONFLICT specification";
-                (keys.iter().find(|key| key.1 == columns), SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, message))
+                let message =
+                    "there is no unique or exclusion constraint matching the ON CONFLICT specification";
+                (
+                    keys.iter().find(|key| key.1 == columns),
+                    SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, message),
+                )
             }
             Some(ConflictTarget::OnConstraint(name)) => {
                 let name = qualified_name(name)?.1;
@@ -236,7 +264,8 @@ impl<'a> Binder<'a> {
                     let message = "constraint in ON CONFLICT clause has no associated index";
                     SqlError::new(SqlState::WRONG_OBJECT_TYPE, message)
                 } else {
-                    let message = format!("constraint \"{name}\" for table \"{}\" does not exist", table.name);
+                    let message =
+                        format!("constraint \"{name}\" for table \"{}\" does not exist", table.name);
                     SqlError::new(SqlState::UNDEFINED_OBJECT, message)
                 };
                 (keys.iter().find(|key| key.2 == Some(&name)), missing)

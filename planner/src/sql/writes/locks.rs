@@ -15,6 +15,7 @@ use super::{Slot, Step};
 use crate::StoredTable;
 use crate::sql::binder::{Binder, Rows};
 use crate::sql::parse::syntax_error;
+use crate::sql::shared::source_of;
 use crate::sql::{BoundQuery, identifier, plans};
 
 pub struct Lock {
@@ -104,23 +105,35 @@ impl Search {
         let inputs = match plan {
             LogicalPlan::TableScan(scan) if let Some((alias, rows, requests)) = self.wanted(plan) => {
                 let (table, mode) = (rows.table().clone(), requests.iter().map(|request| request.mode).max());
-                let instead = |wanted| requests.iter().find_map(|own| own.instead_of_waiting.filter(|&own| own == wanted));
+                let instead = |wanted| {
+                    requests.iter().find_map(|own| own.instead_of_waiting.filter(|&own| own == wanted))
+                };
                 let instead_of_waiting = instead(NonBlock::Nowait).or(instead(NonBlock::SkipLocked));
                 let scan = plans::scan(scan.table_name.table().to_owned(), Arc::new(rows))?;
                 let columns = plans::columns_of(&scan);
                 let key = table.sort_columns().iter().map(|&at| columns[at].clone()).collect();
-                self.found.push(LockedTable { table, mode: mode.unwrap_or(LockMode::Update), instead_of_waiting, key });
+                self.found.push(LockedTable {
+                    table,
+                    mode: mode.unwrap_or(LockMode::Update),
+                    instead_of_waiting,
+                    key,
+                });
                 self.aliases_found.push(alias);
                 return Ok(scan);
             }
-            LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::Sort(_) | LogicalPlan::Limit(_) => {
+            LogicalPlan::Projection(_)
+            | LogicalPlan::Filter(_)
+            | LogicalPlan::Sort(_)
+            | LogicalPlan::Limit(_) => {
                 vec![self.carry_keys(plan.inputs()[0], is_main)?]
             }
             LogicalPlan::Join(join) => {
                 let left = self.carry_keys(&join.left, is_main)?;
                 let on_left = self.found.len();
                 let right = match join.join_type {
-                    JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => LogicalPlan::clone(&join.right),
+                    JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => {
+                        LogicalPlan::clone(&join.right)
+                    }
                     _ => self.carry_keys(&join.right, false)?,
                 };
                 if on_left > earlier && matches!(join.join_type, JoinType::Right | JoinType::Full)
@@ -130,8 +143,18 @@ impl Search {
                 }
                 vec![left, right]
             }
+            // Such rows are computed apart, where their keys are out of reach.
+            LogicalPlan::TableScan(scan)
+                if is_main && source_of(plan).is_some() && scan.table_name.table().starts_with("shared") =>
+            {
+                return Err(SqlError::unsupported(
+                    "locking volatile or limited rows that a correlated subquery reads",
+                ));
+            }
             _ if is_main && plans::built(plan.exists(|step| Ok(self.wanted(step).is_some())))? => {
-                return Err(SqlError::unsupported("locking rows under a grouping, a window or a set operation"));
+                return Err(SqlError::unsupported(
+                    "locking rows under a grouping, a window or a set operation",
+                ));
             }
             _ => Vec::new(),
         };
@@ -139,8 +162,11 @@ impl Search {
             return Ok(plan.clone());
         }
         if let LogicalPlan::Projection(projection) = plan {
-            let is_dropped = |key: &&Expr| key.try_as_col().is_some_and(|key| !projection.schema.has_column(key));
-            exprs.extend(self.found[earlier..].iter().flat_map(|table| &table.key).filter(is_dropped).cloned());
+            let is_dropped =
+                |key: &&Expr| key.try_as_col().is_some_and(|key| !projection.schema.has_column(key));
+            exprs.extend(
+                self.found[earlier..].iter().flat_map(|table| &table.key).filter(is_dropped).cloned(),
+            );
         }
         plans::built(plan.with_new_exprs(exprs, inputs))
     }
@@ -149,7 +175,8 @@ impl Search {
 /// Whether FROM has a subquery, a view or the like under this alias.
 fn has_alias(body: &ast::SetExpr, wanted: &str) -> bool {
     let from = body.as_select().map_or(&[][..], |select| &select.from);
-    let mut factors = from.iter().flat_map(|item| item.joins.iter().map(|join| &join.relation).chain([&item.relation]));
+    let mut factors =
+        from.iter().flat_map(|item| item.joins.iter().map(|join| &join.relation).chain([&item.relation]));
     factors.any(|factor| match factor {
         TableFactor::Table { alias: Some(alias), .. } | TableFactor::Derived { alias: Some(alias), .. } => {
             identifier(&alias.name) == wanted
@@ -163,11 +190,17 @@ fn has_alias(body: &ast::SetExpr, wanted: &str) -> bool {
 
 impl Binder<'_> {
     /// `rows` are those of `query` before its OFFSET and LIMIT.
-    pub fn locked_rows(&mut self, query: &ast::Query, rows: Rows, skip: Option<i64>, fetch: Option<i64>) -> Result<Rows> {
+    pub fn locked_rows(
+        &mut self,
+        query: &ast::Query,
+        rows: Rows,
+        skip: Option<i64>,
+        fetch: Option<i64>,
+    ) -> Result<Rows> {
         if self.writes.targets.is_none() {
             return Err(SqlError::unsupported("locking rows in a view, in CREATE TABLE AS or under EXPLAIN"));
         }
-        if plans::built(rows.plan.exists(|step| Ok(step.contains_outer_reference())))? {
+        if plans::reads_outer_query(&rows.plan) {
             return Err(SqlError::unsupported("locking rows in a correlated subquery"));
         }
         self.step(std::ptr::from_ref(&query.locks[0]).addr(), |binder| {
@@ -180,7 +213,8 @@ impl Binder<'_> {
                     return Err(SqlError::unsupported("naming anything but a table after FOR UPDATE OF"));
                 }
                 Some(alias) => {
-                    let message = format!("relation \"{alias}\" in FOR UPDATE clause not found in FROM clause");
+                    let message =
+                        format!("relation \"{alias}\" in FOR UPDATE clause not found in FROM clause");
                     return Err(SqlError::new(SqlState::UNDEFINED_TABLE, message));
                 }
                 None => {}

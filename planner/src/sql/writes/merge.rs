@@ -42,7 +42,10 @@ fn does_nothing(clause: &ast::MergeClause) -> bool {
 }
 
 fn check_clauses(merge: &ast::Merge) -> Result<()> {
-    if !merge.into || merge.clauses.is_empty() || matches!(merge.output, Some(ast::OutputClause::Output { .. })) {
+    if !merge.into
+        || merge.clauses.is_empty()
+        || matches!(merge.output, Some(ast::OutputClause::Output { .. }))
+    {
         return Err(syntax_error("syntax error in MERGE"));
     }
     let mut closed = Vec::new();
@@ -73,7 +76,8 @@ impl<'a> Binder<'a> {
         let keeps = |sides| merge.clauses.iter().any(|clause| sides_of(clause) == sides);
         if keeps(Sides::Target) {
             let mark = self.fresh("source");
-            let marked = plans::columns_of(&source).into_iter().chain([plans::named(lit(true), &mark)]).collect();
+            let marked =
+                plans::columns_of(&source).into_iter().chain([plans::named(lit(true), &mark)]).collect();
             (source, has_source) = (plans::project(source, marked)?, Expr::from(mark).is_not_null());
         }
         let kind = match (keeps(Sides::Target), keeps(Sides::Source)) {
@@ -83,7 +87,8 @@ impl<'a> Binder<'a> {
             (true, true) => JoinType::Full,
         };
         let sides = ((scan, target_names.clone()), (source, source_names.clone()));
-        let (plan, all_names) = self.join_on(sides.0, sides.1, kind, &JoinConstraint::None, Some(&merge.on))?;
+        let (plan, all_names) =
+            self.join_on(sides.0, sides.1, kind, &JoinConstraint::None, Some(&merge.on))?;
         let names_for = |clause| {
             let names = match sides_of(clause) {
                 Sides::Both => &all_names,
@@ -97,7 +102,8 @@ impl<'a> Binder<'a> {
             Some(ast::OutputClause::Returning { select_items, .. }) => Some(select_items.as_slice()),
             _ => None,
         };
-        let mut others = Others::new(if returning.is_some() { source_names.clone() } else { Names::default() });
+        let mut others =
+            Others::new(if returning.is_some() { source_names.clone() } else { Names::default() });
         others.are_merge_source = true;
         values.extend(others.exprs());
         let (kept, choice) = (target.table.columns.len()..values.len(), self.fresh("action"));
@@ -112,15 +118,21 @@ impl<'a> Binder<'a> {
                     Sides::Source => !has_target.clone(),
                     Sides::Target => !has_source.clone(),
                 };
-                let condition = clause.predicate.as_ref().map(|test| binder.condition(test, "WHEN")).transpose()?;
-                let number = if does_nothing(clause) { plans::null(SqlType::Integer) } else { lit(acting.len() as i32) };
+                let condition =
+                    clause.predicate.as_ref().map(|test| binder.condition(test, "WHEN")).transpose()?;
+                let number = if does_nothing(clause) {
+                    plans::null(SqlType::Integer)
+                } else {
+                    lit(acting.len() as i32)
+                };
                 branches.push((condition.into_iter().fold(applies, Expr::and), number));
                 acting.extend(Some(clause).filter(|clause| !does_nothing(clause)));
             }
             let chosen = plans::named(case(branches), &choice);
             let plan = binder.attach_subqueries(plan, [&chosen])?;
             let all = plans::columns_of(&plan).into_iter().chain([chosen]).collect();
-            let mut plan = plans::filter(plans::project(plan, all)?, vec![Expr::from(choice.clone()).is_not_null()])?;
+            let mut plan =
+                plans::filter(plans::project(plan, all)?, vec![Expr::from(choice.clone()).is_not_null()])?;
             let mut actions = Vec::new();
             for (number, clause) in (0_i32..).zip(acting) {
                 binder.level().names = names_for(clause);
@@ -164,7 +176,8 @@ impl<'a> Binder<'a> {
                 insert_predicate: None,
                 ..
             }) if list.rows.len() == 1 => {
-                let assigned = self.inserted_row(table, &Listed::new(table, columns)?, &list.rows[0].content, values)?;
+                let assigned =
+                    self.inserted_row(table, &Listed::new(table, columns)?, &list.rows[0].content, values)?;
                 Ok((plan, Action::Insert(assigned)))
             }
             _ => Err(syntax_error("syntax error in MERGE")),

@@ -30,6 +30,7 @@ pub use locks::{Lock, LockedTable};
 pub use row_expression::{Purpose, RowExpression};
 pub use slot::{Derived, Slot};
 pub(super) use spelling::respell;
+pub(super) use target::is_default;
 pub use target::rows_among;
 
 use super::binder::{Binder, Rows};
@@ -188,10 +189,13 @@ pub fn bind_write(
 impl<'a> Binder<'a> {
     /// What a write that stands for a query's body returns.
     pub fn written_rows(&mut self, body: &'a SetExpr) -> Result<Rows> {
-        let is_allowed = |write: &&Statement| self.writes.allowed.iter().any(|own| std::ptr::eq(*own, *write));
+        let is_allowed =
+            |write: &&Statement| self.writes.allowed.iter().any(|own| std::ptr::eq(*own, *write));
         match write_in(body).filter(is_allowed) {
             Some(write) => self.write(write),
-            None => Err(SqlError::unsupported("changing rows anywhere but at the top of a statement or its WITH")),
+            None => {
+                Err(SqlError::unsupported("changing rows anywhere but at the top of a statement or its WITH"))
+            }
         }
     }
 

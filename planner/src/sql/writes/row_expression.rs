@@ -107,7 +107,8 @@ impl RowExpression {
             .map(|(name, at, of)| Named { name: name.to_owned(), value: input(Input::Column(at), of) })
             .collect();
         let parameters = parameter_types.iter().enumerate().map(|(at, &of)| input(Input::Parameter(at), of));
-        let late = LateValues { parameters: parameters.collect(), now: input(Input::Now, SqlType::TimestampTz) };
+        let late =
+            LateValues { parameters: parameters.collect(), now: input(Input::Now, SqlType::TimestampTz) };
 
         let schema = Arc::new(plans::built(DFSchema::try_from(Schema::new(fields)))?);
         let relation = Relation { alias: alias.to_owned(), columns: columns.clone(), primary_key: None };

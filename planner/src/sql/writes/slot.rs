@@ -33,7 +33,8 @@ impl Slot {
     /// For those of `columns` that have a type. The others are constants.
     pub(super) fn new(columns: &[Named]) -> Arc<Self> {
         let typed = columns.iter().filter(|column| !column.value.is_unknown()).enumerate();
-        let fields = typed.map(|(at, column)| column.value.sql_type.field(&format!("{}#{at}", column.name), true));
+        let fields =
+            typed.map(|(at, column)| column.value.sql_type.field(&format!("{}#{at}", column.name), true));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         Arc::new(Self { schema, rows: Mutex::new(Some(Vec::new())) })
     }
@@ -51,7 +52,10 @@ impl Slot {
     }
 
     fn rows(&self) -> Result<Vec<Chunk>> {
-        self.rows.lock().clone().ok_or_else(|| SqlError::unsupported("reading a WITH query that has no RETURNING"))
+        self.rows
+            .lock()
+            .clone()
+            .ok_or_else(|| SqlError::unsupported("reading a WITH query that has no RETURNING"))
     }
 }
 
@@ -76,7 +80,8 @@ impl TableProvider for Slot {
             let options = RecordBatchOptions::new().with_row_count(Some(rows));
             RecordBatch::try_new_with_options(self.schema(), columns, &options)
         };
-        let batches = self.rows().map_err(to_engine_error)?.into_iter().map(batch).collect::<Result<_, _>>()?;
+        let batches =
+            self.rows().map_err(to_engine_error)?.into_iter().map(batch).collect::<Result<_, _>>()?;
         Ok(MemorySourceConfig::try_new_exec(&[batches], self.schema(), projection.cloned())?)
     }
 }
@@ -108,11 +113,16 @@ impl Derived {
             Stage::Keep(condition) => {
                 let kept = condition.evaluate(&rows, &[], 0)?;
                 let columns = rows.columns.iter().map(|column| filter(column, kept.as_boolean()));
-                Ok(Chunk { columns: columns.collect::<Result<_, _>>()?, rows: kept.as_boolean().true_count() })
+                Ok(Chunk {
+                    columns: columns.collect::<Result<_, _>>()?,
+                    rows: kept.as_boolean().true_count(),
+                })
             }
         };
         // A constant that fails must not do so where there is no row.
-        let apply = |rows: Option<Chunk>, stage| rows.filter(|rows| rows.rows > 0).map(|rows| apply(rows, stage)).transpose();
+        let apply = |rows: Option<Chunk>, stage| {
+            rows.filter(|rows| rows.rows > 0).map(|rows| apply(rows, stage)).transpose()
+        };
         let results = slot.rows()?.into_iter().map(|rows| stages.iter().try_fold(Some(rows), apply));
         results.filter_map(Result::transpose).collect::<Result<_>>().map(Some)
     }
@@ -121,7 +131,8 @@ impl Derived {
 fn stages(plan: &LogicalPlan) -> Result<Option<(Arc<Slot>, Vec<Stage>)>> {
     let input = match plan {
         LogicalPlan::TableScan(scan) => {
-            let provider: Arc<dyn std::any::Any + Send + Sync> = plans::built(source_as_provider(&scan.source))?;
+            let provider: Arc<dyn std::any::Any + Send + Sync> =
+                plans::built(source_as_provider(&scan.source))?;
             return Ok(provider.downcast().ok().map(|slot| (slot, Vec::new())));
         }
         LogicalPlan::Filter(filter) => &filter.input,

@@ -10,6 +10,7 @@
 
 use datafusion::sql::sqlparser::ast::ObjectName;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use kindred_catalog::{Result, SqlError};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Marker {
@@ -51,21 +52,26 @@ fn words(text: &str) -> impl Iterator<Item = Token> {
     })
 }
 
-pub(in crate::sql) fn respell(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+pub(in crate::sql) fn respell(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpan>> {
     let is_cue = |token: &TokenWithSpan| {
-        ["overriding", "for", "merge", "only", "conflict"].iter().any(|cue| is_word(&token.token, cue))
+        ["overriding", "for", "merge", "only", "conflict", "current", "returning"]
+            .iter()
+            .any(|cue| is_word(&token.token, cue))
     };
     if !tokens.iter().any(is_cue) {
-        return tokens;
+        return Ok(tokens);
     }
     let mut speller = Speller { input: Vec::new(), output: Vec::with_capacity(tokens.len()), inserts: false };
     tokens.reverse();
     speller.input = tokens;
     while !speller.input.is_empty() {
-        speller.rewrite();
+        if matches!(speller.input.last().map(|token| &token.token), Some(Token::Word(_))) {
+            speller.refuse_unbuilt()?;
+            speller.rewrite();
+        }
         speller.output.extend(speller.input.pop());
     }
-    speller.output
+    Ok(speller.output)
 }
 
 struct Speller {
@@ -78,6 +84,16 @@ struct Speller {
 
 fn solid(tokens: &[TokenWithSpan]) -> impl Iterator<Item = &Token> {
     tokens.iter().rev().map(|token| &token.token).filter(|token| !matches!(token, Token::Whitespace(_)))
+}
+
+/// Whether JOIN stands outside brackets in the rest of a MERGE.
+fn has_bare_join<'a>(rest: impl Iterator<Item = &'a Token>) -> bool {
+    let mut depth = 0;
+    let mut rest = rest.take_while(|token| !is_word(token, "matched") && !is_word(token, "into"));
+    rest.any(|token| {
+        depth += i32::from(*token == Token::LParen) - i32::from(*token == Token::RParen);
+        depth == 0 && is_word(token, "join")
+    })
 }
 
 impl Speller {
@@ -108,11 +124,29 @@ impl Speller {
         self.output.extend(tokens.into_iter().map(TokenWithSpan::wrap));
     }
 
+    /// The parser would call these syntax errors.
+    fn refuse_unbuilt(&self) -> Result<()> {
+        let ahead = || solid(&self.input).skip(2).take_while(|token| **token != Token::SemiColon);
+        let is_bracket = |token: &&Token| matches!(token, Token::LParen | Token::RParen);
+        let feature = if self.is_at("where current of") {
+            "WHERE CURRENT OF"
+        } else if self.is_at("returning with") {
+            "RETURNING WITH"
+        } else if self.is_at("on conflict")
+            && ahead().next() == Some(&Token::LParen)
+            && ahead().filter(is_bracket).nth(1) == Some(&Token::LParen)
+        {
+            "ON CONFLICT on an expression"
+        } else if self.is_at("merge into") && has_bare_join(ahead()) {
+            "a join without brackets as the source of MERGE"
+        } else {
+            return Ok(());
+        };
+        Err(SqlError::unsupported(feature))
+    }
+
     /// Rewrites the phrase that starts here, if there is one.
     fn rewrite(&mut self) {
-        if !matches!(self.input.last().map(|token| &token.token), Some(Token::Word(_))) {
-            return;
-        }
         if self.take("overriding system value") {
             self.list(Marker::SystemValue);
         } else if self.take("overriding user value") {
@@ -120,12 +154,17 @@ impl Speller {
         } else if self.is_at("when matched") || self.is_at("when not matched") {
             self.inserts = self.is_at("when not matched") && !self.is_at("when not matched by source");
         } else if self.take("then do nothing") {
-            let [before, after] =
-                if self.inserts { ["THEN INSERT (", ") VALUES ( NULL )"] } else { ["THEN UPDATE SET", "= NULL"] };
+            let [before, after] = if self.inserts {
+                ["THEN INSERT (", ") VALUES ( NULL )"]
+            } else {
+                ["THEN UPDATE SET", "= NULL"]
+            };
             self.put(words(before).chain([Marker::DoNothing.token()]).chain(words(after)));
         } else if self.take("then insert default values") {
             self.put(words("THEN INSERT VALUES ( DEFAULT )"));
-        } else if self.is_at("only") && ["update", "delete from", "merge into"].iter().any(|verb| self.is_after(verb)) {
+        } else if self.is_at("only")
+            && ["update", "delete from", "merge into"].iter().any(|verb| self.is_after(verb))
+        {
             // No table inherits from another.
             self.next();
         } else if self.take("on conflict") {
@@ -200,7 +239,13 @@ impl Speller {
         if marker == Marker::WeakerLock || !tables.is_empty() {
             clause.extend(words("OF").chain([marker.token()]).chain(tables));
         }
-        clause.extend(["NOWAIT", "SKIP LOCKED"].into_iter().find(|phrase| self.take(phrase)).into_iter().flat_map(words));
+        clause.extend(
+            ["NOWAIT", "SKIP LOCKED"]
+                .into_iter()
+                .find(|phrase| self.take(phrase))
+                .into_iter()
+                .flat_map(words),
+        );
         Some(clause)
     }
 }

@@ -58,7 +58,11 @@ impl Others {
 pub(super) fn declared(columns: &[Column]) -> Vec<Named> {
     let named = |column: &Column| Named {
         name: column.name.clone(),
-        value: Typed { expr: plans::null(column.sql_type), sql_type: column.sql_type, origin: Origin::Declared },
+        value: Typed {
+            expr: plans::null(column.sql_type),
+            sql_type: column.sql_type,
+            origin: Origin::Declared,
+        },
     };
     columns.iter().map(named).collect()
 }
@@ -92,12 +96,17 @@ pub fn rows_among(
         let values = (0..values.len()).map(|row| ScalarValue::try_from_array(values, row).map(lit));
         let mut values: Vec<_> = plans::built(values.collect())?;
         let column = all[*column].clone();
-        conditions.push(if values.len() == 1 { column.eq(values.remove(0)) } else { column.in_list(values, false) });
+        conditions.push(if values.len() == 1 {
+            column.eq(values.remove(0))
+        } else {
+            column.in_list(values, false)
+        });
     }
     let output = |(at, &column): (usize, &usize)| {
         plans::named(all[column].clone(), &PlanColumn::new_unqualified(at.to_string()))
     };
-    let plan = plans::project(plans::filter(plan, conditions)?, columns.iter().enumerate().map(output).collect())?;
+    let plan =
+        plans::project(plans::filter(plan, conditions)?, columns.iter().enumerate().map(output).collect())?;
     Ok(BoundQuery { plan, columns: Vec::new(), rows: None })
 }
 
@@ -110,7 +119,7 @@ pub(super) fn generated_always(column: &Column, message: String) -> SqlError {
         .detail(format!("Column \"{}\" is an identity column defined as GENERATED ALWAYS.", column.name))
 }
 
-pub(super) fn is_default(expr: &ast::Expr) -> bool {
+pub(in crate::sql) fn is_default(expr: &ast::Expr) -> bool {
     is_keyword(without_brackets(expr), "default")
 }
 
@@ -155,9 +164,9 @@ impl<'a> Binder<'a> {
 
     pub(super) fn target_factor(&self, factor: &TableFactor) -> Result<Target> {
         match factor {
-            TableFactor::Table { name, alias, args: None, sample: None, version: None, with_hints, .. }
-                if with_hints.is_empty() && alias.as_ref().is_none_or(|alias| alias.columns.is_empty()) =>
-            {
+            TableFactor::Table {
+                name, alias, args: None, sample: None, version: None, with_hints, ..
+            } if with_hints.is_empty() && alias.as_ref().is_none_or(|alias| alias.columns.is_empty()) => {
                 self.target(name, alias.as_ref().map(|alias| &alias.name))
             }
             _ => Err(syntax_error_near(format_args!("{:.60}", factor.to_string()))),
@@ -169,7 +178,8 @@ impl<'a> Binder<'a> {
         let plan = scan_whole(self.scope.relations, table, self.fresh_qualifier(alias))?;
         let mut columns = declared(table.visible_columns());
         columns.iter_mut().zip(plans::columns_of(&plan)).for_each(|(column, read)| column.value.expr = read);
-        let names = Names { relations: vec![relation(alias, &columns)], columns, schema: plan.schema().clone() };
+        let names =
+            Names { relations: vec![relation(alias, &columns)], columns, schema: plan.schema().clone() };
         Ok((plan, names))
     }
 
@@ -205,7 +215,10 @@ impl<'a> Binder<'a> {
                 let position = column_named(table, name)?;
                 let column = &table.columns[position];
                 if assigned.iter().any(|earlier| earlier.column == position) {
-                    return Err(syntax_error(format!("multiple assignments to same column \"{}\"", column.name)));
+                    return Err(syntax_error(format!(
+                        "multiple assignments to same column \"{}\"",
+                        column.name
+                    )));
                 }
                 if value.is_some() && identity_of(column) == Some(Identity::Always) {
                     let message = format!("column \"{}\" can only be updated to DEFAULT", column.name);
@@ -230,7 +243,11 @@ impl<'a> Binder<'a> {
     }
 
     /// Gives each row of `plan` the one row of a subquery, or NULLs if it has none.
-    fn join_only_row(&mut self, plan: LogicalPlan, query: &'a ast::Query) -> Result<(LogicalPlan, Vec<Typed>)> {
+    fn join_only_row(
+        &mut self,
+        plan: LogicalPlan,
+        query: &'a ast::Query,
+    ) -> Result<(LogicalPlan, Vec<Typed>)> {
         let rows = self.query(query)?;
         let (rows, count) = (self.settle_rows(rows)?, self.fresh("count"));
         let (mut calls, mut values) = (vec![plans::named(count_rows(None), &count)], Vec::new());
@@ -241,7 +258,10 @@ impl<'a> Binder<'a> {
         }
         let row = plans::aggregate(rows.plan, Vec::new(), calls)?;
         let is_correlated = !outer_columns(&row, plan.schema()).is_empty();
-        Ok((if is_correlated { self.join_aggregates(plan, row)? } else { self.cross_join(plan, row)? }, values))
+        Ok((
+            if is_correlated { self.join_aggregates(plan, row)? } else { self.cross_join(plan, row)? },
+            values,
+        ))
     }
 
     /// Also gives the columns that it returns.
@@ -252,7 +272,8 @@ impl<'a> Binder<'a> {
         items: Option<&'a [ast::SelectItem]>,
     ) -> Result<(Option<Returning>, Vec<Named>)> {
         let Some(items) = items else { return Ok((None, Vec::new())) };
-        let (own, action) = (declared(table.visible_columns()), Named { name: String::new(), value: Typed::text("") });
+        let (own, action) =
+            (declared(table.visible_columns()), Named { name: String::new(), value: Typed::text("") });
         let columns = [&own[..], &own, &own, &others.values, &[action]].concat();
         let input = Slot::new(&columns);
         let Rows { plan, columns } = self.read_slot(&input, columns)?;
@@ -268,7 +289,11 @@ impl<'a> Binder<'a> {
         let place = if others.are_merge_source { names.columns.len() } else { 0 };
         names.columns.splice(place..place, version(0).iter().cloned());
         // An earlier relation hides a later one of the same name.
-        names.relations.extend([relation(alias, version(0)), relation("old", version(1)), relation("new", version(2))]);
+        names.relations.extend([
+            relation(alias, version(0)),
+            relation("old", version(1)),
+            relation("new", version(2)),
+        ]);
         if others.are_merge_source {
             names.relations.push(relation(MERGE_ACTION, &rest[others.values.len()..]));
         }
@@ -286,14 +311,18 @@ impl<'a> Binder<'a> {
     fn plain_outputs(&mut self, items: &'a [ast::SelectItem]) -> Result<Vec<Named>> {
         let columns = self.outputs(items)?;
         let series = self.level().series.take();
-        if series.is_some() { Err(SqlError::unsupported("generate_series in RETURNING")) } else { Ok(columns) }
+        if series.is_some() {
+            Err(SqlError::unsupported("generate_series in RETURNING"))
+        } else {
+            Ok(columns)
+        }
     }
 
     pub fn merge_action(&mut self) -> Result<Typed> {
         let action = self.levels.last().and_then(|level| level.names.relation(MERGE_ACTION));
-        action.map(|action| Typed::new(action.columns[0].value.expr.clone(), SqlType::Text)).ok_or_else(|| {
-            syntax_error("MERGE_ACTION() can only be used in the RETURNING list of a MERGE command")
-        })
+        action.map(|action| Typed::new(action.columns[0].value.expr.clone(), SqlType::Text)).ok_or_else(
+            || syntax_error("MERGE_ACTION() can only be used in the RETURNING list of a MERGE command"),
+        )
     }
 }
 

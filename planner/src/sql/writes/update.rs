@@ -32,12 +32,15 @@ impl<'a> Binder<'a> {
             _ => return Err(syntax_error("syntax error in UPDATE")),
         };
         let (condition, returning) = (update.selection.as_ref(), update.returning.as_deref());
-        self.change(Clauses { target: &update.table, from, condition, returning }, |binder, target, plan, values| {
-            let (plan, assigned) = binder.in_clause(Clause::Other("UPDATE"), |binder| {
-                binder.assignments(&target.table, plan, &update.assignments, values)
-            })?;
-            Ok((plan, Action::Update(assigned)))
-        })
+        self.change(
+            Clauses { target: &update.table, from, condition, returning },
+            |binder, target, plan, values| {
+                let (plan, assigned) = binder.in_clause(Clause::Other("UPDATE"), |binder| {
+                    binder.assignments(&target.table, plan, &update.assignments, values)
+                })?;
+                Ok((plan, Action::Update(assigned)))
+            },
+        )
     }
 
     pub(super) fn delete(&mut self, delete: &'a ast::Delete) -> Result<(Write, Vec<Named>)> {
@@ -46,21 +49,30 @@ impl<'a> Binder<'a> {
             || delete.limit.is_some()
             || !delete.order_by.is_empty();
         let target = match &delete.from {
-            FromTable::WithFromKeyword(from) if !is_foreign && from.len() == 1 && from[0].joins.is_empty() => &from[0],
+            FromTable::WithFromKeyword(from)
+                if !is_foreign && from.len() == 1 && from[0].joins.is_empty() =>
+            {
+                &from[0]
+            }
             _ => return Err(syntax_error("syntax error in DELETE")),
         };
         let (condition, returning) = (delete.selection.as_ref(), delete.returning.as_deref());
         let from = delete.using.as_deref().unwrap_or_default();
-        self.change(Clauses { target, from, condition, returning }, |_, Target { table, .. }, plan, values| {
-            // Without RETURNING, only keys need to be read.
-            let stored_key = table.sort_columns();
-            for (at, column) in table.columns.iter().enumerate().filter(|_| returning.is_none()) {
-                if !stored_key.contains(&at) && table.unique_keys.iter().all(|key| !key.columns.contains(&column.id)) {
-                    values[at] = plans::null(column.sql_type);
+        self.change(
+            Clauses { target, from, condition, returning },
+            |_, Target { table, .. }, plan, values| {
+                // Without RETURNING, only keys need to be read.
+                let stored_key = table.sort_columns();
+                for (at, column) in table.columns.iter().enumerate().filter(|_| returning.is_none()) {
+                    if !stored_key.contains(&at)
+                        && table.unique_keys.iter().all(|key| !key.columns.contains(&column.id))
+                    {
+                        values[at] = plans::null(column.sql_type);
+                    }
                 }
-            }
-            Ok((plan, Action::Delete))
-        })
+                Ok((plan, Action::Delete))
+            },
+        )
     }
 
     fn change(
