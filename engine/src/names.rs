@@ -47,8 +47,10 @@ impl Context<'_> {
 
     /// The names in `search_path`.
     pub fn search_path(&self) -> impl Iterator<Item = String> {
-        let named = |name: String| if name == "$user" { self.user.to_owned() } else { name };
-        path_names(self.settings.get("search_path").unwrap_or(USER_SCHEMA)).map(named)
+        // The first user shares a name with the system's schema, which is not theirs.
+        let own = Some(self.user).filter(|&user| user != SYSTEM_SCHEMA);
+        let named = move |name: String| if name == "$user" { own.map(str::to_owned) } else { Some(name) };
+        path_names(self.settings.get("search_path").unwrap_or(USER_SCHEMA)).filter_map(named)
     }
 
     /// The schemas in which to look for a name, in order.

@@ -71,7 +71,7 @@ static SETTINGS: &[Setting] = &[
     setting("kindred.default_affinity", "", false, Accepts::Anything),
     setting("lock_timeout", "0", false, Accepts::Checked(timeout)),
     setting("max_identifier_length", "63", false, Accepts::Nothing),
-    setting("search_path", "\"$user\", public", false, Accepts::Anything),
+    setting("search_path", "public", false, Accepts::Anything),
     setting("server_encoding", "UTF8", true, Accepts::Nothing),
     setting("server_version", "18.0", true, Accepts::Nothing),
     setting("server_version_num", "180000", false, Accepts::Nothing),

@@ -34,6 +34,11 @@ type Order = Arc<OnceLock<Result<Vec<u32>>>>;
 pub(crate) struct Orders(Mutex<Vec<(Vec<ColumnId>, Order)>>);
 
 impl Orders {
+    pub(crate) fn memory_bytes(&self) -> usize {
+        let orders = self.0.lock();
+        orders.iter().filter_map(|(_, order)| order.get()?.as_deref().ok()).map(size_of_val).sum()
+    }
+
     fn of(&self, columns: &[ColumnId]) -> Order {
         let mut orders = self.0.lock();
         if let Some((_, order)) = orders.iter().find(|(known, _)| known == columns) {

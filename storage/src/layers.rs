@@ -92,7 +92,8 @@ impl Layers {
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
-        self.fresh_bytes + self.layers.iter().map(|layer| layer.segment.memory_bytes()).sum::<usize>()
+        let bytes = |layer: &Layer| layer.segment.memory_bytes() + layer.segment.orders.memory_bytes();
+        self.fresh_bytes + self.layers.iter().map(bytes).sum::<usize>()
     }
 
     /// The newest version of `key` that was inserted by `stamp`, deleted or not.

@@ -14,7 +14,7 @@ use super::draft::{Draft, Role};
 use super::naming::made_up;
 use super::sequences::retype;
 use super::syntax::{Alteration, ColumnChange, DefaultClause, Removal};
-use crate::dml::{Purpose, RowExpression};
+use crate::dml::{Purpose, RowExpression, refuse_waiting_checks};
 use crate::names::{missing_column, syntax_error};
 use crate::sequences::find;
 
@@ -49,6 +49,7 @@ fn not_ready(table: &Table, column: &str, complaint: &str) -> SqlError {
 
 impl Job<'_, '_> {
     pub(super) async fn alter_table(&mut self, table: &Arc<Table>, alterations: &[Alteration]) -> Result<()> {
+        refuse_waiting_checks(self.context, "ALTER TABLE", table)?;
         let (mut draft, mut alterations) = (self.open(table).await?, Vec::from_iter(alterations));
         alterations.sort_by_key(|alteration| pass(alteration));
         for alterations in alterations.chunk_by(|first, second| pass(first) == pass(second)) {

@@ -13,6 +13,7 @@ use super::draft::{Draft, Role, keys_of};
 use super::naming::table_with_index;
 use super::sequences::is_identity;
 use super::syntax::{DropNamed, Kind};
+use crate::dml::refuse_waiting_checks;
 use crate::names::{TEMPORARY_SCHEMA, parts, refuse_system_schema};
 
 const DEPENDENTS_SHOWN_MAX: usize = 100;
@@ -131,6 +132,9 @@ impl Job<'_, '_> {
             }
             Found::Object(object) if object.id() == self.context.database => {
                 Err(SqlError::new(SqlState::OBJECT_IN_USE, "cannot drop the currently open database"))
+            }
+            Found::Object(Object::Table(table)) => {
+                refuse_waiting_checks(self.context, "DROP TABLE", &table).map(|()| Part::Object(table.object))
             }
             Found::Object(object) => Ok(Part::Object(object.id())),
         }

@@ -100,17 +100,17 @@ impl Job<'_, '_> {
 
     /// RESTART takes a new counter, so a rollback undoes it.
     pub(super) async fn alter_sequence(&mut self, old: &Sequence, options: &[SequenceOption]) -> Result<()> {
-        let new = self.with_options(old.clone(), options, false)?;
+        let mut new = self.with_options(old.clone(), options, false)?;
         let steps =
             |sequence: &Sequence| (sequence.increment, sequence.least, sequence.greatest, sequence.cycles);
         if new.counter == old.counter && steps(&new) != steps(old) {
-            self.carry_position(old, &new).await?;
+            self.carry_position(old, &mut new).await?;
         }
         self.put(Object::Sequence(Arc::new(new))).map(drop)
     }
 
     /// Makes the next value follow the last one by the new increment.
-    async fn carry_position(&self, old: &Sequence, new: &Sequence) -> Result<()> {
+    async fn carry_position(&self, old: &Sequence, new: &mut Sequence) -> Result<()> {
         let cluster = &self.context.engine.cluster;
         let position = cluster.take_values(counter(old), 0).await?;
         if position == old.first.into() {
@@ -120,6 +120,11 @@ impl Job<'_, '_> {
         let last = value_at(old, position - i128::from(old.increment)).unwrap_or(end);
         check_within("RESTART", last, new)?;
         let next = i128::from(last) + i128::from(new.increment);
+        // Turning the old counter back would repeat values, should the transaction be rolled back.
+        if let (true, Ok(first)) = (new.increment.signum() != old.increment.signum(), i64::try_from(next)) {
+            (new.counter, new.first) = (ObjectId(fresh_id()), first);
+            return Ok(());
+        }
         match i64::try_from(next - position) {
             Ok(0) => Ok(()),
             // One draw of the difference moves the counter without losing what others draw meanwhile.

@@ -186,7 +186,7 @@ impl Binder<'_> {
 
     pub fn parameter(&mut self, position: usize) -> Result<Typed> {
         if let Some(value) = self.writes.late_values.as_ref().and_then(|late| late.parameters.get(position)) {
-            return Ok(value.clone());
+            return self.checked_parameter(value.clone());
         }
         let (types, values) = (&mut self.parameters.types, &self.parameters.values);
         if position >= usize::from(u16::MAX) || values.as_ref().is_some_and(|values| position >= values.len())
@@ -200,7 +200,8 @@ impl Binder<'_> {
         };
         Ok(match values.as_ref().map(|values| &values[position]) {
             Some(value) if sql_type.enum_id().is_some() => {
-                Typed::new(self.checked_label(lit(value.clone()), sql_type)?, sql_type)
+                let value = Typed::literal(value.clone(), sql_type);
+                self.checked_parameter(value)?
             }
             Some(value) if value.data_type() == sql_type.arrow() => {
                 narrow(Typed::literal(value.clone(), sql_type))

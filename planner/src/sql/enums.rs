@@ -78,6 +78,14 @@ impl Binder<'_> {
         }
     }
 
+    /// Clients send an enum's value as any text.
+    pub fn checked_parameter(&self, value: Typed) -> Result<Typed> {
+        match value.sql_type {
+            SqlType::Enum(_) => Ok(Typed { expr: self.checked_label(value.expr, value.sql_type)?, ..value }),
+            _ => Ok(value),
+        }
+    }
+
     /// A value that Arrow orders as SQL orders the original.
     pub fn ordering(&self, value: Expr, sql_type: SqlType) -> Expr {
         match sql_type {
