@@ -99,11 +99,11 @@ impl Pending {
     pub(crate) fn add_row(&mut self, shapes: &Shapes, claim: &Claim, row: &Row) -> Result<()> {
         let (stamp, cursor) = (claim.statement.into(), &mut Cursor::default());
         let (Intent::Delete(mode) | Intent::Lock(mode)) = claim.intent else {
-            return self.inserted.insert(&shapes.rows, row.clone(), stamp, 0);
+            return self.inserted.insert_pending(&shapes.rows, row.clone(), stamp);
         };
         let mut note = |keys: &mut Layers| match keys.find(&row.key, LATEST, cursor) {
             Some(_) => Ok(()),
-            None => keys.insert(&shapes.keys, row.clone(), stamp, 0),
+            None => keys.insert_pending(&shapes.keys, row.clone(), stamp),
         };
         note(&mut self.locked[mode as usize])?;
         if let Intent::Delete(_) = claim.intent {

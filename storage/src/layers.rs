@@ -161,6 +161,12 @@ impl Layers {
         Ok(())
     }
 
+    /// For pending rows, whose large layers merge here since nothing in the background looks after them.
+    pub(crate) fn insert_pending(&mut self, shape: &Arc<Table>, row: Row, stamp: u64) -> Result<()> {
+        self.insert(shape, row, stamp, 0)?;
+        if self.fresh.is_empty() { self.merge_from(0, 0) } else { Ok(()) }
+    }
+
     pub(crate) fn push(&mut self, layer: Layer, horizon: u64) -> Result<()> {
         self.seal(layer.segment.table(), horizon)?;
         self.layers.push(layer);
@@ -228,9 +234,12 @@ impl Layers {
     }
 
     fn merge_tail(&mut self, horizon: u64) -> Result<()> {
-        let tail = self.tail_start().max(self.reserved);
-        if let Some(start) = oldest_due(&self.layers[tail..], is_outgrown) {
-            let inputs = tail + start..self.layers.len();
+        self.merge_from(self.tail_start().max(self.reserved), horizon)
+    }
+
+    fn merge_from(&mut self, first: usize, horizon: u64) -> Result<()> {
+        if let Some(start) = oldest_due(&self.layers[first..], is_outgrown) {
+            let inputs = first + start..self.layers.len();
             let merger = Merger::new(&self.layers[inputs.clone()], LATEST, horizon)?;
             self.replace(inputs, merger);
         }
