@@ -163,15 +163,20 @@ async fn a_member_frozen_for_more_than_the_log_holds_catches_up_while_it_runs() 
     eventually("the log is purged", async || {
         session.run("UPDATE page SET edits = edits + 1, body = repeat('x', 200000)").await;
         edits += 1;
-        !files(&members[0].data().join("set-aside")).is_empty()
+        // Each edit fills most of a file.
+        let is_purged = |member: &Member| files(&member.data().join("log")).len() < edits / 8;
+        members[..2].iter().all(is_purged)
     })
     .await;
 
     members[2].signal(Signal::CONT);
     eventually("c is up", async || session.row("SELECT members_up FROM kindred.health").await == "3").await;
-    assert_eq!(frozen.failure("COMMIT").await, "40001");
-    frozen.run("INSERT INTO lone SELECT * FROM generate_series(51, 60)").await;
-    assert_eq!(frozen.row("SELECT count(*), max(id) FROM lone").await, "60|60");
+    assert!(members[2].output().contains("set aside"));
+    // It stands unless the others had time to abort it.
+    if frozen.try_run("COMMIT").await.is_err() {
+        frozen.run("INSERT INTO lone SELECT * FROM generate_series(51, 100)").await;
+    }
+    assert_eq!(frozen.row("SELECT count(*), max(id) FROM lone").await, "100|100");
     members[0].kill();
     eventually("c reads its own copy", async || frozen.try_run("SELECT edits FROM page").await.is_ok()).await;
     assert_eq!(frozen.row("SELECT edits FROM page").await, edits.to_string());

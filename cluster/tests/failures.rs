@@ -179,8 +179,9 @@ async fn a_torn_log_is_mended_and_damage_stops_the_member_with_the_files_name() 
     // This time the file has its new length, but not all of its last write.
     insert(&members[0], "t", [BULK + 4]).await.unwrap();
     members.crash(0).await;
-    let whole = fs::read(&log).unwrap();
-    fs::write(&log, [&whole[..whole.len() - 100], &[0; 4096]].concat()).unwrap();
+    let newest = files_in(&data.join("log")).pop().unwrap();
+    let whole = fs::read(&newest).unwrap();
+    fs::write(&newest, [&whole[..whole.len() - 100], &[0; 4096]].concat()).unwrap();
     members.restart(&[0]).await;
     assert_eq!(members.ids("t").await, range(0..BULK + 4));
     members.crash(0).await;
