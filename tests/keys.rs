@@ -37,9 +37,9 @@ async fn statements_by_key_do_what_planned_ones_do() {
         for _ in 0..40 {
             let (key, other) = (keys.choose(rng).unwrap(), keys.choose(rng).unwrap());
             let more = ["", "", " AND n > 7", " AND note IS NULL"].choose(rng).unwrap();
-            // `{by}` and `{values}` keep the second table's statements off the key path.
+            // `{by}` and `{alias}` keep the second table's statements off the key path.
             let statement = match rng.random_range(0..8) {
-                0 | 1 => format!("INSERT INTO {{t}} (k, note) {{values}} ({key}, 'new') RETURNING *"),
+                0 | 1 => format!("INSERT INTO {{t}} {{alias}} (k, note) VALUES ({key}, 'new') RETURNING *"),
                 2 => format!("SELECT n * 2, t.k, note FROM {{t}} t WHERE {{by}}(k = {key}{more})"),
                 3 => format!("SELECT * FROM {{t}} WHERE {{by}}({key} = k{more}) FOR UPDATE"),
                 4 | 5 => format!(
@@ -48,11 +48,10 @@ async fn statements_by_key_do_what_planned_ones_do() {
                 6 => format!("UPDATE {{t}} SET k = {other} WHERE {{by}}(k = {key}{more})"),
                 _ => format!("DELETE FROM {{t}} WHERE {{by}}(k = {key}{more}) RETURNING k"),
             };
-            let spelt = |table, by, values| {
-                statement.replace("{t}", table).replace("{by}", by).replace("{values}", values)
+            let spelt = |table, by, alias| {
+                statement.replace("{t}", table).replace("{by}", by).replace("{alias}", alias)
             };
-            let (keyed, planned) =
-                (spelt("keyed", "", "VALUES"), spelt("planned", "NOT NOT ", "WITH w AS (SELECT 1) VALUES"));
+            let (keyed, planned) = (spelt("keyed", "", ""), spelt("planned", "NOT NOT ", "AS t"));
             let session = sessions.choose(rng).unwrap();
             assert_eq!(
                 outcome(session, &keyed).await,
