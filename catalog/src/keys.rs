@@ -3,7 +3,11 @@
 //! Invariant: two keys have equal bytes exactly when SQL groups them together, and their bytes
 //! sort as the values do, with NULL last. Integers of every width share one form, as do floats.
 
-use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, FixedSizeBinaryArray, LargeBinaryArray, StringArray};
+use std::cmp::Ordering;
+
+use arrow::array::{
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, FixedSizeBinaryArray, LargeBinaryArray, StringArray,
+};
 use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
@@ -45,7 +49,9 @@ impl KeyEncoder {
                 DataType::Int32 => Part::Integer(buffer::<Int32Type>(column)),
                 DataType::Date32 => Part::Integer(buffer::<Date32Type>(column)),
                 DataType::Int64 => Part::Long(buffer::<Int64Type>(column)),
-                DataType::Timestamp(TimeUnit::Microsecond, _) => Part::Long(buffer::<TimestampMicrosecondType>(column)),
+                DataType::Timestamp(TimeUnit::Microsecond, _) => {
+                    Part::Long(buffer::<TimestampMicrosecondType>(column))
+                }
                 DataType::Float32 => Part::Real(buffer::<Float32Type>(column)),
                 DataType::Float64 => Part::Double(buffer::<Float64Type>(column)),
                 DataType::Decimal128(..) => Part::Decimal(buffer::<Decimal128Type>(column)),
@@ -62,6 +68,19 @@ impl KeyEncoder {
     /// Appends the key of `row`.
     #[inline]
     pub fn write(&self, row: usize, out: &mut Vec<u8>) {
+        self.spell(row, out);
+    }
+
+    /// How the key of `row` compares with the bytes of another, without writing it out.
+    #[inline]
+    pub fn compare(&self, row: usize, key: &[u8]) -> Ordering {
+        let mut comparison = Comparison { rest: key, order: Ordering::Equal };
+        self.spell(row, &mut comparison);
+        comparison.order
+    }
+
+    #[inline(always)]
+    fn spell(&self, row: usize, out: &mut impl Sink) {
         let whole = |value: i64| (value ^ i64::MIN).to_be_bytes();
         let float = |value: f64| {
             let bits = canonical_float(value).to_bits();
@@ -69,26 +88,56 @@ impl KeyEncoder {
         };
         for (part, nulls) in &self.0 {
             if nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
-                out.push(NULL);
+                out.put(&[NULL]);
                 continue;
             }
-            out.push(PRESENT);
+            out.put(&[PRESENT]);
             match part {
-                Part::Boolean(values) => out.push(values.value(row).into()),
-                Part::Short(values) => out.extend_from_slice(&whole(values[row].into())),
-                Part::Integer(values) => out.extend_from_slice(&whole(values[row].into())),
-                Part::Long(values) => out.extend_from_slice(&whole(values[row])),
-                Part::Real(values) => out.extend_from_slice(&float(values[row].into())),
-                Part::Double(values) => out.extend_from_slice(&float(values[row])),
-                Part::Decimal(values) => out.extend_from_slice(&(values[row] ^ i128::MIN).to_be_bytes()),
-                Part::Numeric(values) => out.extend_from_slice(numeric::key(values.value(row))),
-                Part::Uuid(values) => out.extend_from_slice(values.value(row)),
+                Part::Boolean(values) => out.put(&[values.value(row).into()]),
+                Part::Short(values) => out.put(&whole(values[row].into())),
+                Part::Integer(values) => out.put(&whole(values[row].into())),
+                Part::Long(values) => out.put(&whole(values[row])),
+                Part::Real(values) => out.put(&float(values[row].into())),
+                Part::Double(values) => out.put(&float(values[row])),
+                Part::Decimal(values) => out.put(&(values[row] ^ i128::MIN).to_be_bytes()),
+                Part::Numeric(values) => out.put(numeric::key(values.value(row))),
+                Part::Uuid(values) => out.put(values.value(row)),
                 // Text never holds a zero byte, so one ends it.
                 Part::Text(values) => {
-                    out.extend_from_slice(values.value(row).as_bytes());
-                    out.push(0);
+                    out.put(values.value(row).as_bytes());
+                    out.put(&[0]);
                 }
             }
+        }
+    }
+}
+
+/// Takes a key's bytes, a part at a time.
+trait Sink {
+    fn put(&mut self, bytes: &[u8]);
+}
+
+impl Sink for Vec<u8> {
+    #[inline(always)]
+    fn put(&mut self, bytes: &[u8]) {
+        self.extend_from_slice(bytes);
+    }
+}
+
+/// No key is a prefix of another, so two that agree until one ends are equal.
+struct Comparison<'a> {
+    rest: &'a [u8],
+    order: Ordering,
+}
+
+impl Sink for Comparison<'_> {
+    #[inline(always)]
+    fn put(&mut self, bytes: &[u8]) {
+        if self.order.is_eq() {
+            self.order = match self.rest.split_off(..bytes.len()) {
+                Some(theirs) => bytes.cmp(theirs),
+                None => bytes.cmp(self.rest),
+            };
         }
     }
 }

@@ -61,12 +61,11 @@ pub(crate) enum Place {
 pub(crate) struct Cursor {
     /// For each layer, where the last search ended; `None` if keys come in any order.
     reached: Option<Vec<usize>>,
-    scratch: Vec<u8>,
 }
 
 impl Cursor {
     pub(crate) fn new(keys_ascend: bool) -> Self {
-        Self { reached: keys_ascend.then(Vec::new), scratch: Vec::new() }
+        Self { reached: keys_ascend.then(Vec::new) }
     }
 
     /// The rows of `segment`, which is layer number `layer`, that have `key`, newest first.
@@ -80,9 +79,9 @@ impl Cursor {
             reached.resize(reached.len().max(layer + 1), 0);
             &mut reached[layer]
         });
-        let end = segment.rows_up_to(key, from.as_deref().copied(), &mut self.scratch);
+        let end = segment.rows_up_to(key, from.as_deref().copied());
         from.into_iter().for_each(|from| *from = end);
-        (0..end).rev().take_while(move |&row| segment.key(row, &mut self.scratch) == key)
+        (0..end).rev().take_while(move |&row| segment.has_key(row, key))
     }
 }
 

@@ -118,8 +118,12 @@ impl Segment {
     }
 
     /// How many rows have a key that is at most `key`. It may be known to be at least `from`.
-    pub(crate) fn rows_up_to(&self, key: &[u8], from: Option<usize>, scratch: &mut Vec<u8>) -> usize {
-        partition_point(from, self.rows(), |row| self.key(row, scratch) <= key)
+    pub(crate) fn rows_up_to(&self, key: &[u8], from: Option<usize>) -> usize {
+        partition_point(from, self.rows(), |row| self.keys.compare(row, key).is_le())
+    }
+
+    pub(crate) fn has_key(&self, row: usize, key: &[u8]) -> bool {
+        self.keys.compare(row, key).is_eq()
     }
 
     /// As `Row::values`.
