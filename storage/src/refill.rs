@@ -179,7 +179,7 @@ impl Store {
         start: Option<&[u8]>,
     ) -> Result<Page> {
         let all = self.read(table, partition, &ReadView { version, own_writes: None })?;
-        let rows_up_to = |rows: &Visible, key| rows.segment.rows_up_to(key, None, &mut Vec::new());
+        let rows_up_to = |rows: &Visible, key| rows.segment.rows_up_to(key, None);
         let first_row = |rows: &Visible| start.map_or(0, |start| rows_up_to(rows, start));
         let last_key = |rows: &Visible| {
             let segment = &rows.segment;
