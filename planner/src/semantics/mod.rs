@@ -36,7 +36,6 @@ use std::sync::Arc;
 use datafusion::execution::{SessionStateBuilder, config::SessionConfig};
 use datafusion::functions_window::all_default_window_functions;
 use datafusion::optimizer::eliminate_cross_join::EliminateCrossJoin;
-use datafusion::optimizer::eliminate_outer_join::EliminateOuterJoin;
 use datafusion::optimizer::extract_equijoin_predicate::ExtractEquijoinPredicate;
 use datafusion::optimizer::optimize_projections::OptimizeProjections;
 use datafusion::optimizer::push_down_limit::PushDownLimit;
@@ -61,7 +60,7 @@ pub fn session(mut config: SessionConfig) -> SessionStateBuilder {
         .with_analyzer_rules(Vec::new())
         .with_optimizer_rules(vec![
             Arc::new(EliminateCrossJoin::new()),
-            Arc::new(EliminateOuterJoin::new()),
+            Arc::new(pushdown::NarrowOuterJoins),
             Arc::new(pushdown::PushDownSafeFilters),
             Arc::new(ExtractEquijoinPredicate::new()),
             Arc::new(PushDownLimit::new()),

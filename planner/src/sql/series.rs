@@ -52,7 +52,12 @@ impl<'a> Binder<'a> {
         if self.level().clause != Clause::Output || self.level().series.is_some() {
             return Err(SqlError::unsupported("generate_series here"));
         }
-        let (plan, value) = self.series(arguments)?;
+        let (plan, value) = self.series(arguments).map_err(|error| match error.state {
+            SqlState::GROUPING_ERROR | SqlState::WINDOWING_ERROR => {
+                SqlError::unsupported("an aggregate or window function as a bound of generate_series")
+            }
+            _ => error,
+        })?;
         self.level().series = Some(plan);
         Ok(value)
     }
