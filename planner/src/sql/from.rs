@@ -62,7 +62,7 @@ fn is_lateral(factor: &TableFactor) -> bool {
 }
 
 impl<'a> Binder<'a> {
-    pub fn from_clause(&mut self, from: &'a [ast::TableWithJoins]) -> Result<Source> {
+    pub fn sources(&mut self, from: &'a [ast::TableWithJoins]) -> Result<Source> {
         let Some((first, rest)) = from.split_first() else { return Ok((plans::one_row(), Names::default())) };
         let mut left = self.joined_tables(first)?;
         for item in rest {

@@ -35,7 +35,7 @@ fn invalid_reference(message: impl Into<String>) -> SqlError {
 impl<'a> Binder<'a> {
     pub fn select(&mut self, select: &'a ast::Select, order_by: &'a [ast::OrderByExpr]) -> Result<Rows> {
         check_clauses(select)?;
-        let (plan, names) = self.from_clause(&select.from)?;
+        let (plan, names) = self.sources(&select.from)?;
         Ok(self.in_level(names, Clause::Output, |binder| binder.select_from(plan, select, order_by))?.0)
     }
 
