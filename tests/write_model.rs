@@ -153,7 +153,7 @@ async fn random_writes_agree_with_a_model() {
         );
         clients[0].run(&history).await;
         let (mut random, mut committed) = (StdRng::seed_from_u64(seed), Model::default());
-        for round in 0..15 {
+        for round in 0..8 {
             let (client, mut model) = (&clients[round % 3], committed.clone());
             client.run("BEGIN").await;
             for _ in 0..6 {

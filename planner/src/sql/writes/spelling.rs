@@ -58,7 +58,9 @@ pub(in crate::sql) fn respell(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<Toke
             .iter()
             .any(|cue| is_word(&token.token, cue))
     };
-    if !tokens.iter().any(is_cue) {
+    let opens_values =
+        |pair: &[TokenWithSpan]| pair[0].token == Token::LParen && is_word(&pair[1].token, "values");
+    if !tokens.iter().any(is_cue) && !tokens.windows(2).any(opens_values) {
         return Ok(tokens);
     }
     let mut speller = Speller { input: Vec::new(), output: Vec::with_capacity(tokens.len()), inserts: false };
@@ -137,6 +139,11 @@ impl Speller {
             && ahead().filter(is_bracket).nth(1) == Some(&Token::LParen)
         {
             "ON CONFLICT on an expression"
+        } else if self.is_at("insert into")
+            && let [Token::Word(_), Token::LParen, list, Token::LParen] = Vec::from_iter(ahead().take(4))[..]
+            && is_word(list, "values")
+        {
+            "VALUES in brackets with no list of columns"
         } else if self.is_at("merge into") && has_bare_join(ahead()) {
             "a join without brackets as the source of MERGE"
         } else {
