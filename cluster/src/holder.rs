@@ -77,6 +77,24 @@ struct Deadline(Duration, Option<Instant>);
 
 impl Cluster {
     pub(crate) async fn write(&self, write: Write) -> Result<Reply> {
+        let transaction = write.claim.transaction;
+        let reply = self.take_step(write).await?;
+        self.check_pending(Some(transaction)).map(|()| reply)
+    }
+
+    /// Every row of one of this member's copies that `view` sees. It fails as `Store::read` does.
+    pub fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Visible>> {
+        let rows = self.store().read(table, partition, view)?;
+        self.check_pending(view.own_writes.map(|own| own.0)).map(|()| rows)
+    }
+
+    /// An abort frees pending writes before their coordinator hears of it, so an answer that took them
+    /// into account holds only if this passes afterwards.
+    fn check_pending(&self, transaction: Option<TransactionId>) -> Result<()> {
+        transaction.map_or(Ok(()), |transaction| self.state().check_not_aborted(transaction))
+    }
+
+    async fn take_step(&self, write: Write) -> Result<Reply> {
         let is_heavy = write.is_heavy();
         let Write { claim, table, incarnation, version, new_table, action, patience } = write;
         self.admit_claim(incarnation, version).await?;
@@ -183,10 +201,10 @@ impl Cluster {
     ) -> Result<Vec<Option<Bytes>>> {
         self.wait_applied(view.version).await?;
         let store = self.store().clone();
-        offload(keys.len() > LIGHT_ROWS_MAX, move || {
-            keys.iter().map(|key| store.get(table, key, &view)).collect()
-        })
-        .await
+        let is_heavy = keys.len() > LIGHT_ROWS_MAX;
+        let rows =
+            offload(is_heavy, move || keys.iter().map(|key| store.get(table, key, &view)).collect()).await?;
+        self.check_pending(view.own_writes.map(|own| own.0)).map(|()| rows)
     }
 
     pub(crate) async fn sizes(

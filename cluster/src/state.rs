@@ -165,15 +165,20 @@ impl ClusterState {
             || self.voided.get(&transaction) == Some(&EVERY_ATTEMPT)
     }
 
+    pub(crate) fn check_not_aborted(&self, transaction: TransactionId) -> Result<()> {
+        if self.is_aborted(transaction) {
+            return Err(SqlError::conflict("The transaction was aborted while its member was out of reach."));
+        }
+        Ok(())
+    }
+
     fn is_running(&self, member: MemberId, incarnation: u64) -> bool {
         self.member(member).is_some_and(|member| member.incarnation == incarnation)
     }
 
     /// Fails if a transaction's locks or pending rows may be gone, or lie on the wrong members.
     pub(crate) fn check_footing(&self, transaction: TransactionId, footing: &Footing) -> Result<()> {
-        if self.is_aborted(transaction) {
-            return Err(SqlError::conflict("The transaction was aborted while its member was out of reach."));
-        }
+        self.check_not_aborted(transaction)?;
         if let Some((&member, _)) = footing.holders.iter().find(|(id, run)| !self.is_running(**id, **run)) {
             return Err(restarted(&self.name_of(member)));
         }

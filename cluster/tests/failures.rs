@@ -5,11 +5,12 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use futures::future::join_all;
-use kindred_catalog::{Placement, SqlState};
+use kindred_catalog::{PartitionId, Placement, ReadView, SqlState};
 use kindred_cluster::Config;
 
 use crate::harness::{
-    BULK, Members, eventually, files_in, free_address, insert, keyed, keyless, pending, range, start, table,
+    BULK, Members, eventually, files_in, free_address, insert, keyed, keyless, named, pending, range, start,
+    table,
 };
 
 #[tokio::test(flavor = "multi_thread")]
@@ -74,11 +75,22 @@ async fn what_needs_a_dead_member_fails_and_the_rest_goes_on() {
 async fn a_dead_coordinators_locks_are_freed() {
     let mut members = Members::start(3).await;
     members.create(table("r", Placement::Replicated)).await;
-    std::mem::forget(pending(&members[2], "r", 0..BULK).await.unwrap());
+    let stranded = pending(&members[2], "r", 0..BULK).await.unwrap();
+    let statement = stranded.statement().await.unwrap();
+    let table = named(statement.state(), "r").unwrap();
+    let view = statement.view;
+    std::mem::forget((stranded, statement));
     members.crash(2).await;
     insert(&members[1], "r", [3]).await.unwrap();
     eventually(async || members.live().all(|member| member.store().transactions().is_empty())).await;
     assert_eq!(members.ids("r").await, [3]);
+
+    // Had it only been frozen, it would be refused rather than shown a table without its own rows.
+    let view = ReadView { version: members[0].snapshot().await.unwrap().version, ..view };
+    assert_eq!(
+        members[0].read(table.id, PartitionId(0), &view).unwrap_err().state,
+        SqlState::SERIALIZATION_FAILURE
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

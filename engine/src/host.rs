@@ -31,7 +31,7 @@ impl Host for ClusterHost {
     }
 
     fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Visible>> {
-        self.0.store().read(table, partition, view)
+        self.0.read(table, partition, view)
     }
 
     async fn insert(&self, ticket: &[u8], rows: Batches) -> Result<Vec<u8>> {
