@@ -42,7 +42,7 @@ class Pgbench:
     def rate(self, url: str, script: str, seconds: float) -> float:
         """Statements a second. Any failed statement is an error."""
         with tempfile.NamedTemporaryFile("w") as file:
-            file.write(script)
+            file.write(f"{script};\n")
             file.flush()
             load = ["-M", "prepared", "-c", str(CLIENTS), "-T", str(max(1, round(seconds)))]
             command = [str(self.program), "-n", *load, "-D", f"rows={self.rows}", "-f", file.name, url]
