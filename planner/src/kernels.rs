@@ -3,7 +3,7 @@
 //! A kernel knows nothing of errors, NaN or infinity. Where it meets one it declines, and the
 //! aggregate's own accumulator takes those rows one by one.
 
-use std::ops::{Add, Range};
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -177,7 +177,7 @@ vectorized! {
     fn sum_widened<T: Copy + Into<i64>>(values: &[T], ends: &[u32]) -> Vec<i64> {
         let mut sums = vec![0; ends.len()];
         for (sum, rows) in sums.iter_mut().zip(ranges(ends)) {
-            *sum = values[rows].iter().map(|&value| value.into()).fold(0, i64::add);
+            *sum = values[rows].iter().map(|&value| value.into()).sum::<i64>();
         }
         sums
     }

@@ -54,6 +54,10 @@ impl Members {
         Ok(members)
     }
 
+    pub fn process_ids(&self) -> Vec<u32> {
+        self.running.iter().map(|member| member.process.child.id()).collect()
+    }
+
     pub fn url(&self) -> String {
         credentials::psql_url(&self.password, self.running[0].ready.sql)
     }

@@ -2,6 +2,7 @@
 //!
 //! It is an ordinary client of its members, and its SQL is that of `sql/examples/trading.sql`.
 
+mod budget;
 mod members;
 mod rows;
 mod screen;
@@ -10,7 +11,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use indicatif::HumanCount;
+use indicatif::{HumanBytes, HumanCount};
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 use crate::flags::DemoFlags;
@@ -35,16 +36,24 @@ pub async fn run(flags: &DemoFlags) -> Result<()> {
 }
 
 async fn show(flags: &DemoFlags) -> Result<()> {
+    let budget = budget::bytes()?;
     let members = spinning("Starting members", Members::start(flags.members)).await?;
-    say!("Started {members}.");
+    say!("Started {members}. They share {} of memory.", HumanBytes(budget));
+    tokio::select! {
+        outcome = tour(&members, flags) => outcome,
+        error = budget::exceeded(members.process_ids(), budget) => Err(error),
+    }
+}
+
+async fn tour(members: &Members, flags: &DemoFlags) -> Result<()> {
     let (client, connection) = tokio_postgres::connect(&members.url(), NoTls).await?;
     tokio::spawn(connection);
-    let tour = async {
+    let steps = async {
         load(&client, flags.trades).await?;
         compare(&client).await?;
         save_totals(&client).await
     };
-    tour.await.map_err(|error| members.explain(error))?;
+    steps.await.map_err(|error| members.explain(error))?;
     if !flags.exit {
         say!("\nThe cluster is yours until Ctrl-C, which deletes it:\n\n    psql {}\n", members.url());
         std::future::pending::<()>().await;
