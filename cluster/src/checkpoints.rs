@@ -34,6 +34,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// A checkpoint without its rows, which differ from member to member.
 pub(crate) type Summary = SnapshotOf<Types, Image>;
+type FolderGuard = OwnedMutexGuard<bool>;
 type CheckpointFile = (SnapshotMetaOf<Types>, Image, Manifest);
 
 pub(crate) fn version_of(meta: &SnapshotMetaOf<Types>) -> CommitVersion {
@@ -79,7 +80,7 @@ impl Checkpoints {
     }
 
     /// Keeps checkpoints, and the next owner of the folder, out.
-    pub(crate) async fn lock_folder(&self) -> Result<OwnedMutexGuard<bool>> {
+    pub(crate) async fn lock_folder(&self) -> Result<FolderGuard> {
         let closed = self.closed.clone().lock_owned().await;
         if *closed {
             Err(SqlError::new(SqlState::ADMIN_SHUTDOWN, "the member is stopping"))
@@ -98,7 +99,7 @@ pub(crate) struct Checkpointer {
     applier: Arc<Applier>,
     log: LogStore,
     summary: Summary,
-    rows: Mutex<Option<Result<(OwnedMutexGuard<bool>, Checkpoint)>>>,
+    rows: Mutex<Option<Result<(FolderGuard, Checkpoint)>>>,
 }
 
 impl Checkpointer {

@@ -174,7 +174,11 @@ impl Fixture {
     pub fn checkpoint(&self) -> Manifest {
         let mut saved = None;
         let checkpoint = self.store.checkpoint(self.version).unwrap();
-        checkpoint.save(|manifest| Ok(saved.replace(manifest)).map(drop)).unwrap();
+        let keep = |manifest| {
+            saved = Some(manifest);
+            Ok(())
+        };
+        checkpoint.save(keep).unwrap();
         saved.unwrap()
     }
 
