@@ -15,10 +15,14 @@ mod table;
 mod types;
 
 pub use catalog::{Catalog, Edit};
-pub use constraints::{Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, ReferentialAction, UniqueKey};
+pub use constraints::{
+    Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, ReferentialAction, UniqueKey,
+};
 pub use error::{Result, SqlError, SqlState};
 pub use ids::{ColumnId, CommitVersion, MemberId, ObjectId, PartitionId, ReadView, TableId, TransactionId};
-pub use objects::{Database, EnumType, Object, Reference, ReferencedColumn, Schema, Sequence, StoredSql, View, bad_label};
+pub use objects::{
+    Database, EnumType, Object, Reference, ReferencedColumn, Schema, Sequence, StoredSql, View, bad_label,
+};
 pub use partition_map::PartitionMap;
 pub use table::{Column, OnCommit, Placement, PrimaryKey, Table};
 pub use types::SqlType;

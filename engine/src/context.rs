@@ -139,7 +139,9 @@ impl Relations for Context<'_> {
                 return Err(SqlError::unsupported(schema).hint("kindred.balance lists the tables."));
             }
             None if name.starts_with("pg_") => return self.system_view(Some("pg_catalog"), name),
-            None if self.search_path().any(|schema| schema == SYSTEM_SCHEMA) => system_views::find(name, self),
+            None if self.search_path().any(|schema| schema == SYSTEM_SCHEMA) => {
+                system_views::find(name, self)
+            }
             _ => None,
         };
         found.ok_or_else(|| missing_relation(schema, name))

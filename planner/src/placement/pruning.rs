@@ -46,7 +46,12 @@ pub fn possible(filter: &FilterExec, keys: &KeyColumns, count: u16) -> Result<Op
 }
 
 /// Values, of which one part of `keys` has one wherever `predicate` is true.
-pub fn fixed_values(predicate: &Expr, keys: &KeyColumns, part: usize, schema: &Schema) -> Option<Vec<ScalarValue>> {
+pub fn fixed_values(
+    predicate: &Expr,
+    keys: &KeyColumns,
+    part: usize,
+    schema: &Schema,
+) -> Option<Vec<ScalarValue>> {
     Part { keys, part, schema }.values(predicate)
 }
 

@@ -65,7 +65,9 @@ impl Operator for Scan {
         }
         let pieces = segments.into_iter().zip(numbers).flat_map(move |(segment, numbers)| {
             let mut run = 0;
-            pieces(segment, ids.clone(), move |segment, rows| runs_within(segment, numbers.as_deref(), rows, &mut run))
+            pieces(segment, ids.clone(), move |segment, rows| {
+                runs_within(segment, numbers.as_deref(), rows, &mut run)
+            })
         });
         Ok(Runs { keys, key_count, per_key, pieces: Some(Box::new(pieces)) })
     }

@@ -192,7 +192,13 @@ impl<'a> Binder<'a> {
         source(Rows { plan, columns }, name, alias, primary_key)
     }
 
-    fn join(&mut self, left: Source, right: Source, kind: JoinType, on: &'a JoinConstraint) -> Result<Source> {
+    fn join(
+        &mut self,
+        left: Source,
+        right: Source,
+        kind: JoinType,
+        on: &'a JoinConstraint,
+    ) -> Result<Source> {
         let condition = if let JoinConstraint::On(condition) = on { Some(condition) } else { None };
         self.join_on(left, right, kind, on, condition)
     }

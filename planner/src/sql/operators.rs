@@ -156,7 +156,9 @@ impl Binder<'_> {
             return Err(no_operator(symbol, &[left, right]));
         };
         let mut pair = self.comparable(vec![left, right], base)?;
-        if base.enum_id().is_some() && matches!(op, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq) {
+        if base.enum_id().is_some()
+            && matches!(op, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq)
+        {
             pair = pair.into_iter().map(|side| self.ordering(side, base)).collect();
         }
         Ok((pair.remove(0), pair.remove(0)))

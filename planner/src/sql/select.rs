@@ -262,7 +262,8 @@ impl<'a> Binder<'a> {
         let mut exprs: Vec<SortExpr> = Vec::new();
         for OrderKey { value, ascending, nulls_first } in keys {
             let is_sum = value.expr.try_as_col().is_some_and(|column| self.float_sums.contains(column));
-            let expr = if is_sum { value.expr.clone() } else { self.ordering(value.expr.clone(), value.sql_type) };
+            let expr =
+                if is_sum { value.expr.clone() } else { self.ordering(value.expr.clone(), value.sql_type) };
             if exprs.iter().all(|earlier| earlier.expr != expr) {
                 exprs.push(expr.sort(*ascending, *nulls_first));
             }

@@ -175,8 +175,7 @@ impl<'a> Binder<'a> {
         }
         let assign = |cell| {
             // No column has a default but NULL.
-            let value =
-                if is_default(cell) { Typed::unknown(None) } else { self.expression(cell)? };
+            let value = if is_default(cell) { Typed::unknown(None) } else { self.expression(cell)? };
             self.assign(value, column)
         };
         Ok((Cells::new(syntax.map(assign).collect::<Result<_>>()?)?, assigned))
