@@ -84,7 +84,7 @@ impl<'a> Binder<'a> {
         let (mut source, mut others) = (self.scan_target(&target)?, Others::default());
         let mut values = plans::columns_of(&source.0);
         if !clauses.from.is_empty() {
-            let from = self.from_clause(clauses.from)?;
+            let from = self.sources(clauses.from)?;
             if clauses.returning.is_some() {
                 others = Others::new(from.1.clone());
             }
