@@ -15,7 +15,7 @@ use crate::record::Commit;
 
 /// The shortest wait that the timer can give. It is worth risking only after a slower record.
 const LINGER: Duration = Duration::from_millis(1);
-const SLOW_RECORD: Duration = Duration::from_micros(500);
+const SLOW_RECORD: Duration = Duration::from_micros(1500);
 /// After a wait in vain, this many records leave at once.
 const HASTY_RECORDS: u32 = 16;
 

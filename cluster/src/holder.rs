@@ -162,13 +162,13 @@ impl Cluster {
     async fn outwait(&self, blocker: Option<TransactionId>, Deadline(patience, end): &mut Deadline) -> bool {
         let Some(blocker) = blocker.filter(|_| !patience.is_zero()) else { return false };
         let end = *end.get_or_insert_with(|| Instant::now() + *patience);
-        Instant::now() < end && timeout_at(end, self.store().freed_locks(blocker)).await.is_ok()
+        Instant::now() < end && Box::pin(timeout_at(end, self.store().freed_locks(blocker))).await.is_ok()
     }
 
     pub(crate) async fn admit_claim(&self, incarnation: u64, version: CommitVersion) -> Result<()> {
         self.check_incarnation(incarnation)?;
         if !*self.ready.borrow() {
-            self.wait_ready().await?;
+            Box::pin(self.wait_ready()).await?;
         }
         self.wait_applied(version).await
     }

@@ -102,7 +102,7 @@ impl Cluster {
         if snapshot.state.members.len() == 1 {
             return Ok(snapshot);
         }
-        self.wait_applied(self.read_index().await?).await?;
+        self.wait_applied(Box::pin(self.read_index()).await?).await?;
         Ok(self.applier.versions.pin_latest())
     }
 
@@ -111,7 +111,7 @@ impl Cluster {
         if self.applier.versions.latest() >= version {
             return Ok(());
         }
-        self.while_majority(CATCH_UP_TIMEOUT, self.applier.versions.reached(version)).await
+        Box::pin(self.while_majority(CATCH_UP_TIMEOUT, self.applier.versions.reached(version))).await
     }
 
     pub(crate) async fn wait_ready(&self) -> Result<()> {

@@ -158,7 +158,7 @@ impl TableWriter {
             ..=SMALL_ROWS_MAX if self.bytes <= RECORD_BYTES_MAX && self.holders.is_empty() => {
                 self.finish_small().await?
             }
-            _ => self.finish_large().await?,
+            _ => Box::pin(self.finish_large()).await?,
         };
         if is_changed {
             return Err(self.statement.stale());

@@ -155,17 +155,21 @@ impl Cluster {
         })
     }
 
+    /// The log's futures are large, and are boxed so that a read by key does not pay for their room.
     pub(crate) async fn answer(&self, request: Request) -> Result<Reply> {
         let raft = &self.raft;
         Ok(match request {
             Request::Append(append) => {
-                let appended = raft.append_entries(append).await.map_err(SqlError::internal)?;
+                let appended = Box::pin(raft.append_entries(append)).await.map_err(SqlError::internal)?;
                 Reply::Appended(appended.map_err(Into::into))
             }
-            Request::Vote(vote) => Reply::Voted(raft.vote(vote).await.map_err(SqlError::internal)?),
-            Request::PreVote(vote) => Reply::Voted(raft.pre_vote(vote).await.map_err(SqlError::internal)?),
+            Request::Vote(vote) => Reply::Voted(Box::pin(raft.vote(vote)).await.map_err(SqlError::internal)?),
+            Request::PreVote(vote) => {
+                Reply::Voted(Box::pin(raft.pre_vote(vote)).await.map_err(SqlError::internal)?)
+            }
             Request::InstallState(vote, meta, snapshot) => {
-                let installed = raft.install_full_snapshot(vote, openraft::Snapshot { meta, snapshot }).await;
+                let installed =
+                    Box::pin(raft.install_full_snapshot(vote, openraft::Snapshot { meta, snapshot })).await;
                 Reply::Installed(installed.map_err(SqlError::internal)?)
             }
             Request::Ping { report, measure_memory } => {
@@ -175,12 +179,12 @@ impl Cluster {
                     if measure_memory { self.store().memory_bytes() as u64 } else { 0 },
                 ))
             }
-            Request::Propose(record) => Reply::Version(self.append_as_leader(record).await?),
-            Request::ReadIndex => Reply::Version(self.read_index_as_leader().await?),
-            Request::Admit(member) => self.admit(member).await?,
-            Request::Promote(member) => self.promote(member).await.map(|()| Reply::Done)?,
+            Request::Propose(record) => Reply::Version(Box::pin(self.append_as_leader(record)).await?),
+            Request::ReadIndex => Reply::Version(Box::pin(self.read_index_as_leader()).await?),
+            Request::Admit(member) => Box::pin(self.admit(member)).await?,
+            Request::Promote(member) => Box::pin(self.promote(member)).await.map(|()| Reply::Done)?,
             Request::Write(write) => self.write(write).await?,
-            Request::Turn(counter, turn) => Reply::Value(self.turn_as_leader(counter, turn).await?),
+            Request::Turn(counter, turn) => Reply::Value(Box::pin(self.turn_as_leader(counter, turn)).await?),
             Request::Get { view, table, keys } => Reply::Rows(self.get(view, table, keys).await?),
             Request::LockName {
                 transaction,
@@ -216,7 +220,9 @@ impl Cluster {
                     offload(true, move || store.page(table, partition, version, start.as_deref())).await?,
                 )
             }
-            Request::SetAside { member, after } => Reply::Entries(self.entries_for(member, after).await?),
+            Request::SetAside { member, after } => {
+                Reply::Entries(Box::pin(self.entries_for(member, after)).await?)
+            }
             Request::WaitOf(transaction) => {
                 let is_current = transaction.incarnation == self.me.incarnation;
                 Reply::Wait(self.coordinator.wait_of(transaction.sequence).filter(|_| is_current))
