@@ -1,6 +1,7 @@
 //! Shows every scalar function to DataFusion in one way: by its name, whatever its argument types.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, LazyLock};
 
 use arrow::array::{ArrayRef, new_empty_array};
@@ -15,6 +16,8 @@ use datafusion::logical_expr::{
 use super::builtins::{BUILTINS, Builtin};
 use super::overloads::{self, Overload};
 use super::{to_engine_error, to_sql_error};
+
+const SPELLED_NODES_MAX: usize = 32;
 
 static FUNCTIONS: LazyLock<HashMap<&'static str, Arc<ScalarUDF>>> = LazyLock::new(|| {
     let builtins = BUILTINS.iter().enumerate().map(|(position, builtin)| {
@@ -108,9 +111,20 @@ impl ScalarUDFImpl for Function {
         &self.signature
     }
 
-    /// Every output has an alias. Spelling out the arguments at each level would take cubic time.
-    fn schema_name(&self, _: &[Expr]) -> Result<String> {
-        Ok(self.name.to_owned())
+    /// A computed join key is known by this name, so calls that differ must differ in it. Large
+    /// ones are hashed: spelling out the arguments at each level would take cubic time.
+    fn schema_name(&self, arguments: &[Expr]) -> Result<String> {
+        let mut nodes = 0;
+        let mut is_too_many = |_: &Expr| {
+            nodes += 1;
+            Ok(nodes > SPELLED_NODES_MAX)
+        };
+        if arguments.iter().any(|argument| argument.exists(&mut is_too_many).unwrap_or(true)) {
+            let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(arguments);
+            return Ok(format!("{}#{hash:x}", self.name));
+        }
+        let spelled: Vec<_> = arguments.iter().map(|argument| argument.schema_name().to_string()).collect();
+        Ok(format!("{}({})", self.name, spelled.join(", ")))
     }
 
     fn coerce_types(&self, arguments: &[DataType]) -> Result<Vec<DataType>> {
