@@ -118,7 +118,7 @@ def restart_seconds(member: Member) -> float:
 
 def update_steadily(arguments: argparse.Namespace, pgbench: Pgbench) -> None:
     dataset = Dataset(arguments.cache.absolute(), arguments.trades, BUYERS)
-    rows = []
+    rows: list[list[str]] = []
 
     def sample(moment: str, rate: float | None = None) -> None:
         print(moment, file=sys.stderr)
