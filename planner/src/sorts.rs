@@ -43,5 +43,9 @@ fn restore(step: Plan) -> Result<Transformed<Plan>> {
             _ => input.clone(),
         });
     }
-    Ok(if has_changed { Transformed::yes(replace_children_if_necessary(step, inputs)?) } else { Transformed::no(step) })
+    Ok(if has_changed {
+        Transformed::yes(replace_children_if_necessary(step, inputs)?)
+    } else {
+        Transformed::no(step)
+    })
 }

@@ -31,8 +31,10 @@ pub(super) fn list(operands: Operands) -> Result<ArrayRef> {
         let direction = |row| (!steps.is_null(row)).then(|| Ok(steps.get(row)?.cmp(&0))).transpose();
         return lists(operands, direction, |row, value| Ok(value.checked_add(steps.get(row)?)));
     }
-    let (steps, zone) = (Argument::<Interval>::new(operand(2))?, Argument::<SessionZone>::new(operand(3))?.get(0)?);
-    let direction = |row| (!steps.is_null(row)).then(|| Ok(interval_span(steps.get(row)?).cmp(&0))).transpose();
+    let (steps, zone) =
+        (Argument::<Interval>::new(operand(2))?, Argument::<SessionZone>::new(operand(3))?.get(0)?);
+    let direction =
+        |row| (!steps.is_null(row)).then(|| Ok(interval_span(steps.get(row)?).cmp(&0))).transpose();
     lists(operands, direction, |row, value| add_in_zone(value, steps.get(row)?, &zone).map(Some))
 }
 
@@ -41,7 +43,8 @@ fn lists(
     direction: impl Fn(usize) -> Result<Option<Ordering>>,
     after: impl Fn(usize, i64) -> Result<Option<i64>>,
 ) -> Result<ArrayRef> {
-    let (starts, ends) = (Argument::<BigInt>::new(operands.values.first())?, Argument::<BigInt>::new(operands.values.get(1))?);
+    let (starts, ends) =
+        (Argument::<BigInt>::new(operands.values.first())?, Argument::<BigInt>::new(operands.values.get(1))?);
     let (mut values, mut offsets) = (Vec::new(), vec![0]);
     for row in 0..operands.rows {
         if let Some(beyond) = direction(row)?.filter(|_| !starts.is_null(row) && !ends.is_null(row)) {
@@ -61,5 +64,10 @@ fn lists(
         offsets.push(values.len() as i32);
     }
     let item = Arc::new(Field::new_list_field(DataType::Int64, true));
-    Ok(Arc::new(ListArray::try_new(item, OffsetBuffer::new(offsets.into()), Arc::new(Int64Array::from(values)), None)?))
+    Ok(Arc::new(ListArray::try_new(
+        item,
+        OffsetBuffer::new(offsets.into()),
+        Arc::new(Int64Array::from(values)),
+        None,
+    )?))
 }
