@@ -121,13 +121,13 @@ def update_steadily(arguments: argparse.Namespace, pgbench: Pgbench) -> None:
     rows: list[list[str]] = []
 
     def sample(moment: str, rate: float | None = None) -> None:
-        print(moment, file=sys.stderr)
         memory, disk = member.resident_bytes() / 1e6, member.disk_bytes() / 1e6
         with member.connect() as connection:
             spend = spend_milliseconds(connection)
         rows.append(
             [moment, f"{rate:,.0f}" if rate else "", f"{memory:,.0f}", f"{disk:,.0f}", f"{spend:.1f}"]
         )
+        print(*rows[-1], file=sys.stderr)
 
     with cluster(arguments.binary, 1, len(cores())) as [member]:
         with member.connect() as connection:
