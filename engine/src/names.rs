@@ -5,6 +5,7 @@ use std::sync::Arc;
 use datafusion::sql::sqlparser::ast::{self, Expr, ObjectName, UnaryOperator, Value};
 use kindred_catalog::{Catalog, Object, ObjectId, Result, SqlError, SqlState, Table};
 use kindred_planner::sql::identifier;
+pub use kindred_planner::sql::syntax_error;
 
 use crate::context::Context;
 
@@ -163,8 +164,4 @@ pub fn option_text(value: &Expr) -> Result<String> {
         },
         _ => Err(syntax_error(format!("syntax error at or near \"{value}\""))),
     }
-}
-
-pub fn syntax_error(message: impl Into<String>) -> SqlError {
-    SqlError::new(SqlState::SYNTAX_ERROR, message)
 }

@@ -1,6 +1,7 @@
 //! COPY's options, checked as PostgreSQL checks them.
 
 use kindred_catalog::{Result, SqlError, SqlState};
+use kindred_planner::sql::syntax_error;
 
 /// What follows an option's name.
 #[derive(Clone, Debug)]
@@ -163,10 +164,6 @@ fn boolean(argument: &Argument) -> Option<bool> {
         },
         Argument::Columns(_) | Argument::AllColumns => None,
     }
-}
-
-fn syntax_error(message: impl Into<String>) -> SqlError {
-    SqlError::new(SqlState::SYNTAX_ERROR, message)
 }
 
 fn invalid(message: String) -> SqlError {

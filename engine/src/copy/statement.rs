@@ -14,6 +14,7 @@ use kindred_planner::sql::{identifier, parse_error};
 use super::format::{Argument, Format};
 use super::parser::{BlockParser, FileColumn};
 use super::splitter::Splitter;
+use crate::names::{missing_column, repeated_column};
 
 /// A `COPY table [(columns)] FROM STDIN` whose options have been checked.
 #[derive(Clone, Debug)]
@@ -160,15 +161,9 @@ fn string(parser: &mut Parser<'_>) -> Result<String, ParserError> {
 fn positions_of(names: &[String], table: &Table) -> Result<Vec<usize>> {
     let mut positions = Vec::new();
     for name in names {
-        let position = table.position(name).ok_or_else(|| {
-            let message = format!("column \"{name}\" of relation \"{}\" does not exist", table.name);
-            SqlError::new(SqlState::UNDEFINED_COLUMN, message)
-        })?;
+        let position = table.position(name).ok_or_else(|| missing_column(&table.name, name))?;
         if positions.contains(&position) {
-            return Err(SqlError::new(
-                SqlState::DUPLICATE_COLUMN,
-                format!("column \"{name}\" specified more than once"),
-            ));
+            return Err(repeated_column(name));
         }
         positions.push(position);
     }

@@ -58,7 +58,7 @@ pub(super) fn qualified_name(name: &ObjectName) -> Result<(Option<String>, Strin
     }
 }
 
-pub(super) fn syntax_error(message: impl Into<String>) -> SqlError {
+pub fn syntax_error(message: impl Into<String>) -> SqlError {
     SqlError::new(SqlState::SYNTAX_ERROR, message)
 }
 
