@@ -6,6 +6,8 @@ use std::ops::Deref;
 use arrow::error::ArrowError;
 use serde::{Deserialize, Serialize};
 
+use crate::{ObjectId, Table};
+
 pub type Result<T, E = SqlError> = std::result::Result<T, E>;
 
 /// A five-character SQLSTATE.
@@ -54,6 +56,7 @@ states! {
     INVALID_TEXT_REPRESENTATION = b"22P02",
     INVALID_BINARY_REPRESENTATION = b"22P03",
     BAD_COPY_FILE_FORMAT = b"22P04",
+    UNTRANSLATABLE_CHARACTER = b"22P05",
     RESTRICT_VIOLATION = b"23001",
     NOT_NULL_VIOLATION = b"23502",
     UNIQUE_VIOLATION = b"23505",
@@ -64,6 +67,7 @@ states! {
     NO_ACTIVE_SQL_TRANSACTION = b"25P01",
     IN_FAILED_SQL_TRANSACTION = b"25P02",
     IDLE_IN_TRANSACTION_SESSION_TIMEOUT = b"25P03",
+    TRANSACTION_TIMEOUT = b"25P04",
     INVALID_SQL_STATEMENT_NAME = b"26000",
     INVALID_AUTHORIZATION_SPECIFICATION = b"28000",
     INVALID_PASSWORD = b"28P01",
@@ -103,6 +107,7 @@ states! {
     DUPLICATE_TABLE = b"42P07",
     AMBIGUOUS_PARAMETER = b"42P08",
     INVALID_COLUMN_REFERENCE = b"42P10",
+    INVALID_CURSOR_DEFINITION = b"42P11",
     INVALID_TABLE_DEFINITION = b"42P16",
     INVALID_OBJECT_DEFINITION = b"42P17",
     INDETERMINATE_DATATYPE = b"42P18",
@@ -121,8 +126,10 @@ states! {
     QUERY_CANCELED = b"57014",
     ADMIN_SHUTDOWN = b"57P01",
     CANNOT_CONNECT_NOW = b"57P03",
+    IDLE_SESSION_TIMEOUT = b"57P05",
     SYSTEM_ERROR = b"58000",
     IO_ERROR = b"58030",
+    UNDEFINED_FILE = b"58P01",
     INTERNAL_ERROR = b"XX000",
     DATA_CORRUPTED = b"XX001",
 }
@@ -152,6 +159,12 @@ pub struct ErrorFields {
     pub hint: Option<String>,
     /// Where it happened, such as the line and column of a COPY.
     pub context: Option<String>,
+    /// The line and column in the query's text, each from 1. A line past the last means its end.
+    pub place: Option<(u64, u64)>,
+    /// The schema and name of the table that it is about.
+    pub table: Option<(ObjectId, String)>,
+    pub column: Option<String>,
+    pub constraint: Option<String>,
 }
 
 impl SqlError {
@@ -162,6 +175,10 @@ impl SqlError {
             detail: None,
             hint: None,
             context: None,
+            place: None,
+            table: None,
+            column: None,
+            constraint: None,
         }))
     }
 
@@ -194,6 +211,27 @@ impl SqlError {
 
     pub fn context(mut self, context: impl Into<String>) -> Self {
         self.0.context = Some(context.into());
+        self
+    }
+
+    /// Gives it a place, unless it has one. Line 0 stands for none.
+    pub fn at(mut self, line: u64, column: u64) -> Self {
+        self.0.place = self.0.place.or((line > 0).then_some((line, column)));
+        self
+    }
+
+    pub fn without_place(mut self) -> Self {
+        self.0.place = None;
+        self
+    }
+
+    pub fn of_column(mut self, table: &Table, column: &str) -> Self {
+        (self.0.table, self.0.column) = (Some((table.schema, table.name.clone())), Some(column.to_owned()));
+        self
+    }
+
+    pub fn of_constraint(mut self, table: &Table, name: &str) -> Self {
+        (self.0.table, self.0.constraint) = (Some((table.schema, table.name.clone())), Some(name.to_owned()));
         self
     }
 }

@@ -8,6 +8,7 @@ mod constraints;
 mod error;
 mod ids;
 pub mod keys;
+mod notification;
 pub mod numeric;
 mod objects;
 mod partition_map;
@@ -20,6 +21,7 @@ pub use constraints::{
 };
 pub use error::{Result, SqlError, SqlState};
 pub use ids::{ColumnId, CommitVersion, MemberId, ObjectId, PartitionId, ReadView, TableId, TransactionId};
+pub use notification::Notification;
 pub use objects::{
     Database, EnumType, Object, Reference, ReferencedColumn, Schema, Sequence, StoredSql, View, bad_label,
 };

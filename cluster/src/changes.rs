@@ -56,6 +56,7 @@ pub(crate) struct Changes {
     /// Whether it commits through staged files.
     pub(crate) is_large: bool,
     pub(crate) loads: u32,
+    pub(crate) notified: crate::messaging::Notified,
 
     /// Writers that have not finished. Rolling back their statement mends that.
     pub(crate) unfinished_writers: usize,
@@ -82,6 +83,7 @@ impl Changes {
         self.shared_writes = self.shared_writes.min(self.small_writes.len());
         self.relied.retain(|_, (_, statement)| keeps_locks || *statement <= kept);
         self.locked.retain(|_, (_, statement)| keeps_locks || *statement <= kept);
+        self.notified.take_back(kept);
         self.unfinished_writers = 0;
     }
 }

@@ -88,6 +88,7 @@ impl Shared {
             Commit {
                 transaction: self.id,
                 attempt: 0,
+                notifications: changes.notified.take(),
                 footing: changes.footing.clone(),
                 relied: changes.relied.iter().map(|(&table, &(revision, _))| (table, revision)).collect(),
                 unchanged: changes

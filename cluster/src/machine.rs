@@ -47,6 +47,7 @@ pub(crate) struct Applier {
     pub(crate) fault: watch::Sender<Option<SqlError>>,
     pub(crate) tallies: Mutex<Tallies>,
     awaited: Mutex<BTreeMap<TransactionId, Awaited>>,
+    pub(crate) sessions: std::sync::OnceLock<Arc<dyn crate::Sessions>>,
 }
 
 impl Applier {
@@ -62,6 +63,7 @@ impl Applier {
             fault: watch::Sender::default(),
             tallies: Mutex::default(),
             awaited: Mutex::default(),
+            sessions: Default::default(),
         };
         if let Some((meta, image, manifest)) = applier.checkpoints.load()? {
             applier.restore(version_of(&meta), image, Some(manifest))?;
@@ -118,6 +120,7 @@ impl Applier {
         }
         self.store.restore(manifest.unwrap_or_default(), version)?;
         *self.tallies.lock() = tallies;
+        self.sessions.get().inspect(|sessions| sessions.miss());
         self.learn_addresses(&state);
         self.publish(version, state);
         Ok(())
@@ -198,6 +201,7 @@ impl Applier {
     }
 
     fn carry_out(&self, commit: &Commit, state: &ClusterState, version: CommitVersion) -> Result<()> {
+        self.sessions.get().inspect(|sessions| sessions.hear(&commit.notifications));
         for table in commit.created() {
             self.store.create_table(table, &state.held_by(table, self.me));
         }

@@ -64,6 +64,7 @@ pub(crate) enum Command<'a> {
 pub(crate) struct Commit {
     pub(crate) transaction: TransactionId,
     pub(crate) attempt: u32,
+    pub(crate) notifications: Vec<kindred_catalog::Notification>,
     pub(crate) footing: Footing,
     /// Tables that must still be at these revisions.
     pub(crate) relied: Vec<(ObjectId, u64)>,
@@ -93,7 +94,8 @@ impl Commit {
     }
 
     pub(crate) fn row_bytes(&self) -> usize {
-        self.rows.iter().flat_map(|written| &written.rows).map(Row::bytes).sum()
+        let notified = self.notifications.iter().map(|notification| notification.bytes());
+        self.rows.iter().flat_map(|written| &written.rows).map(Row::bytes).chain(notified).sum()
     }
 
     /// The tables whose storage it makes.

@@ -112,7 +112,7 @@ impl Transaction {
     ///
     /// After 08007 the outcome is unknown. After any other error nothing was committed.
     pub async fn commit(self) -> Result<()> {
-        if self.shared.changes.lock().has_changes() {
+        if self.shared.needs_record() {
             return self.shared.commit().await;
         }
         self.roll_back().await;

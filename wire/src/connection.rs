@@ -1,32 +1,38 @@
-//! One logged-in client: the message loop, simple queries, results and COPY.
+//! One logged-in client: the message loop, simple queries, results and notifications.
 //!
 //! Invariant: every failure takes one road, `Connection::report`, so the session always hears of it
 //! and each Query or Sync is answered by exactly one ReadyForQuery.
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
+use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlState};
-use pgwire::messages::copy::CopyInResponse;
-use pgwire::messages::response::{self, EmptyQueryResponse, ReadyForQuery};
+use pgwire::messages::response::{self, EmptyQueryResponse, NotificationResponse, ReadyForQuery};
 use pgwire::messages::startup::ParameterStatus;
 use tokio::time::timeout;
 
-use crate::extended::Named;
+use crate::commands::Started;
 use crate::inbox::{Body, Inbox, Message};
-use crate::interrupt::{Interrupt, shutting_down};
+use crate::interrupt::Interrupt;
+use crate::named::Named;
 use crate::outbox::Outbox;
 use crate::retry::Tries;
 use crate::rows::{Cursor, Formats};
-use crate::session::{CopySink, Outcome, Parameter, Rows, Savepoints, Session, Statement, TransactionStatus};
-use crate::{Flow, Stop, violation};
+use crate::session::{Rows, Savepoints, Session, Statement, TransactionStatus};
+use crate::{Flow, Stop};
+
+/// How long a session that is told to end may go on with a commit, or with a client that does not read.
+const ENDING_GRACE: Duration = Duration::from_secs(3);
 
 impl Interrupt {
-    async fn during<T>(&self, work: impl Future<Output = Flow<T>>) -> Flow<T> {
+    pub(crate) async fn during<T>(&self, work: impl Future<Output = Flow<T>>) -> Flow<T> {
         let finished = self.unless_raised(work).await;
         finished
-            .map_err(|error| if self.is_stopping() { Stop::Fatal(shutting_down()) } else { error.into() })?
+            .map_err(|error| if self.is_stopping() { Stop::Fatal(self.ending()) } else { error.into() })?
     }
 
     /// Runs `work` until it ends, is canceled, or has nobody left to answer.
@@ -42,12 +48,6 @@ impl Interrupt {
     }
 }
 
-/// A statement that has begun to answer.
-pub(crate) enum Started {
-    Rows(Rows),
-    Done(String),
-}
-
 pub(crate) struct Connection<'a> {
     /// First, so that open results are dropped before their session.
     pub named: Named,
@@ -57,6 +57,8 @@ pub(crate) struct Connection<'a> {
     pub interrupt: Interrupt,
     /// Whether an Execute has already done the work of the Sync that follows it.
     pub is_committed: bool,
+    /// The text of the Query or Parse message being answered, which errors point into.
+    pub text: Arc<str>,
 }
 
 impl<'a> Connection<'a> {
@@ -66,13 +68,21 @@ impl<'a> Connection<'a> {
         outbox: &'a mut Outbox,
         interrupt: Interrupt,
     ) -> Self {
-        Self { named: Named::default(), session, inbox, outbox, interrupt, is_committed: false }
+        Self { named: Named::default(), session, inbox, outbox, interrupt, is_committed: false, text: Arc::default() }
     }
 
     /// Answers messages until the connection must end, and says why it must.
     pub async fn run(mut self) -> Stop {
-        let Err(stop) = self.answer_all().await;
-        stop
+        let interrupt = self.interrupt.clone();
+        let overdue = async {
+            drop(interrupt.unless_stopping(std::future::pending::<()>()).await);
+            tokio::time::sleep(ENDING_GRACE).await;
+        };
+        tokio::select! {
+            biased;
+            Err(stop) = self.answer_all() => stop,
+            () = overdue => Stop::Closed,
+        }
     }
 
     async fn answer_all(&mut self) -> Flow<std::convert::Infallible> {
@@ -97,6 +107,7 @@ impl<'a> Connection<'a> {
                     }
                 },
             }
+            self.text = Arc::default();
             if ends_with_ready(tag) {
                 self.ready().await?;
             } else if self.outbox.is_full() {
@@ -107,12 +118,11 @@ impl<'a> Connection<'a> {
 
     async fn next_request(&mut self, is_ready: bool) -> Flow<Message> {
         let was_idle = self.inbox.is_empty();
-        let next = self.interrupt.unless_stopping(self.inbox.message());
-        let message = match is_ready.then(|| self.session.idle_timeout()).flatten() {
-            Some(limit) => Box::pin(timeout(limit, next)).await.unwrap_or_else(|_| {
-                let message = "terminating connection due to idle-in-transaction timeout";
-                Err(SqlError::new(SqlState::IDLE_IN_TRANSACTION_SESSION_TIMEOUT, message))
-            }),
+        let (interrupt, is_outside_block) = (self.interrupt.clone(), self.is_outside_block());
+        let limit = is_ready.then(|| self.session.idle_timeout()).flatten();
+        let next = interrupt.unless_stopping(self.message_after_notifications(is_ready && is_outside_block));
+        let message = match limit {
+            Some(limit) => Box::pin(timeout(limit, next)).await.map_err(|_| idle_too_long(is_outside_block)).flatten(),
             None => next.await,
         };
         if was_idle {
@@ -120,6 +130,35 @@ impl<'a> Connection<'a> {
             self.interrupt.forget_cancel();
         }
         message.map_err(Stop::Fatal)?
+    }
+
+    /// Waits for the client, and meanwhile passes notifications on if it may.
+    async fn message_after_notifications(&mut self, may_notify: bool) -> Flow<Message> {
+        let Some(mailbox) = self.session.mailbox().filter(|_| may_notify) else {
+            return self.inbox.message().await;
+        };
+        loop {
+            tokio::select! {
+                biased;
+                message = self.inbox.message() => return message,
+                () = mailbox.posted() => self.forward_notifications().await?,
+            }
+            self.outbox.flush().await?;
+        }
+    }
+
+    async fn forward_notifications(&mut self) -> Flow {
+        for sent in self.session.mailbox().map(|mailbox| mailbox.take()).unwrap_or_default() {
+            self.outbox.push(&NotificationResponse::new(sent.process_id, sent.channel.clone(), sent.payload.clone()));
+            if self.outbox.is_full() {
+                self.outbox.flush().await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_outside_block(&self) -> bool {
+        self.session.transaction_status() == TransactionStatus::Idle
     }
 
     async fn answer(&mut self, message: Message) -> Flow {
@@ -144,16 +183,13 @@ impl<'a> Connection<'a> {
             error = SqlError::conflict("The statement could not be run again on newer rows.");
         }
         // A COMMIT that failed has ended its block, savepoints and all.
-        let is_in_block = self.session.transaction_status() != TransactionStatus::Idle;
-        self.named.close_portals_since(if is_in_block {
-            self.session.savepoints()
-        } else {
-            Savepoints::default()
-        });
+        let savepoints = if self.is_outside_block() { Savepoints::default() } else { self.session.savepoints() };
+        self.named.close_portals_since(savepoints);
+        let schema = error.table.as_ref().and_then(|&(schema, _)| self.session.schema_name(schema));
         self.session.fail().await;
         self.interrupt.forget_cancel();
         self.forward_notices();
-        self.outbox.error("ERROR", &error);
+        self.outbox.statement_error(&error, &self.text, schema);
         if ends_with_ready(tag) {
             return Ok(false);
         }
@@ -161,7 +197,11 @@ impl<'a> Connection<'a> {
     }
 
     async fn ready(&mut self) -> Flow {
+        self.session.rest();
         self.forward_notices();
+        if self.is_outside_block() {
+            self.forward_notifications().await?;
+        }
         for (name, value) in self.session.take_changed_settings() {
             self.outbox.push(&ParameterStatus::new(name, value));
         }
@@ -174,7 +214,7 @@ impl<'a> Connection<'a> {
         self.outbox.flush().await
     }
 
-    fn forward_notices(&mut self) {
+    pub fn forward_notices(&mut self) {
         for notice in self.session.take_notices() {
             self.outbox.notice(&notice);
         }
@@ -186,18 +226,18 @@ impl<'a> Connection<'a> {
     }
 
     pub async fn commit_implicit(&mut self) -> Result<()> {
-        if self.session.transaction_status() != TransactionStatus::Idle {
+        if !self.is_outside_block() {
             return Ok(());
         }
         self.named.close_portals();
-        to_its_end(self.session.commit_implicit()).await
+        to_its_end(self.session.commit_implicit()).await.map(|()| self.named.note_commit())
     }
 
     async fn simple_query(&mut self, mut body: Body) -> Flow {
-        let text = body.text()?;
+        self.text = body.text()?.into();
         body.end()?;
         self.named.close_unnamed();
-        let statements = self.interrupt.watch(&mut self.inbox, self.session.parse(&text)).await?;
+        let statements = self.interrupt.watch(&mut self.inbox, self.session.parse(&self.text)).await?;
         if statements.is_empty() {
             self.commit_implicit().await?;
             self.outbox.push(&EmptyQueryResponse::new());
@@ -217,12 +257,8 @@ impl<'a> Connection<'a> {
     async fn run_whole(&mut self, statement: &Statement, is_last: bool) -> Flow {
         let tag = match self.start(statement, &[]).await? {
             Started::Done(tag) => tag,
-            Started::Rows(rows) => {
-                self.outbox.describe_rows(&rows.columns, &Formats::default());
-                let mut cursor = Cursor::new(rows, Formats::default(), self.session.zone());
-                let sent = self.send_rows(&mut cursor, u64::MAX).await?;
-                cursor.tag(sent)
-            }
+            Started::Rows(rows) => self.send_whole(rows, Formats::default(), Cursor::new).await?,
+            Started::Fetched(rows, is_binary) => self.send_whole(rows, Formats::all(is_binary), Cursor::fetched).await?,
         };
         // The last tag waits for the commit, so that a client sees success or an error, never both.
         if is_last {
@@ -232,33 +268,11 @@ impl<'a> Connection<'a> {
         Ok(())
     }
 
-    /// Runs a statement up to its first row, or to its end if it has none.
-    pub async fn start(&mut self, statement: &Statement, parameters: &[Parameter]) -> Flow<Started> {
-        let outcome = if statement.ends_transaction {
-            let outcome = to_its_end(self.session.execute(statement, parameters)).await?;
-            self.named.close_portals_since(self.session.savepoints());
-            outcome
-        } else {
-            self.interrupt.watch(&mut self.inbox, self.session.execute(statement, parameters)).await?
-        };
-        self.forward_notices();
-        Ok(Started::Done(match outcome {
-            Outcome::Rows(rows) => return Ok(Started::Rows(rows)),
-            Outcome::Done(tag) => tag,
-            Outcome::CopyIn { columns, sink } => format!("COPY {}", self.copy_in(columns, sink).await?),
-            Outcome::Deallocate(Some(name)) => {
-                self.named.deallocate(&name).map(|()| "DEALLOCATE".to_owned())?
-            }
-            Outcome::Deallocate(None) => {
-                self.named.deallocate_all();
-                "DEALLOCATE ALL".to_owned()
-            }
-            Outcome::DiscardAll => {
-                self.named.deallocate_all();
-                self.named.close_portals();
-                "DISCARD ALL".to_owned()
-            }
-        }))
+    /// Returns the tag.
+    async fn send_whole(&mut self, rows: Rows, formats: Formats, open: fn(Rows, Formats, Zone) -> Cursor) -> Flow<String> {
+        self.outbox.describe_rows(&rows.columns, &formats);
+        let mut cursor = open(rows, formats, self.session.zone());
+        self.send_rows(&mut cursor, u64::MAX).await.map(|sent| cursor.tag(sent))
     }
 
     /// Sends up to `rows_max` rows, and returns how many there were.
@@ -272,35 +286,14 @@ impl<'a> Connection<'a> {
         }
         Ok(sent)
     }
+}
 
-    async fn copy_in(&mut self, columns: usize, mut sink: Box<dyn CopySink>) -> Flow<u64> {
-        self.outbox.push(&CopyInResponse::new(0, columns as i16, vec![0; columns]));
-        self.outbox.flush().await?;
-        let inbox = &mut self.inbox;
-        let receive = async {
-            loop {
-                let Message { tag, body } = inbox.message().await?;
-                match tag {
-                    b'd' => sink.write(body?.0).await?,
-                    b'c' => return Ok(()),
-                    b'f' => {
-                        let message = format!("COPY from stdin failed: {}", body?.text()?);
-                        return Err(SqlError::new(SqlState::QUERY_CANCELED, message).into());
-                    }
-                    // Drivers send these after every Execute, before they know that it is a COPY.
-                    b'H' | b'S' => {}
-                    b'X' => return Err(Stop::Closed),
-                    _ => {
-                        return Err(Stop::Fatal(violation(format!(
-                            "unexpected message type 0x{tag:02X} during COPY from stdin"
-                        ))));
-                    }
-                }
-            }
-        };
-        self.interrupt.during(receive).await?;
-        self.interrupt.watch(&mut self.inbox, sink.finish()).await
-    }
+fn idle_too_long(is_outside_block: bool) -> SqlError {
+    let (state, kind) = match is_outside_block {
+        true => (SqlState::IDLE_SESSION_TIMEOUT, "idle-session"),
+        false => (SqlState::IDLE_IN_TRANSACTION_SESSION_TIMEOUT, "idle-in-transaction"),
+    };
+    SqlError::new(state, format!("terminating connection due to {kind} timeout"))
 }
 
 /// Whether a message is answered with ReadyForQuery: Query, Sync and FunctionCall are.
@@ -309,7 +302,7 @@ fn ends_with_ready(tag: u8) -> bool {
 }
 
 /// Runs something that may commit. If it panics, nobody knows whether it did.
-async fn to_its_end<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(crate) async fn to_its_end<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let caught = AssertUnwindSafe(work).catch_unwind().await;
     caught.unwrap_or_else(|panic| Err(describe_panic(SqlState::TRANSACTION_RESOLUTION_UNKNOWN, &*panic)))
 }

@@ -1,9 +1,5 @@
-//! The extended protocol: prepared statements and portals.
-//!
-//! A prepared statement lasts until it is closed, and a portal until its transaction ends. The
-//! empty name stands for one of each, which the next of its kind replaces.
+//! The messages of the extended protocol.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -13,92 +9,30 @@ use pgwire::messages::data::{NoData, ParameterDescription};
 use pgwire::messages::extendedquery::{BindComplete, CloseComplete, ParseComplete, PortalSuspended};
 use pgwire::messages::response::EmptyQueryResponse;
 
-use crate::connection::{Connection, Started};
+use crate::commands::Started;
+use crate::connection::Connection;
+use crate::cursors::{Direction, cannot_run};
 use crate::inbox::Body;
+use crate::listing::EntryKind;
+use crate::named::{Portal, Prepared, Progress, no_portal};
 use crate::retry::Tries;
 use crate::rows::{Cursor, Formats};
-use crate::session::{
-    Description, Parameter, Savepoints, Statement, TransactionStatus, in_failed_transaction,
-};
+use crate::session::{Description, Parameter, Statement};
 use crate::{Flow, violation};
-
-/// For each connection.
-const STATEMENTS_MAX: usize = 100_000;
-const PORTALS_MAX: usize = 10_000;
 
 /// Types that clients declare for text: `name` and `bpchar`.
 const TEXT_LIKE_OIDS: [u32; 2] = [19, 1042];
 /// Leaves a parameter's type to the server: none, and `unknown`.
 const UNDECLARED_OIDS: [u32; 2] = [0, 705];
 
-#[derive(Default)]
-pub(crate) struct Named {
-    statements: HashMap<String, Arc<Prepared>>,
-    portals: HashMap<String, Portal>,
-}
-
-struct Prepared {
-    /// `None` for an empty query.
-    statement: Option<Statement>,
-    description: Description,
-    parameter_oids: Vec<u32>,
-}
-
-struct Portal {
-    prepared: Arc<Prepared>,
-    formats: Formats,
-    progress: Progress,
-    /// How many savepoints had been made when it was bound, or when it began to run.
-    savepoints_made: u64,
-}
-
-enum Progress {
-    Bound(Vec<Parameter>),
-    Sending(Cursor),
-    Done,
-}
-
-impl Named {
-    pub fn close_portals(&mut self) {
-        self.portals.clear();
-    }
-
-    /// Closes those that a return to the innermost savepoint spoils; all, if there is none.
-    pub fn close_portals_since(&mut self, savepoints: Savepoints) {
-        self.portals.retain(|_, portal| portal.savepoints_made < savepoints.innermost);
-    }
-
-    pub fn close_unnamed(&mut self) {
-        self.statements.remove("");
-        self.portals.remove("");
-    }
-
-    pub fn deallocate(&mut self, name: &str) -> Result<()> {
-        self.statements.remove(name).map(drop).ok_or_else(|| no_statement(name))
-    }
-
-    pub fn deallocate_all(&mut self) {
-        self.statements.retain(|name, _| name.is_empty());
-    }
-
-    fn statement(&self, name: &str) -> Result<&Arc<Prepared>> {
-        self.statements.get(name).ok_or_else(|| no_statement(name))
-    }
-}
-
 impl Connection<'_> {
     pub async fn parse(&mut self, mut body: Body) -> Flow {
         let (name, text, oids) = (body.text()?, body.text()?, body.list(|body| Ok(body.int32()? as u32))?);
         body.end()?;
-        make_room(
-            &mut self.named.statements,
-            &name,
-            "prepared statement",
-            SqlState::DUPLICATE_PREPARED_STATEMENT,
-            STATEMENTS_MAX,
-        )?;
+        self.text = text.into();
+        self.named.make_room_for_statement(&name)?;
         let declared = oids.iter().map(|&oid| declared_type(oid)).collect::<Result<Vec<_>>>()?;
-        let mut statements = self.interrupt.watch(&mut self.inbox, self.session.parse(&text)).await?;
+        let mut statements = self.interrupt.watch(&mut self.inbox, self.session.parse(&self.text)).await?;
         if statements.len() > 1 {
             return Err(SqlError::new(
                 SqlState::SYNTAX_ERROR,
@@ -106,13 +40,30 @@ impl Connection<'_> {
             )
             .into());
         }
-        let statement = statements.pop();
+        let declared: Vec<_> = declared.into_iter().zip(oids).collect();
+        self.prepare(name, statements.pop(), &declared, None).await?;
+        self.outbox.push(&ParseComplete::new());
+        Ok(())
+    }
+
+    /// `declared` has each type with the OID that it was declared by. `asker` is the PREPARE, if there was one.
+    pub async fn prepare(
+        &mut self,
+        name: String,
+        statement: Option<Statement>,
+        declared: &[(Option<SqlType>, u32)],
+        asker: Option<&Statement>,
+    ) -> Flow {
+        let (declared, oids): (Vec<_>, Vec<_>) = declared.iter().copied().unzip();
         let mut description = match &statement {
             Some(statement) => {
                 self.interrupt.watch(&mut self.inbox, self.session.describe(statement, &declared)).await?
             }
             None => Description::default(),
         };
+        if let Some(rows) = statement.as_ref().and_then(|statement| statement.rows_of.as_ref()) {
+            description.columns = self.named.columns_of(rows);
+        }
         // A client may declare, and then bind, parameters that the statement never uses.
         let unused = declared.iter().skip(description.parameters.len());
         description.parameters.extend(unused.map(|sql_type| sql_type.unwrap_or(SqlType::Text)));
@@ -120,8 +71,11 @@ impl Connection<'_> {
             oids.get(index).copied().filter(|oid| TEXT_LIKE_OIDS.contains(oid)).unwrap_or(sql_type.oid())
         };
         let parameter_oids = description.parameters.iter().enumerate().map(oid_of).collect();
-        self.named.statements.insert(name, Arc::new(Prepared { statement, description, parameter_oids }));
-        self.outbox.push(&ParseComplete::new());
+        let listed = asker.or(statement.as_ref()).filter(|_| !name.is_empty()).map(|source| {
+            let kind = EntryKind::Statement { is_from_sql: asker.is_some(), parameters: description.parameters.clone() };
+            self.session.listing().add(&name, source.text.clone(), kind)
+        });
+        self.named.statements.insert(name, (Arc::new(Prepared { statement, description, parameter_oids }), listed));
         Ok(())
     }
 
@@ -131,7 +85,7 @@ impl Connection<'_> {
             (body.list(Body::int16)?, body.list(Body::value)?, body.list(Body::int16)?);
         body.end()?;
         let prepared = self.named.statement(&statement_name)?.clone();
-        make_room(&mut self.named.portals, &name, "cursor", SqlState::DUPLICATE_CURSOR, PORTALS_MAX)?;
+        self.named.make_room_for_portal(&name)?;
         let Description { parameters: types, columns } = &prepared.description;
         if values.len() != types.len() {
             return Err(violation(format!(
@@ -168,18 +122,21 @@ impl Connection<'_> {
     }
 
     pub fn describe(&mut self, body: Body) -> Result<()> {
-        let (prepared, formats) = match Target::read(body)? {
+        let (columns, formats) = match Target::read(body)? {
             Target::Statement(name) => {
                 let prepared = self.named.statement(&name)?;
                 self.outbox.push(&ParameterDescription::new(prepared.parameter_oids.clone()));
-                (prepared, &Formats::default())
+                (prepared.description.columns.as_ref(), &Formats::default())
+            }
+            Target::Portal(name) if let Some(cursor) = self.named.cursors.get(&name) => {
+                (Some(&cursor.columns), &Formats::all(cursor.options.is_binary))
             }
             Target::Portal(name) => {
-                let portal = self.named.portals.get(&name).ok_or_else(|| no_portal(&name))?;
-                (&portal.prepared, &portal.formats)
+                let portal = self.named.portals.get(&name).ok_or_else(|| no_portal("portal", &name))?;
+                (portal.prepared.description.columns.as_ref(), &portal.formats)
             }
         };
-        match &prepared.description.columns {
+        match columns {
             Some(columns) => self.outbox.describe_rows(columns, formats),
             None => self.outbox.push(&NoData::new()),
         }
@@ -189,7 +146,7 @@ impl Connection<'_> {
     pub fn close(&mut self, body: Body) -> Result<()> {
         match Target::read(body)? {
             Target::Statement(name) => drop(self.named.statements.remove(&name)),
-            Target::Portal(name) => drop(self.named.portals.remove(&name)),
+            Target::Portal(name) => _ = self.named.close(&name),
         }
         self.outbox.push(&CloseComplete::new());
         Ok(())
@@ -199,8 +156,15 @@ impl Connection<'_> {
         let (name, rows_max) = (body.text()?, body.int32()?);
         body.end()?;
         let rows_max = u64::try_from(rows_max).ok().filter(|&rows| rows > 0).unwrap_or(u64::MAX);
+        if self.named.cursors.contains_key(&name) {
+            self.session.resume()?;
+            let direction = Direction::Rows(rows_max.try_into().unwrap_or(i64::MAX));
+            let (rows, is_binary) = Box::pin(self.fetch(&name, direction)).await?;
+            let cursor = Cursor::new(rows, Formats::all(is_binary), self.session.zone());
+            return Box::pin(self.resume(cursor, rows_max)).await.map(drop);
+        }
         let Portal { prepared, formats, progress, mut savepoints_made } =
-            self.named.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
+            self.named.portals.remove(&name).ok_or_else(|| no_portal("portal", &name))?;
         let progress = match (&prepared.statement, progress) {
             (None, progress) => {
                 self.outbox.push(&EmptyQueryResponse::new());
@@ -219,14 +183,11 @@ impl Connection<'_> {
                     }
                 }
             }
-            (_, Progress::Sending(_)) if self.session.transaction_status() == TransactionStatus::Failed => {
-                return Err(in_failed_transaction().into());
+            (_, Progress::Sending(cursor)) => {
+                self.session.resume()?;
+                self.resume(cursor, rows_max).await?
             }
-            (_, Progress::Sending(cursor)) => self.resume(cursor, rows_max).await?,
-            (_, Progress::Done) => {
-                let message = format!("portal \"{name}\" cannot be run");
-                return Err(SqlError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).into());
-            }
+            (_, Progress::Done) => return Err(cannot_run(&name).into()),
         };
         if !self.is_committed {
             self.named.portals.insert(name, Portal { prepared, formats, progress, savepoints_made });
@@ -242,17 +203,17 @@ impl Connection<'_> {
         formats: &Formats,
         rows_max: u64,
     ) -> Flow<Progress> {
-        match self.start(statement, parameters).await? {
-            Started::Rows(rows) => {
-                check_unchanged(description.columns.as_deref(), &rows.columns)?;
-                self.resume(Cursor::new(rows, formats.clone(), self.session.zone()), rows_max).await
-            }
+        let (rows, open): (_, fn(_, _, _) -> Cursor) = match self.start(statement, parameters).await? {
+            Started::Rows(rows) => (rows, Cursor::new),
+            Started::Fetched(rows, _) => (rows, Cursor::fetched),
             Started::Done(tag) => {
                 self.commit_before_sync().await?;
                 self.complete(tag);
-                Ok(Progress::Done)
+                return Ok(Progress::Done);
             }
-        }
+        };
+        check_unchanged(description.columns.as_deref(), &rows.columns)?;
+        self.resume(open(rows, formats.clone(), self.session.zone()), rows_max).await
     }
 
     async fn resume(&mut self, mut cursor: Cursor, rows_max: u64) -> Flow<Progress> {
@@ -269,7 +230,7 @@ impl Connection<'_> {
 
     /// Whether the next message, which has arrived, ends an implicit transaction.
     fn ends_at_sync(&self) -> bool {
-        self.inbox.has_sync_next() && self.session.transaction_status() == TransactionStatus::Idle
+        self.inbox.has_sync_next() && self.is_outside_block()
     }
 
     /// Commits while the statement can still be retried, if nothing else can join its transaction.
@@ -300,26 +261,6 @@ impl Target {
     }
 }
 
-/// Drops the unnamed entry, or checks that a new name can be added.
-fn make_room<T>(
-    entries: &mut HashMap<String, T>,
-    name: &str,
-    kind: &str,
-    duplicate: SqlState,
-    count_max: usize,
-) -> Result<()> {
-    if name.is_empty() {
-        entries.remove(name);
-    } else if entries.contains_key(name) {
-        return Err(SqlError::new(duplicate, format!("{kind} \"{name}\" already exists")));
-    } else if entries.len() >= count_max {
-        let message = format!("a connection cannot hold more than {count_max} {kind}s");
-        return Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
-            .hint("Close those that are no longer needed."));
-    }
-    Ok(())
-}
-
 fn declared_type(oid: u32) -> Result<Option<SqlType>> {
     match SqlType::from_oid(oid) {
         None if TEXT_LIKE_OIDS.contains(&oid) => Ok(Some(SqlType::Text)),
@@ -331,22 +272,10 @@ fn declared_type(oid: u32) -> Result<Option<SqlType>> {
 }
 
 /// A client decodes rows by the description it was given, which DDL may have made stale since.
-fn check_unchanged(described: Option<&[(String, SqlType)]>, actual: &[(String, SqlType)]) -> Result<()> {
+pub(crate) fn check_unchanged(described: Option<&[(String, SqlType)]>, actual: &[(String, SqlType)]) -> Result<()> {
     let oid = |(_, sql_type): &(String, SqlType)| sql_type.oid();
     if described.is_some_and(|described| described.iter().map(oid).eq(actual.iter().map(oid))) {
         return Ok(());
     }
     Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, "cached plan must not change result type"))
-}
-
-fn no_statement(name: &str) -> SqlError {
-    let message = match name {
-        "" => "unnamed prepared statement does not exist".to_owned(),
-        _ => format!("prepared statement \"{name}\" does not exist"),
-    };
-    SqlError::new(SqlState::INVALID_SQL_STATEMENT_NAME, message)
-}
-
-fn no_portal(name: &str) -> SqlError {
-    SqlError::new(SqlState::INVALID_CURSOR_NAME, format!("portal \"{name}\" does not exist"))
 }

@@ -1,6 +1,6 @@
-//! What stops a statement from outside its connection: a cancel request, or a shutdown.
+//! What stops a statement from outside its connection: a cancel request, or the end of its session.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use kindred_catalog::{Result, SqlError, SqlState};
@@ -10,13 +10,22 @@ const CANCELED: u8 = 1;
 const STOPPING: u8 = 2;
 
 /// One connection's. Looking at it costs one atomic load, and waiting touches nothing shared.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Interrupt(Arc<Signal>);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Signal {
     reasons: AtomicU8,
     raised: Notify,
+    ending: OnceLock<SqlError>,
+    secret: i32,
+}
+
+impl Default for Interrupt {
+    fn default() -> Self {
+        let secret = rand::random();
+        Self(Arc::new(Signal { reasons: 0.into(), raised: Notify::new(), ending: OnceLock::new(), secret }))
+    }
 }
 
 impl Interrupt {
@@ -56,21 +65,37 @@ impl Interrupt {
             CANCELED => {
                 Err(SqlError::new(SqlState::QUERY_CANCELED, "canceling statement due to user request"))
             }
-            _ => Err(shutting_down()),
+            _ => Err(self.ending()),
         }
     }
 
-    pub(crate) fn cancel(&self) {
+    /// What a client's cancel request must quote.
+    pub fn secret(&self) -> i32 {
+        self.0.secret
+    }
+
+    pub fn cancel(&self) {
         self.raise(CANCELED);
     }
 
-    pub(crate) fn stop(&self) {
+    /// Ends the connection as an administrator would.
+    pub fn stop(&self) {
+        self.end(shutting_down());
+    }
+
+    /// Ends the connection, and tells the client why.
+    pub fn end(&self, reason: SqlError) {
+        self.0.ending.get_or_init(|| reason);
         self.raise(STOPPING);
     }
 
     fn raise(&self, reason: u8) {
         self.0.reasons.fetch_or(reason, Ordering::SeqCst);
         self.0.raised.notify_waiters();
+    }
+
+    pub(crate) fn ending(&self) -> SqlError {
+        self.0.ending.get().cloned().unwrap_or_else(shutting_down)
     }
 
     pub(crate) fn is_stopping(&self) -> bool {

@@ -4,11 +4,17 @@
 //! pgwire's decoders replace bad UTF-8 and panic on short input; SCRAM, since its exchange needs
 //! the salted password and only a verifier is stored; and rows, which go a batch at a time.
 
+mod commands;
 mod connection;
+mod copy;
+mod cursors;
 mod extended;
 mod inbox;
 mod interrupt;
+mod listing;
 mod login;
+mod mailbox;
+mod named;
 mod outbox;
 mod retry;
 mod rows;
@@ -18,11 +24,15 @@ pub mod session;
 
 use kindred_catalog::{SqlError, SqlState};
 
+pub use copy::{CopyData, CopyLayout};
+pub use cursors::{CursorOptions, Direction};
 pub use interrupt::Interrupt;
+pub use listing::{Entry, EntryKind, Listing};
+pub use mailbox::Mailbox;
 pub use scram::scram_verifier;
 pub use server::{Limits, serve, serve_within};
 pub use session::{
-    Backend, CopySink, Description, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup,
+    Backend, Command, CopySink, Description, Notice, Outcome, Parameter, Rows, RowsOf, Savepoints, Session, Startup,
     Statement, TransactionStatus, in_failed_transaction,
 };
 

@@ -81,7 +81,7 @@ fn read_startup(mut body: Body, version: i32, outbox: &mut Outbox) -> Result<Sta
         database,
         user,
         settings,
-        process_id: rand::random_range(1..=i32::MAX),
+        process_id: 0,
         interrupt: Interrupt::default(),
     })
 }

@@ -100,6 +100,15 @@ impl Outbox {
         self.push(&ErrorResponse::new(fields_of(severity, error)));
     }
 
+    /// A statement's error, with the text that it came in and the name of the schema that it is about.
+    pub fn statement_error(&mut self, error: &SqlError, text: &str, schema: Option<String>) {
+        let mut fields = fields_of("ERROR", error);
+        let place = error.place.filter(|_| !text.is_empty());
+        fields.extend(place.map(|place| (b'P', position_of(place, text).to_string())));
+        fields.extend(schema.map(|name| (b's', name)));
+        self.push(&ErrorResponse::new(fields));
+    }
+
     pub fn notice(&mut self, notice: &Notice) {
         self.push(&NoticeResponse::new(match notice {
             Notice::Notice(notice) => fields_of("NOTICE", notice),
@@ -117,9 +126,18 @@ fn fields_of(severity: &str, error: &SqlError) -> Vec<(u8, String)> {
         (b'D', error.detail.as_deref()),
         (b'H', error.hint.as_deref()),
         (b'W', error.context.as_deref()),
+        (b't', error.table.as_ref().map(|(_, name)| name.as_str())),
+        (b'c', error.column.as_deref()),
+        (b'n', error.constraint.as_deref()),
     ];
     // A zero byte would end the field, and let quoted text pass for another.
     fields.into_iter().filter_map(|(code, text)| Some((code, text?.replace('\0', "\\0")))).collect()
+}
+
+/// Counts characters, from 1.
+fn position_of((line, column): (u64, u64), text: &str) -> usize {
+    let earlier = text.split_inclusive('\n').take(line.saturating_sub(1) as usize).flat_map(str::chars);
+    (earlier.count() + column as usize).min(text.chars().count() + 1)
 }
 
 /// PostgreSQL's `typlen`.

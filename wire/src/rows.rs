@@ -30,6 +30,10 @@ impl Formats {
         }
     }
 
+    pub fn all(is_binary: bool) -> Self {
+        Self(vec![is_binary])
+    }
+
     pub fn is_binary(&self, index: usize) -> bool {
         self.0.get(index).or(self.0.first()).is_some_and(|&is_binary| is_binary)
     }
@@ -39,6 +43,8 @@ impl Formats {
 pub(crate) struct Cursor {
     batches: Fuse<BoxStream<'static, Result<RecordBatch>>>,
     tag: Option<String>,
+    /// What a tag that counts the rows begins with.
+    verb: &'static str,
     formats: Formats,
     zone: Zone,
     /// The columns of the current batch, each with whether it is binary, and the rows still to send.
@@ -48,11 +54,16 @@ pub(crate) struct Cursor {
 
 impl Cursor {
     pub fn new(rows: Rows, formats: Formats, zone: Zone) -> Self {
-        Self { batches: rows.batches.fuse(), tag: rows.tag, formats, zone, columns: Vec::new(), unsent: 0..0 }
+        let (batches, tag) = (rows.batches.fuse(), rows.tag);
+        Self { batches, tag, verb: "SELECT", formats, zone, columns: Vec::new(), unsent: 0..0 }
+    }
+
+    pub fn fetched(rows: Rows, formats: Formats, zone: Zone) -> Self {
+        Self { verb: "FETCH", ..Self::new(rows, formats, zone) }
     }
 
     pub fn tag(&self, rows: u64) -> String {
-        self.tag.clone().unwrap_or_else(|| format!("SELECT {rows}"))
+        self.tag.clone().unwrap_or_else(|| format!("{} {rows}", self.verb))
     }
 
     /// Waits until there are rows to send, and says whether there are.
@@ -93,12 +104,19 @@ impl Cursor {
                 let length = (out.len() - value_start - 4) as u32;
                 out[value_start..value_start + 4].copy_from_slice(&length.to_be_bytes());
             }
-            let length = i32::try_from(out.len() - start).map_err(|_| {
-                SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, "a result row cannot be larger than 2 GiB")
-            })?;
-            out[start..start + 4].copy_from_slice(&length.to_be_bytes());
+            set_length(out, start)?;
             rows += 1;
         }
         Ok(rows)
     }
+}
+
+/// Fills in the length, at `start`, of the message that `out` ends with.
+#[inline]
+pub(crate) fn set_length(out: &mut [u8], start: usize) -> Result<()> {
+    let length = i32::try_from(out.len() - start).map_err(|_| {
+        SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, "a result row cannot be larger than 2 GiB")
+    })?;
+    out[start..start + 4].copy_from_slice(&length.to_be_bytes());
+    Ok(())
 }

@@ -138,14 +138,17 @@ impl Server {
     }
 
     async fn admit(&self, inbox: &mut Inbox, outbox: &mut Outbox) -> Flow<(Box<dyn Session>, Seat<'_>)> {
-        let startup = match greet(inbox, outbox).await? {
+        let mut startup = match greet(inbox, outbox).await? {
             Greeting::Startup(startup) => startup,
             Greeting::Cancel(key) => {
-                self.sessions.lock().get(&key).inspect(|interrupt| interrupt.cancel());
+                if self.sessions.lock().get(&key).map(Interrupt::cancel).is_none() {
+                    self.backend.cancel_elsewhere(key.process, key.secret).await;
+                }
                 return Err(Stop::Closed);
             }
         };
         authenticate(&startup.user, &*self.backend, inbox, outbox).await?;
+        startup.process_id = self.backend.next_process_id();
         let seat = self.take_seat(&startup)?;
         let session = self.backend.clone().open(startup).await?;
         outbox.push(&BackendKeyData::new(seat.key.process, SecretKey::I32(seat.key.secret)));
@@ -160,7 +163,7 @@ impl Server {
                 .detail(detail)
                 .into());
         }
-        let key = CancelKey { process: startup.process_id, secret: rand::random() };
+        let key = CancelKey { process: startup.process_id, secret: startup.interrupt.secret() };
         sessions.insert(key, startup.interrupt.clone());
         Ok(Seat { server: self, key, interrupt: startup.interrupt.clone() })
     }

@@ -19,9 +19,9 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures::stream::BoxStream;
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{Result, SqlError, SqlState, SqlType};
+use kindred_catalog::{ObjectId, Result, SqlError, SqlState, SqlType};
 
-use crate::Interrupt;
+use crate::{CopyData, CopyLayout, CursorOptions, Direction, Interrupt, Listing, Mailbox};
 
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
@@ -30,6 +30,14 @@ pub trait Backend: Send + Sync + 'static {
 
     /// Opens a session for a user who has proved the password. An error ends the connection.
     async fn open(self: Arc<Self>, startup: Startup) -> Result<Box<dyn Session>>;
+
+    /// A number that no other session has.
+    fn next_process_id(&self) -> i32 {
+        rand::random_range(1..=i32::MAX)
+    }
+
+    /// Takes a cancel request that names none of this server's sessions.
+    async fn cancel_elsewhere(&self, _process_id: i32, _secret: i32) {}
 }
 
 /// What a client asked for when it connected.
@@ -59,6 +67,19 @@ pub trait Session: Send {
     /// Runs a statement in the open transaction, starting an implicit one if there is none.
     async fn execute(&mut self, statement: &Statement, parameters: &[Parameter]) -> Result<Outcome>;
 
+    /// Computes the arguments of an EXECUTE. The statement that it names is executed next.
+    async fn arguments(&mut self, _execute: &Statement, _types: &[SqlType]) -> Result<Vec<Parameter>> {
+        Err(SqlError::unsupported("EXECUTE"))
+    }
+
+    /// Called before more rows of an earlier result are sent, which counts as a statement.
+    fn resume(&mut self) -> Result<()> {
+        if self.transaction_status() == TransactionStatus::Failed { Err(in_failed_transaction()) } else { Ok(()) }
+    }
+
+    /// Called before every ReadyForQuery.
+    fn rest(&mut self) {}
+
     /// Commits the implicit transaction, if there is one. Inside BEGIN it does nothing.
     async fn commit_implicit(&mut self) -> Result<()>;
 
@@ -83,6 +104,21 @@ pub trait Session: Send {
         None
     }
 
+    /// Where its notifications arrive, if it has ever listened.
+    fn mailbox(&self) -> Option<Arc<Mailbox>> {
+        None
+    }
+
+    /// Where the wire is to list its named statements and cursors.
+    fn listing(&self) -> Listing {
+        Listing::default()
+    }
+
+    /// The name of a schema that the last statement's error is about.
+    fn schema_name(&self, _schema: ObjectId) -> Option<String> {
+        None
+    }
+
     /// The zone in which `TIMESTAMPTZ` parameters are read and results are written.
     fn zone(&self) -> Zone;
 
@@ -100,6 +136,16 @@ pub struct Statement {
     pub parsed: Arc<dyn Any + Send + Sync>,
     /// Whether it is a COMMIT or any ROLLBACK, which run to their end and close portals.
     pub ends_transaction: bool,
+    pub rows_of: Option<RowsOf>,
+    /// The query that it came in, which may be cut short.
+    pub text: Arc<str>,
+}
+
+/// What an EXECUTE or a FETCH names. The wire holds that, and so knows the columns.
+#[derive(Clone)]
+pub enum RowsOf {
+    Statement(String),
+    Cursor(String),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -121,15 +167,27 @@ pub enum Outcome {
     Rows(Rows),
     /// A whole command tag, such as `INSERT 0 3` or `CREATE TABLE`.
     Done(String),
-    /// COPY FROM STDIN into this many columns.
-    CopyIn {
-        columns: usize,
-        sink: Box<dyn CopySink>,
-    },
-    /// DEALLOCATE of one prepared statement, or of all. The wire holds them, so it does the work.
+    CopyIn(CopyLayout, Box<dyn CopySink>),
+    CopyOut(CopyLayout, BoxStream<'static, Result<CopyData>>),
+    Command(Box<Command>),
+}
+
+/// The wire holds prepared statements and cursors, so it does what these ask. No name means all.
+pub enum Command {
+    Prepare { name: String, statement: Statement, declared: Vec<Option<SqlType>> },
     Deallocate(Option<String>),
-    /// DISCARD ALL: the session has reset itself, and the wire drops statements and portals.
+    Declare { name: String, options: CursorOptions, rows: Rows },
+    Fetch(String, Direction),
+    Move(String, Direction),
+    Close(Option<String>),
+    /// The session has reset itself.
     DiscardAll,
+}
+
+impl From<Command> for Outcome {
+    fn from(command: Command) -> Self {
+        Self::Command(Box::new(command))
+    }
 }
 
 pub struct Rows {

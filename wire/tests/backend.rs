@@ -10,7 +10,7 @@ use futures::{StreamExt, stream};
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 use kindred_wire::{
-    Backend, CopySink, Description, Notice, Outcome, Parameter, Rows, Session, Startup, Statement,
+    Backend, Command, CopyLayout, CopySink, Description, Notice, Outcome, Parameter, Rows, Session, Startup, Statement,
     TransactionStatus,
 };
 use parking_lot::Mutex;
@@ -122,7 +122,7 @@ impl Session for FakeSession {
     async fn parse(&mut self, text: &str) -> Result<Vec<Statement>> {
         let texts = text.split(';').map(str::trim).filter(|text| !text.is_empty());
         let statement =
-            |text: &str| Statement { parsed: Arc::new(text.to_owned()), ends_transaction: text == "COMMIT" };
+            |text: &str| Statement { parsed: Arc::new(text.to_owned()), ends_transaction: text == "COMMIT", rows_of: None, text: text.into() };
         Ok(texts.map(statement).collect())
     }
 
@@ -161,12 +161,10 @@ impl Session for FakeSession {
                 }));
             }
             ["copy"] => {
-                return Ok(Outcome::CopyIn {
-                    columns: 2,
-                    sink: Box::new(LineCounter(0, OnDrop(backend, "sink dropped"))),
-                });
+                let sink = Box::new(LineCounter(0, OnDrop(backend, "sink dropped")));
+                return Ok(Outcome::CopyIn(CopyLayout { columns: 2, is_binary: false }, sink));
             }
-            ["deallocate", name] => return Ok(Outcome::Deallocate((name != "all").then(|| name.to_owned()))),
+            ["deallocate", name] => return Ok(Command::Deallocate((name != "all").then(|| name.to_owned())).into()),
             ["sleep"] => {
                 let _guard = OnDrop(backend, "sleep dropped");
                 std::future::pending().await

@@ -85,6 +85,7 @@ pub(crate) enum Request {
 
     // To a coordinator.
     WaitOf(TransactionId),
+    Sessions(crate::SessionRequest),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,6 +105,7 @@ pub(crate) enum Reply {
     Blocker(Option<TransactionId>),
     Sizes(Vec<CopySize>),
     Wait(Option<Edge>),
+    Sessions(Vec<crate::Activity>),
     Page(Page),
     Entries(Vec<EntryOf<Types>>),
 }
@@ -223,6 +225,7 @@ impl Cluster {
             Request::SetAside { member, after } => {
                 Reply::Entries(Box::pin(self.entries_for(member, after)).await?)
             }
+            Request::Sessions(request) => self.answer_for_sessions(&request),
             Request::WaitOf(transaction) => {
                 let is_current = transaction.incarnation == self.me.incarnation;
                 Reply::Wait(self.coordinator.wait_of(transaction.sequence).filter(|_| is_current))

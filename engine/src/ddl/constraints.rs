@@ -31,7 +31,7 @@ pub(super) fn contains_nulls(table: &Table, position: usize) -> SqlError {
         "column \"{}\" of relation \"{}\" contains null values",
         table.columns[position].name, table.name
     );
-    SqlError::new(SqlState::NOT_NULL_VIOLATION, message)
+    SqlError::new(SqlState::NOT_NULL_VIOLATION, message).of_column(table, &table.columns[position].name)
 }
 
 impl Draft {
@@ -273,7 +273,7 @@ impl Job<'_, '_> {
             .await?;
         let message =
             format!("check constraint \"{name}\" of relation \"{}\" is violated by some row", table.name);
-        found.map_or(Ok(()), |_| Err(SqlError::new(SqlState::CHECK_VIOLATION, message)))
+        found.map_or(Ok(()), |_| Err(SqlError::new(SqlState::CHECK_VIOLATION, message).of_constraint(table, name)))
     }
 
     pub(super) async fn verify_foreign_key(&self, table: &Arc<Table>, key: &ForeignKey) -> Result<()> {
@@ -304,7 +304,7 @@ impl Job<'_, '_> {
             "insert or update on table \"{}\" violates foreign key constraint \"{}\"",
             table.name, key.name
         );
-        Err(SqlError::new(SqlState::FOREIGN_KEY_VIOLATION, message).detail(
+        Err(SqlError::new(SqlState::FOREIGN_KEY_VIOLATION, message).of_constraint(table, &key.name).detail(
             match row.column(1).as_boolean().value(0) {
                 true => "With MATCH FULL, a key's values must be all null or all not null.".to_owned(),
                 false => format!("Key ({names})=({values}) is not present in table \"{}\".", parent.name),

@@ -204,7 +204,7 @@ impl TableRules {
         let table = &self.table;
         violations::check_rows(table, &rows.slice(0, row + 1), lines.map(|lines| &lines[..=row]), zone)?;
         let message = format!("new row for relation \"{}\" violates check constraint \"{name}\"", table.name);
-        let error = SqlError::new(SqlState::CHECK_VIOLATION, message);
+        let error = SqlError::new(SqlState::CHECK_VIOLATION, message).of_constraint(table, name);
         let error = error.detail(violations::failing_row(table, &rows.slice(row, 1), zone)?);
         Err(violations::at_line(error, table, lines.map(|lines| lines[row])))
     }

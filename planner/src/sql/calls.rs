@@ -173,7 +173,6 @@ impl<'a> Binder<'a> {
                 let number = imitated.split(' ').next().unwrap_or_default();
                 Ok(Typed::text(format!("PostgreSQL {number} (Kindred {})", env!("CARGO_PKG_VERSION"))))
             }
-            ("current_setting", [_] | [_, _]) => self.current_setting(arguments),
             ("pg_typeof", [value]) if value.sql_type.enum_id().is_some() => {
                 let name = lit(super::type_name(self.scope.relations, value.sql_type));
                 Ok(Typed::new(fold(call("type_name", vec![value.expr.clone(), name])), SqlType::Text))
@@ -411,28 +410,6 @@ impl<'a> Binder<'a> {
         }
         let or_zero = |value: Option<Typed>| value.unwrap_or_else(|| Typed::new(lit(0), SqlType::Integer));
         self.function("make_interval", values.into_iter().map(or_zero).collect())
-    }
-
-    fn current_setting(&mut self, mut arguments: Vec<Typed>) -> Result<Typed> {
-        let name = self.require(arguments.remove(0), SqlType::Text, "current_setting")?;
-        let missing_is_null = match arguments.pop() {
-            Some(flag) => self.require(flag, SqlType::Boolean, "current_setting")?,
-            None => lit(false),
-        };
-        let value =
-            match (self.constant(&name, "a setting's name")?, self.constant(&missing_is_null, "missing_ok")?)
-            {
-                (ScalarValue::Utf8(Some(name)), ScalarValue::Boolean(Some(missing_is_null))) => {
-                    let value = (self.scope.setting)(&name.to_lowercase());
-                    if value.is_none() && !missing_is_null {
-                        let message = format!("unrecognized configuration parameter \"{name}\"");
-                        return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
-                    }
-                    value
-                }
-                _ => None,
-            };
-        Ok(Typed::literal(ScalarValue::Utf8(value), SqlType::Text))
     }
 
     /// The value of an expression that must be known before the query runs.

@@ -43,7 +43,7 @@ pub(super) fn is_keyword(expr: &ast::Expr, word: &str) -> bool {
 
 impl<'a> Binder<'a> {
     pub fn expression(&mut self, expr: &'a ast::Expr) -> Result<Typed> {
-        self.nested(|binder| binder.operation(expr))
+        self.nested(|binder| binder.operation(expr)).map_err(|error| super::parse::at_expression(error, expr))
     }
 
     pub fn expressions(&mut self, exprs: impl IntoIterator<Item = &'a ast::Expr>) -> Result<Vec<Typed>> {

@@ -50,7 +50,7 @@ use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlT
 pub use enums::{can_assign, can_refer_to, type_name, type_named};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
-pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope};
+pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, unrecognized_setting};
 pub use stored::{Recorder, Remembered, stored_query};
 pub use type_names::sql_type;
 

@@ -1,9 +1,9 @@
 //! Text to syntax trees that are shallow enough to walk and drop on a 64 MiB stack.
 
-use datafusion::sql::sqlparser::ast::{Ident, ObjectName, Statement};
+use datafusion::sql::sqlparser::ast::{Expr, Ident, ObjectName, Statement};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::dialect::KindredDialect;
@@ -34,11 +34,36 @@ pub fn parse_each<T>(text: &str, statement: impl Fn(&mut Parser<'_>) -> Result<T
         if parser.peek_token_ref().token == Token::EOF {
             return Ok(statements);
         }
-        statements.push(statement(&mut parser)?);
+        statements.push(statement(&mut parser).map_err(|error| at_next_token(error, &parser))?);
         let next = &parser.peek_token_ref().token;
         if !matches!(next, Token::SemiColon | Token::EOF) && *parser.get_current_token() != Token::EOF {
-            return Err(syntax_error_near(next));
+            return Err(at_next_token(syntax_error_near(next), &parser));
         }
+    }
+}
+
+fn at_next_token(error: SqlError, parser: &Parser<'_>) -> SqlError {
+    match parser.peek_token_ref() {
+        _ if !error.message.starts_with("syntax error at") => error,
+        TokenWithSpan { token: Token::EOF, .. } => error.at(u64::MAX, 1),
+        TokenWithSpan { span, .. } => error.at(span.start.line, span.start.column),
+    }
+}
+
+/// Points an error at the name that it is about.
+pub(super) fn at_name(error: SqlError, name: Option<&Ident>) -> SqlError {
+    let start = name.map_or(Location::empty(), |name| name.span.start);
+    error.at(start.line, start.column)
+}
+
+/// Points an error at its expression, if that begins with a name or is a literal.
+pub(super) fn at_expression(error: SqlError, expr: &Expr) -> SqlError {
+    match expr {
+        Expr::Identifier(name) => at_name(error, Some(name)),
+        Expr::CompoundIdentifier(names) => at_name(error, names.first()),
+        Expr::Function(call) => at_name(error, call.name.0.first().and_then(|part| part.as_ident())),
+        Expr::Value(value) => error.at(value.span.start.line, value.span.start.column),
+        _ => error,
     }
 }
 
@@ -77,11 +102,14 @@ pub fn parse_error(error: ParserError) -> SqlError {
         ParserError::TokenizerError(detail) | ParserError::ParserError(detail) => {
             let found =
                 detail.split_once("found: ").map(|(_, rest)| rest.split(" at Line: ").next().unwrap_or(rest));
+            let place = detail.rsplit_once(" at Line: ").and_then(|(_, place)| place.split_once(", Column: "));
+            let (line, column) = place.and_then(|(line, column)| line.parse().ok().zip(column.parse().ok())).unwrap_or_default();
             match found {
-                Some("EOF") => syntax_error("syntax error at end of input"),
+                Some("EOF") => syntax_error("syntax error at end of input").at(u64::MAX, 1),
                 Some(token) => syntax_error_near(token),
                 None => syntax_error("syntax error"),
             }
+            .at(line, column)
             .detail(detail)
         }
     }

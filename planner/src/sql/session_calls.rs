@@ -1,4 +1,4 @@
-//! Functions that act on the session or wait: sequences, advisory locks and `pg_sleep`.
+//! Functions that act on the session or wait: sequences, advisory locks, settings, signals and `pg_sleep`.
 //!
 //! Invariant: binding never runs one. They run where the session is, so no step that calls one
 //! leaves the coordinator.
@@ -42,6 +42,13 @@ pub enum SessionCall {
         is_exclusive: bool,
     },
     UnlockAll,
+    SetSetting,
+    ReadSetting,
+    Notify,
+    /// Cancels another session's statement, or ends the session.
+    Signal {
+        ends: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,8 +67,15 @@ pub trait SessionScope {
 
     fn function(&self, call: SessionCall) -> SessionFunction;
 
+    /// Whether a function bound so far may change a setting while the statement runs.
+    fn changes_settings(&self) -> bool;
+
     /// The qualified name of the sequence that goes with a column, if one does.
     fn serial_sequence(&self, table: &Object, column: &str) -> Result<Option<String>>;
+}
+
+pub fn unrecognized_setting(name: &str) -> SqlError {
+    SqlError::new(SqlState::UNDEFINED_OBJECT, format!("unrecognized configuration parameter \"{name}\""))
 }
 
 /// The parts of a name that was given as text, such as `public."Trade"`.
@@ -98,6 +112,11 @@ fn by_name(name: &str) -> Option<(SessionCall, SqlType)> {
     };
     match (name, stem) {
         ("lastval", _) => Some((SessionCall::LastValue, SqlType::BigInt)),
+        ("set_config", _) => Some((SessionCall::SetSetting, SqlType::Text)),
+        ("current_setting", _) => Some((SessionCall::ReadSetting, SqlType::Text)),
+        ("pg_notify", _) => Some((SessionCall::Notify, VOID)),
+        ("pg_cancel_backend", _) => Some((SessionCall::Signal { ends: false }, SqlType::Boolean)),
+        ("pg_terminate_backend", _) => Some((SessionCall::Signal { ends: true }, SqlType::Boolean)),
         ("pg_sleep", _) => Some((SessionCall::Sleep, VOID)),
         ("pg_advisory_unlock_all", _) => Some((SessionCall::UnlockAll, VOID)),
         (_, "pg_advisory_unlock") => Some((SessionCall::Unlock { is_exclusive }, SqlType::Boolean)),
@@ -151,7 +170,11 @@ impl<'a> Binder<'a> {
         let forms: &[&[SqlType]] = match (name, by_name(name)) {
             ("nextval" | "currval", _) => &[&[Text]],
             ("setval", _) => &[&[Text, BigInt], &[Text, BigInt, Boolean]],
-            ("pg_get_serial_sequence", _) => &[&[Text, Text]],
+            ("pg_get_serial_sequence" | "pg_notify", _) => &[&[Text, Text]],
+            ("set_config", _) => &[&[Text, Text, Boolean]],
+            ("current_setting", _) => &[&[Text], &[Text, Boolean]],
+            ("pg_cancel_backend", _) => &[&[Integer]],
+            ("pg_terminate_backend", _) => &[&[Integer], &[Integer, BigInt]],
             ("pg_backend_pid", _) | (_, Some((SessionCall::LastValue | SessionCall::UnlockAll, _))) => &[&[]],
             (_, Some((SessionCall::Sleep, _))) => &[&[Double]],
             (_, Some(_)) => &[&[BigInt], &[Integer, Integer]],
@@ -169,6 +192,21 @@ impl<'a> Binder<'a> {
         self.typed_session_call(name, exprs).map(Some)
     }
 
+    /// Folded, so that it can fix an affinity, and so that members need not ask for it.
+    fn constant_setting(&self, arguments: &[Expr]) -> Result<Typed> {
+        let missing_is_null = arguments.get(1).map_or(Ok(false.into()), plans::evaluate)?;
+        let value = match (plans::evaluate(&arguments[0])?, missing_is_null) {
+            (ScalarValue::Utf8(Some(name)), ScalarValue::Boolean(Some(missing_is_null))) => {
+                match (self.scope.setting)(&name.to_lowercase()) {
+                    None if !missing_is_null => return Err(unrecognized_setting(&name)),
+                    value => value,
+                }
+            }
+            _ => None,
+        };
+        Ok(Typed::literal(ScalarValue::Utf8(value), SqlType::Text))
+    }
+
     fn typed_session_call(&self, name: &str, mut exprs: Vec<Expr>) -> Result<Typed> {
         let session = self.scope.session;
         let text = |expr: &Expr| match self.constant(expr, &format!("a name in {name}"))? {
@@ -176,6 +214,9 @@ impl<'a> Binder<'a> {
             _ => Ok(None),
         };
         let (call, result) = match (name, by_name(name)) {
+            ("current_setting", _) if !session.changes_settings() && !exprs.iter().any(plans::reads_columns) => {
+                return self.constant_setting(&exprs);
+            }
             (_, Some(known)) => known,
             ("pg_backend_pid", _) => {
                 return Ok(Typed::literal(session.process_id().into(), SqlType::Integer));
