@@ -1,11 +1,15 @@
-//! `statement_timeout`.
+//! `statement_timeout` and `transaction_timeout`.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use kindred_catalog::{Result, SqlError, SqlState};
-use tokio::time::{Instant, timeout_at};
+use kindred_wire::Interrupt;
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep, timeout_at};
 
+use crate::calls::SessionState;
 use crate::context::Batches;
 
 #[derive(Clone, Copy, Default)]
@@ -26,14 +30,43 @@ impl Deadline {
         }
         timeout_at(deadline, work).await.map_err(|_| expired())?
     }
+}
 
-    pub fn bound_stream(self, batches: Batches) -> Batches {
-        if self.0.is_none() {
-            return batches;
-        }
-        let next = move |mut batches: Batches| async move {
-            Ok(self.bound(batches.try_next()).await?.map(|batch| (batch, batches)))
+impl SessionState {
+    /// Holds rows to the deadline of whichever statement asks for them, which may be a later FETCH.
+    pub fn bound_rows(self: &Arc<Self>, batches: Batches) -> Batches {
+        let next = async |(session, mut batches): (Arc<Self>, Batches)| {
+            let deadline = *session.deadline.lock();
+            Ok(deadline.bound(batches.try_next()).await?.map(|batch| (batch, (session, batches))))
         };
-        futures::stream::try_unfold(batches, next).boxed()
+        futures::stream::try_unfold((self.clone(), batches), next).boxed()
+    }
+}
+
+/// Ends a session whose transaction takes too long. Dropping it stops the clock.
+#[derive(Default)]
+pub struct TransactionTimer(Option<(Duration, AbortHandle)>);
+
+impl TransactionTimer {
+    /// Starts again if the limit has changed.
+    pub fn follow(&mut self, limit: Option<Duration>, interrupt: &Interrupt) {
+        if self.0.as_ref().map(|(limit, _)| *limit) == limit {
+            return;
+        }
+        *self = Self(limit.map(|limit| {
+            let interrupt = interrupt.clone();
+            let timer = tokio::spawn(async move {
+                sleep(limit).await;
+                let message = "terminating connection due to transaction timeout";
+                interrupt.end(SqlError::new(SqlState::TRANSACTION_TIMEOUT, message));
+            });
+            (limit, timer.abort_handle())
+        }));
+    }
+}
+
+impl Drop for TransactionTimer {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|(_, timer)| timer.abort());
     }
 }
