@@ -31,6 +31,7 @@ pub trait Sessions: Send + Sync {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SessionRequest {
     List,
+    Find { process_id: i32 },
     /// Cancels a statement. A client's own request must quote the secret.
     Cancel { process_id: i32, secret: Option<i32> },
     End { process_id: i32 },
@@ -40,7 +41,8 @@ pub enum SessionRequest {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Activity {
     pub process_id: i32,
-    pub user: String,
+    /// The role that signed in.
+    pub role: ObjectId,
     pub database: ObjectId,
     pub application: String,
     pub client: Option<std::net::SocketAddr>,

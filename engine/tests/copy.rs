@@ -28,7 +28,7 @@ fn load<'a>(rest: &str, pieces: impl IntoIterator<Item = &'a [u8]>, block_bytes:
     for piece in pieces {
         blocks.extend(splitter.push(piece)?);
     }
-    for block in blocks.into_iter().chain(splitter.finish()) {
+    for block in blocks.into_iter().chain(splitter.finish()?) {
         let parsed = parser.parse(&block)?;
         let writers = parsed.batch.columns().iter().map(|column| ColumnWriter::new(column, Zone::UTC));
         let writers = writers.collect::<Result<Vec<_>>>()?;
@@ -197,13 +197,10 @@ fn a_hint_names_the_likely_cause() {
 #[test]
 fn other_forms_and_bad_options_are_refused() {
     for (rest, state) in [
-        ("TO STDOUT (HEADER on)", "0A000"),
-        ("FROM 'data.csv'", "0A000"),
         ("FROM PROGRAM 'true'", "0A000"),
-        ("FROM STDIN BINARY", "0A000"),
-        ("FROM STDIN WHERE id > 0", "0A000"),
-        ("FROM STDIN (ON_ERROR ignore)", "0A000"),
-        ("FROM STDIN (ENCODING 'latin1')", "0A000"),
+        ("FROM STDIN BINARY", "22P04"),
+        ("FROM STDIN (ON_ERROR shrug)", "22023"),
+        ("FROM STDIN (ENCODING 'sjis')", "0A000"),
         ("FROM STDIN (QUOTE '\"')", "0A000"),
         ("FROM STDIN (DELIMITER '||')", "0A000"),
         ("FROM STDIN (DELIMITER 'n')", "22023"),

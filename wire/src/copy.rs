@@ -27,6 +27,8 @@ impl CopyLayout {
 pub struct CopyData {
     pub bytes: Vec<u8>,
     pub rows: u64,
+    /// What the next message is to begin with.
+    opening: Vec<u8>,
     is_framed: bool,
 }
 
@@ -34,7 +36,18 @@ impl CopyData {
     /// For `Outcome::CopyOut` it must be framed: each piece then becomes a message, and clients
     /// count on one for each row.
     pub fn new(is_framed: bool, capacity: usize) -> Self {
-        Self { bytes: Vec::with_capacity(capacity), rows: 0, is_framed }
+        Self { bytes: Vec::with_capacity(capacity), rows: 0, opening: Vec::new(), is_framed }
+    }
+
+    /// Adds bytes that belong in the first message of the next part, as the binary format's header does.
+    pub fn open_with(&mut self, bytes: &[u8]) {
+        if self.is_framed { &mut self.opening } else { &mut self.bytes }.extend_from_slice(bytes);
+    }
+
+    fn prepend(&mut self, opening: &[u8]) -> Result<()> {
+        let length = u32::from_be_bytes(std::array::from_fn(|at| self.bytes[1 + at])) as usize;
+        self.bytes.splice(5..5, opening.iter().copied());
+        crate::rows::set_length(&mut self.bytes[..1 + length + opening.len()], 1)
     }
 
     #[inline]
@@ -80,8 +93,12 @@ impl Connection<'_> {
 
     pub async fn copy_out(&mut self, layout: CopyLayout, mut data: BoxStream<'static, Result<CopyData>>) -> Flow<u64> {
         self.outbox.push(&layout.describe(CopyOutResponse::new));
-        let mut rows = 0;
-        while let Some(part) = self.interrupt.watch(&mut self.inbox, data.try_next()).await? {
+        let (mut rows, mut opening) = (0, Vec::new());
+        while let Some(mut part) = self.interrupt.watch(&mut self.inbox, data.try_next()).await? {
+            if !opening.is_empty() && !part.bytes.is_empty() {
+                part.prepend(&std::mem::take(&mut opening))?;
+            }
+            opening.append(&mut part.opening);
             rows += part.rows;
             for piece in part.bytes.chunks(FLUSH_BYTES) {
                 self.outbox.push_with(|out| {

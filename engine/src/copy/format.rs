@@ -3,9 +3,12 @@
 use kindred_catalog::{Result, SqlError, SqlState};
 use kindred_planner::sql::syntax_error;
 
+use super::encoding::Encoding;
+
 /// What follows an option's name.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(super) enum Argument {
+    #[default]
     None,
     /// A word, a number or a string.
     Text(String),
@@ -13,15 +16,25 @@ pub(super) enum Argument {
     AllColumns,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Kind {
+    Text,
+    Csv,
+    #[default]
+    Binary,
+    Parquet,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Header {
+    #[default]
     None,
     Skip,
     Match,
 }
 
 /// The bytes that give a file its structure. All of them are ASCII.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Syntax {
     pub delimiter: u8,
     /// `None` for the text format.
@@ -30,18 +43,36 @@ pub(super) struct Syntax {
     pub escape: u8,
 }
 
-#[derive(Clone, Debug)]
+/// What `ON_ERROR ignore` does with rows that hold a bad value.
+#[derive(Clone, Copy, Debug)]
+pub struct Skipping {
+    pub rows_max: u64,
+    pub tells_of_each: bool,
+    pub tells_count: bool,
+}
+
+#[derive(Clone, Debug, Default)]
 pub(super) struct Format {
+    pub kind: Kind,
     pub syntax: Syntax,
     pub null: String,
+    /// The text that stands for a column's default.
+    pub default: Option<String>,
     pub header: Header,
     pub force_null: Argument,
     pub force_not_null: Argument,
+    pub force_quote: Argument,
+    pub encoding: Option<Encoding>,
+    pub skipping: Option<Skipping>,
 }
 
 impl Format {
+    pub fn binary() -> Self {
+        Self { kind: Kind::Binary, ..Self::default() }
+    }
+
     /// Takes options by their names in lower case.
-    pub fn new(options: &[(String, Argument)]) -> Result<Self> {
+    pub fn new(options: &[(String, Argument)], is_from: bool) -> Result<Self> {
         for (index, (name, argument)) in options.iter().enumerate() {
             if options[..index].iter().any(|(earlier, _)| earlier == name) {
                 return Err(syntax_error("conflicting or redundant options"));
@@ -51,19 +82,19 @@ impl Format {
         let given =
             |wanted: &str| options.iter().find(|(name, _)| name == wanted).map(|(_, argument)| argument);
         let text = |name: &str| given(name).map(|argument| text_of(name, argument)).transpose();
-        let is_csv = match text("format")? {
-            None | Some("text") => false,
-            Some("csv") => true,
-            Some("binary") => {
-                return Err(SqlError::unsupported("COPY in binary format").hint("Use FORMAT csv or text."));
+        let kind = match text("format")? {
+            None | Some("text") => Kind::Text,
+            Some("csv") => Kind::Csv,
+            Some("binary") => Kind::Binary,
+            Some("parquet") if is_from => {
+                return Err(SqlError::unsupported("COPY FROM in Parquet format")
+                    .hint("Use INSERT ... SELECT * FROM read_parquet(...), or kindred import."));
             }
+            Some("parquet") => Kind::Parquet,
             Some(other) => return Err(invalid(format!("COPY format \"{other}\" not recognized"))),
         };
-        for name in ["quote", "escape", "force_null", "force_not_null"] {
-            if !is_csv && given(name).is_some() {
-                return Err(refused(format!("COPY {} requires CSV mode", name.to_uppercase())));
-            }
-        }
+        options.iter().try_for_each(|(name, argument)| check_fit(name, argument, kind, is_from))?;
+        let is_csv = kind == Kind::Csv;
         let byte = |name: &str, default: u8| match text(name)?.map(str::as_bytes) {
             None => Ok(default),
             Some([b'\n' | b'\r']) => {
@@ -77,6 +108,11 @@ impl Format {
         };
         let quote = is_csv.then(|| byte("quote", b'"')).transpose()?;
         let format = Self {
+            kind,
+            default: text("default")?.map(str::to_owned),
+            force_quote: given("force_quote").cloned().unwrap_or_default(),
+            encoding: text("encoding")?.map(Encoding::named).transpose()?.flatten().filter(|_| kind != Kind::Binary),
+            skipping: skipping(text("on_error")?, text("reject_limit")?, text("log_verbosity")?)?,
             syntax: Syntax {
                 delimiter: byte("delimiter", if is_csv { b',' } else { b'\t' })?,
                 quote,
@@ -92,10 +128,26 @@ impl Format {
                 },
                 None => Header::None,
             },
-            force_null: given("force_null").cloned().unwrap_or(Argument::None),
-            force_not_null: given("force_not_null").cloned().unwrap_or(Argument::None),
+            force_null: given("force_null").cloned().unwrap_or_default(),
+            force_not_null: given("force_not_null").cloned().unwrap_or_default(),
         };
-        format.check_unambiguous().map(|()| format)
+        format.check_unambiguous().and_then(|()| format.check_default()).map(|()| format)
+    }
+
+    fn check_default(&self) -> Result<()> {
+        let Some(default) = &self.default else { return Ok(()) };
+        let holds = |byte: u8| default.as_bytes().contains(&byte);
+        Err(if holds(b'\n') || holds(b'\r') {
+            invalid("COPY default representation cannot use newline or carriage return".to_owned())
+        } else if holds(self.syntax.delimiter) {
+            refused("COPY delimiter character must not appear in the DEFAULT specification".to_owned())
+        } else if self.syntax.quote.is_some_and(holds) {
+            refused("CSV quote character must not appear in the DEFAULT specification".to_owned())
+        } else if *default == self.null {
+            refused("NULL specification and DEFAULT specification cannot be the same".to_owned())
+        } else {
+            return Ok(());
+        })
     }
 
     fn check_unambiguous(&self) -> Result<()> {
@@ -118,33 +170,58 @@ impl Format {
     }
 }
 
-/// Refuses unknown options, and checks those that change nothing.
 fn check_known(name: &str, argument: &Argument) -> Result<()> {
     match name {
-        "format" | "delimiter" | "null" | "header" | "quote" | "escape" => Ok(()),
-        "force_null" | "force_not_null" => match argument {
+        "format" | "delimiter" | "null" | "default" | "header" | "quote" | "escape" | "encoding" | "on_error"
+        | "reject_limit" | "log_verbosity" => Ok(()),
+        "force_null" | "force_not_null" | "force_quote" => match argument {
             Argument::Columns(_) | Argument::AllColumns => Ok(()),
             _ => Err(invalid(format!("argument to option \"{name}\" must be a list of column names"))),
         },
         "freeze" => {
             boolean(argument).map(drop).ok_or_else(|| syntax_error("freeze requires a Boolean value"))
         }
-        "encoding" => {
-            let encoding = text_of(name, argument)?;
-            let letters: String = encoding.to_lowercase().matches(char::is_alphanumeric).collect();
-            if letters == "utf8" || letters == "unicode" {
-                return Ok(());
-            }
-            Err(SqlError::unsupported(format_args!("COPY in encoding \"{encoding}\""))
-                .hint(super::hints::SAVE_AS_UTF8))
-        }
-        "on_error" if text_of(name, argument)?.eq_ignore_ascii_case("stop") => Ok(()),
-        "force_quote" => Err(refused("COPY FORCE_QUOTE cannot be used with COPY FROM".to_owned())),
-        "default" | "on_error" | "reject_limit" | "log_verbosity" => {
-            Err(SqlError::unsupported(format_args!("COPY option {}", name.to_uppercase())))
-        }
         _ => Err(syntax_error(format!("option \"{name}\" not recognized"))),
     }
+}
+
+/// Refuses an option that does not go with the format or the direction.
+fn check_fit(name: &str, argument: &Argument, kind: Kind, is_from: bool) -> Result<()> {
+    let (option, is_binary) = (name.to_uppercase(), matches!(kind, Kind::Binary | Kind::Parquet));
+    let says = |word: &str| matches!(argument, Argument::Text(text) if text.eq_ignore_ascii_case(word));
+    let not_in_binary = || format!("cannot specify {option} in {} mode", format!("{kind:?}").to_uppercase());
+    let wrong_way = || format!("COPY {option} cannot be used with COPY {}", if is_from { "FROM" } else { "TO" });
+    Err(match name {
+        "header" | "freeze" if boolean(argument) == Some(false) => return Ok(()),
+        "delimiter" | "null" | "default" if is_binary => syntax_error(not_in_binary()),
+        "header" if is_binary => refused(not_in_binary()),
+        "encoding" if kind == Kind::Parquet => refused(not_in_binary()),
+        "header" if says("match") && !is_from => refused("cannot use \"match\" with HEADER in COPY TO".to_owned()),
+        "quote" | "escape" | "force_null" | "force_not_null" | "force_quote" if kind != Kind::Csv => {
+            refused(format!("COPY {option} requires CSV mode"))
+        }
+        "force_quote" if is_from => refused(wrong_way()),
+        "default" if !is_from => refused(wrong_way()),
+        "force_null" | "force_not_null" | "freeze" | "on_error" if !is_from => invalid(wrong_way()),
+        "on_error" if is_binary && says("ignore") => syntax_error("only ON_ERROR STOP is allowed in BINARY mode"),
+        _ => return Ok(()),
+    })
+}
+
+fn skipping(on_error: Option<&str>, limit: Option<&str>, verbosity: Option<&str>) -> Result<Option<Skipping>> {
+    let choose = |option: &str, value: Option<&str>, choices: &[&str]| {
+        let position = value.map_or(Some(0), |value| choices.iter().position(|known| known.eq_ignore_ascii_case(value)));
+        position.ok_or_else(|| invalid(format!("COPY {option} \"{}\" not recognized", value.unwrap_or_default())))
+    };
+    let ignores = choose("ON_ERROR", on_error, &["stop", "ignore"])? == 1;
+    let verbosity = choose("LOG_VERBOSITY", verbosity, &["default", "verbose", "silent"])?;
+    let rows_max = match limit.map(|limit| (limit, limit.parse())) {
+        None => u64::MAX,
+        Some((_, Ok(rows @ 1..))) if ignores => rows,
+        Some((_, Ok(1..))) => return Err(invalid("COPY REJECT_LIMIT requires ON_ERROR to be set to IGNORE".to_owned())),
+        Some((limit, _)) => return Err(invalid(format!("REJECT_LIMIT ({limit}) must be greater than zero"))),
+    };
+    Ok(ignores.then_some(Skipping { rows_max, tells_of_each: verbosity == 1, tells_count: verbosity != 2 }))
 }
 
 fn text_of<'a>(name: &str, argument: &'a Argument) -> Result<&'a str> {

@@ -1,4 +1,4 @@
-//! `COPY ... FROM STDIN`, in PostgreSQL's text and CSV formats. Nothing here does I/O.
+//! COPY, in PostgreSQL's text, CSV and binary formats. Nothing here does I/O.
 //!
 //! `CopyFrom::open` gives a `Splitter`, which cuts the stream into blocks of whole records, and a
 //! `BlockParser`, which turns any block into a batch on any thread. Invariant: blocks, and so rows
@@ -8,6 +8,9 @@
 //! CRLF in one file, empty lines where a row needs several fields, and the `\.` with which psql
 //! before version 18 ends CSV. Nothing else is guessed; a hint names the likely cause instead.
 
+mod binary;
+mod encoder;
+mod encoding;
 mod format;
 mod hints;
 mod marks;
@@ -15,10 +18,14 @@ mod parser;
 mod records;
 mod splitter;
 mod statement;
+mod to;
 
+pub use encoder::Encoder;
+pub use format::Skipping;
 pub use parser::{BlockParser, ParsedBlock};
 pub use splitter::{Block, RECORD_BYTES_MAX, Splitter};
 pub use statement::CopyFrom;
+pub(crate) use to::CopyTo;
 
 use kindred_catalog::{SqlError, SqlState};
 

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use arrow::array::{RecordBatch, new_null_array};
+use arrow::array::{BooleanArray, RecordBatch, RecordBatchOptions, new_null_array};
+use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Schema, SchemaRef};
 use kindred_catalog::codec::{ColumnBuilder, Zone, quoted_within, text_of};
 use kindred_catalog::{Column, Result, SqlError, Table};
 
-use super::format::{Format, Header};
+use super::format::{Format, Header, Kind};
 use super::records::Records;
 use super::splitter::Block;
-use super::{bad_format, hints, place};
+use super::{bad_format, binary, hints, place};
 
 /// How much of a line or value an error's context repeats, as in PostgreSQL.
 const CONTEXT_CHARACTERS_MAX: usize = 100;
@@ -39,6 +40,10 @@ pub struct ParsedBlock {
     pub batch: RecordBatch,
     /// Each row's line in the stream, from 1.
     pub lines: Vec<u64>,
+    /// The values that are to be defaults, each by its column's position in the table and its row.
+    pub defaulted: Vec<(usize, usize)>,
+    /// Why each row that ON_ERROR left out was bad.
+    pub skipped: Vec<SqlError>,
 }
 
 impl BlockParser {
@@ -59,51 +64,93 @@ impl BlockParser {
     }
 
     pub fn parse(&self, block: &Block) -> Result<ParsedBlock> {
+        if self.format.kind == Kind::Binary {
+            return self.parse_binary(block);
+        }
         let text = text_of(&block.bytes).map_err(|error| self.locate_bad_encoding(error, block))?;
-        let mut records =
-            Records::new(text, block.first_line, block.newline, self.format.syntax, &self.format.null);
+        let mut records = Records::new(text, block.first_line, block.newline, &self.format);
         // A row takes at least a byte for each field, however many empty lines there are.
         let line_count = memchr::memchr_iter(block.newline, &block.bytes).count();
         let rows_max = line_count.min(text.len() / self.columns.len().max(1)) + 1;
-        let new_builder = |file: &FileColumn| {
-            ColumnBuilder::new(file.column.sql_type, self.zone.clone(), rows_max).at(self.now)
-        };
-        let mut builders: Vec<_> = self.columns.iter().map(new_builder).collect();
-        let mut lines = Vec::with_capacity(rows_max);
+        let (mut builders, mut lines) = (self.builders(rows_max), Vec::with_capacity(rows_max));
+        let (mut defaulted, mut skipped, mut skipped_rows) = (Vec::new(), Vec::new(), Vec::new());
         let mut is_header = block.first_line == 1 && self.format.header != Header::None;
         while records.advance().map_err(|error| self.in_line(error, &records))? {
             if std::mem::take(&mut is_header) {
                 self.check_header(&records)?;
-            } else if records.field_count() == self.columns.len() {
-                self.append_row(&records, &mut builders)?;
+            } else if records.field_count() != self.columns.len() {
+                if !records.raw().is_empty() {
+                    return Err(self.wrong_field_count(&records));
+                }
+            } else if let Err((done, error)) = self.append_row(&records, &mut builders) {
+                if self.format.skipping.is_none() {
+                    return Err(error);
+                }
+                builders[done..].iter_mut().for_each(ColumnBuilder::push_null);
+                skipped_rows.push(lines.len() + skipped.len());
+                skipped.push(error);
+            } else {
+                defaulted.extend(records.defaulted.iter().map(|&at| (self.columns[at].position, lines.len())));
                 lines.push(records.line());
-            } else if !records.raw().is_empty() {
-                return Err(self.wrong_field_count(&records));
             }
         }
+        let mut batch = self.batch(builders, lines.len() + skipped.len())?;
+        if !skipped.is_empty() {
+            let is_kept = (0..batch.num_rows()).map(|row| Some(skipped_rows.binary_search(&row).is_err()));
+            batch = filter_record_batch(&batch, &is_kept.collect::<BooleanArray>())?;
+        }
+        Ok(ParsedBlock { batch, lines, defaulted, skipped })
+    }
+
+    /// The splitter has checked each row's count of fields.
+    fn parse_binary(&self, block: &Block) -> Result<ParsedBlock> {
+        let mut builders = self.builders(block.bytes.len() / (2 + 8 * self.columns.len()));
+        let (mut rest, mut line) = (&block.bytes[..], block.first_line);
+        while rest.split_off(..2).is_some() {
+            for (builder, file) in builders.iter_mut().zip(&self.columns) {
+                match binary::field(&mut rest)? {
+                    Some(value) => builder.push_binary(value).map_err(|error| {
+                        error.context(format!("{}, column {}", place(&self.table, line), file.column.name))
+                    })?,
+                    None => builder.push_null(),
+                }
+            }
+            line += 1;
+        }
+        let lines: Vec<_> = (block.first_line..line).collect();
+        Ok(ParsedBlock { batch: self.batch(builders, lines.len())?, lines, defaulted: Vec::new(), skipped: Vec::new() })
+    }
+
+    fn builders(&self, rows: usize) -> Vec<ColumnBuilder> {
+        let builder = |file: &FileColumn| ColumnBuilder::new(file.column.sql_type, self.zone.clone(), rows).at(self.now);
+        self.columns.iter().map(builder).collect()
+    }
+
+    fn batch(&self, mut builders: Vec<ColumnBuilder>, rows: usize) -> Result<RecordBatch> {
         let mut arrays = vec![None; self.schema.fields().len()];
         for (file, builder) in self.columns.iter().zip(&mut builders) {
             arrays[file.position] = Some(builder.finish());
         }
         let arrays = arrays.into_iter().zip(self.schema.fields());
-        let arrays = arrays
-            .map(|(array, field)| array.unwrap_or_else(|| new_null_array(field.data_type(), lines.len())));
-        Ok(ParsedBlock { batch: RecordBatch::try_new(self.schema.clone(), arrays.collect())?, lines })
+        let arrays = arrays.map(|(array, field)| array.unwrap_or_else(|| new_null_array(field.data_type(), rows)));
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        Ok(RecordBatch::try_new_with_options(self.schema.clone(), arrays.collect(), &options)?)
     }
 
+    /// An error comes with the number of columns that have their value.
     #[inline]
-    fn append_row(&self, records: &Records<'_>, builders: &mut [ColumnBuilder]) -> Result<()> {
+    fn append_row(&self, records: &Records<'_>, builders: &mut [ColumnBuilder]) -> Result<(), (usize, SqlError)> {
         let null = self.format.null.as_str();
-        for ((field, file), builder) in records.fields().zip(&self.columns).zip(builders) {
+        for (at, ((field, file), builder)) in records.fields().zip(&self.columns).zip(builders).enumerate() {
             let value = match field {
                 Some(value) if !(file.force_null && value == null) => value,
-                None if file.force_not_null => null,
+                None if file.force_not_null && !records.defaulted.contains(&at) => null,
                 _ => {
                     builder.push_null();
                     continue;
                 }
             };
-            builder.push_text(value).map_err(|error| self.bad_value(error, records, &file.column, value))?;
+            builder.push_text(value).map_err(|error| (at, self.bad_value(error, records, &file.column, value)))?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use kindred_catalog::codec::text_of;
 use kindred_catalog::{Result, SqlError};
 
-use super::format::Syntax;
+use super::format::{Format, Syntax};
 use super::marks::Marks;
 use super::{bad_format, hints};
 
@@ -18,6 +18,9 @@ pub(super) struct Records<'a> {
     text: &'a str,
     syntax: Syntax,
     null: &'a str,
+    default: Option<&'a str>,
+    /// Which of the record's fields ask for their defaults. They read as NULL.
+    pub defaulted: Vec<usize>,
     newline: u8,
     marks: Marks<'a, 5>,
     /// Where the current record starts, and where the next one does.
@@ -39,12 +42,15 @@ enum Field {
 }
 
 impl<'a> Records<'a> {
-    pub fn new(text: &'a str, first_line: u64, newline: u8, syntax: Syntax, null: &'a str) -> Self {
+    pub fn new(text: &'a str, first_line: u64, newline: u8, format: &'a Format) -> Self {
+        let syntax = format.syntax;
         let wanted = [syntax.delimiter, b'\n', b'\r', syntax.quote.unwrap_or(syntax.escape), syntax.escape];
         Self {
             text,
             syntax,
-            null,
+            null: &format.null,
+            default: format.default.as_deref(),
+            defaulted: Vec::new(),
             newline,
             marks: Marks::new(text.as_bytes(), wanted),
             start: 0,
@@ -97,16 +103,21 @@ impl<'a> Records<'a> {
         self.field_count = 0;
         self.fields.clear();
         self.decoded.clear();
+        self.defaulted.clear();
         let mut start = self.start;
         loop {
             let mark = self.next_mark();
-            let (field, end) = if self.ends_field(mark) {
+            let (mut field, end) = if self.ends_field(mark) {
                 (if self.is_null(start..mark) { Field::Null } else { Field::Plain(start..mark) }, mark)
             } else if let Some(quote) = self.syntax.quote {
                 self.quoted_field(start, mark, quote)?
             } else {
                 self.escaped_field(start, mark)?
             };
+            if self.default.is_some_and(|marker| marker.as_bytes() == &bytes[start..end]) {
+                self.defaulted.push(self.field_count);
+                field = Field::Null;
+            }
             self.field_count += 1;
             if self.field_count <= FIELDS_KEPT_MAX {
                 self.fields.push(field);

@@ -6,9 +6,10 @@
 use bytes::{Buf, Bytes, BytesMut};
 use kindred_catalog::{Result, SqlError, SqlState};
 
-use super::format::Syntax;
+use super::encoding::Encoding;
+use super::format::{Format, Kind, Syntax};
 use super::marks::Marks;
-use super::place;
+use super::{bad_format, binary, place};
 
 const BLOCK_BYTES: usize = 2 << 20;
 pub const RECORD_BYTES_MAX: usize = 128 << 20;
@@ -34,6 +35,9 @@ impl Block {
 pub struct Splitter {
     table: String,
     syntax: Syntax,
+    encoding: Option<Encoding>,
+    /// How many fields a row has, if the format is binary.
+    binary_columns: Option<usize>,
     pending: BytesMut,
     block_bytes: usize,
     window_bytes: usize,
@@ -45,10 +49,12 @@ pub struct Splitter {
 }
 
 impl Splitter {
-    pub(super) fn new(table: String, syntax: Syntax) -> Self {
+    pub(super) fn new(table: String, format: &Format, columns: usize) -> Self {
         Self {
             table,
-            syntax,
+            syntax: format.syntax,
+            encoding: format.encoding,
+            binary_columns: (format.kind == Kind::Binary).then_some(columns),
             pending: BytesMut::new(),
             block_bytes: BLOCK_BYTES,
             window_bytes: BLOCK_BYTES,
@@ -68,13 +74,18 @@ impl Splitter {
     /// Takes the next bytes of the stream, and returns the blocks that they complete.
     pub fn push(&mut self, data: &[u8]) -> Result<Vec<Block>> {
         let mut blocks = Vec::new();
-        if self.is_ended {
+        if self.is_ended && self.binary_columns.is_none() {
             return Ok(blocks);
         }
+        let decoded = self.encoding.map(|encoding| encoding.decode(data)).transpose()?;
+        let data = decoded.as_ref().map_or(data, |text| text.as_bytes());
         if !self.is_at_start && self.pending.capacity() - self.pending.len() < data.len() {
             self.pending.reserve(self.window_bytes.saturating_sub(self.pending.len()) + data.len());
         }
         self.pending.extend_from_slice(data);
+        if let Some(columns) = self.binary_columns {
+            return self.binary_blocks(columns, false);
+        }
         self.drop_byte_order_mark();
         // A few bytes beyond the window show what follows any mark inside it.
         while !self.is_ended && self.pending.len() > self.window_bytes + 3 {
@@ -91,16 +102,46 @@ impl Splitter {
         Ok(blocks)
     }
 
-    /// Ends the stream, and returns its last block if any data is left.
-    pub fn finish(&mut self) -> Option<Block> {
+    /// Ends the stream, and returns the blocks that are left.
+    pub fn finish(&mut self) -> Result<Vec<Block>> {
+        if let Some(columns) = self.binary_columns {
+            return self.binary_blocks(columns, true);
+        }
         if self.is_ended {
-            return None;
+            return Ok(Vec::new());
         }
         let whole = self.whole_records(self.pending.len());
         let length =
             if self.is_ended { whole } else { self.before_final_marker().unwrap_or(self.pending.len()) };
         self.is_ended = true;
-        (length > 0).then(|| self.take(length))
+        Ok(Vec::from_iter((length > 0).then(|| self.take(length))))
+    }
+
+    fn binary_blocks(&mut self, columns: usize, is_last: bool) -> Result<Vec<Block>> {
+        self.is_at_start = self.is_at_start && !binary::take_header(&mut self.pending, is_last)?;
+        let mut blocks = Vec::new();
+        while !self.is_at_start && !self.pending.is_empty() && (is_last || self.pending.len() > self.window_bytes) {
+            if self.is_ended {
+                return Err(bad_format("received copy data after EOF marker"));
+            }
+            let window = &self.pending[..self.pending.len().min(self.window_bytes)];
+            let (length, rows, stop) = binary::whole_rows(window, columns);
+            let in_line = |error: SqlError| error.context(place(&self.table, self.next_line + rows));
+            self.is_ended = stop.map_err(in_line)?;
+            if length == 0 && !self.is_ended {
+                if window.len() == self.pending.len() {
+                    return Err(SqlError::from(binary::Flaw::Short).context(place(&self.table, self.next_line)));
+                } else if self.window_bytes >= RECORD_BYTES_MAX {
+                    return Err(self.record_too_long());
+                }
+                self.window_bytes = (self.window_bytes * 2).min(RECORD_BYTES_MAX);
+                continue;
+            }
+            blocks.push(Block { bytes: self.pending.split_to(length).freeze(), first_line: self.next_line, newline: 0 });
+            self.pending.advance(if self.is_ended { binary::TRAILER.len() } else { 0 });
+            (self.next_line, self.window_bytes) = (self.next_line + rows, self.block_bytes);
+        }
+        Ok(blocks)
     }
 
     fn drop_byte_order_mark(&mut self) {

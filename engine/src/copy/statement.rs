@@ -1,9 +1,9 @@
-//! The COPY statement, and its binding to a table.
+//! The statement `COPY ... FROM`, and its binding to a table.
 //!
 //! The statement is read here because sqlparser knows only some of PostgreSQL's spellings of the
 //! options, and takes any statements after a COPY for its data.
 
-use datafusion::sql::sqlparser::ast::ObjectName;
+use datafusion::sql::sqlparser::ast::{Expr, ObjectName};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{IsOptional, Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
@@ -11,53 +11,50 @@ use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlState, Table};
 use kindred_planner::sql::{identifier, parse_error};
 
-use super::format::{Argument, Format};
+use super::format::{Argument, Format, Kind, Skipping};
 use super::parser::{BlockParser, FileColumn};
 use super::splitter::Splitter;
 use crate::names::{missing_column, repeated_column};
 
-/// A `COPY table [(columns)] FROM STDIN` whose options have been checked.
+/// A `COPY table [(columns)] FROM` whose options have been checked.
 #[derive(Clone, Debug)]
 pub struct CopyFrom {
     pub table: ObjectName,
     /// Empty for all of the table's columns.
-    columns: Vec<String>,
+    pub columns: Vec<String>,
+    /// `None` for the client.
+    pub file: Option<String>,
+    pub condition: Option<Expr>,
     format: Format,
 }
 
 impl CopyFrom {
-    /// Reads the next statement if it is a COPY, and refuses every other form of COPY.
+    /// Reads the next statement if it is a COPY.
     pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Self>> {
         if !parser.parse_keyword(Keyword::COPY) {
             return Ok(None);
         }
-        let copy_to =
-            || SqlError::unsupported("COPY TO").hint("Use SELECT, with psql's --csv to write a file.");
-        if parser.peek_token_ref().token == Token::LParen {
-            return Err(copy_to());
-        }
         let table = parser.parse_object_name(false).map_err(parse_error)?;
         let columns =
             parser.parse_parenthesized_column_list(IsOptional::Optional, false).map_err(parse_error)?;
-        if parser.parse_keyword(Keyword::TO) {
-            return Err(copy_to());
-        }
         parser.expect_keyword_is(Keyword::FROM).map_err(parse_error)?;
-        if !parser.parse_keyword(Keyword::STDIN) {
-            let _ = parser.parse_keyword(Keyword::PROGRAM);
-            string(parser).map_err(parse_error)?;
-            return Err(SqlError::unsupported("COPY from a file or program on the server")
-                .hint("Use COPY FROM STDIN, or psql's \\copy."));
-        }
-        let options = options(parser).map_err(parse_error)?;
-        if parser.parse_keyword(Keyword::WHERE) {
-            return Err(SqlError::unsupported("COPY with WHERE"));
-        }
+        let (file, options) = (file(parser)?, options(parser).map_err(parse_error)?);
+        let condition = parser.parse_keyword(Keyword::WHERE).then(|| parser.parse_expr());
         Ok(Some(Self {
             table,
             columns: columns.iter().map(identifier).collect(),
-            format: Format::new(&options)?,
+            file,
+            condition: condition.transpose().map_err(parse_error)?,
+            format: Format::new(&options, true)?,
         }))
+    }
+
+    pub fn is_binary(&self) -> bool {
+        self.format.kind == Kind::Binary
+    }
+
+    pub fn skipping(&self) -> Option<Skipping> {
+        self.format.skipping
     }
 
     /// `zone` and `now` (microseconds since 1970) give dates and times their meaning.
@@ -72,10 +69,7 @@ impl CopyFrom {
                 let forced = positions_of(names, table)?;
                 match forced.iter().position(|position| !positions.contains(position)) {
                     None => Ok(forced),
-                    Some(index) => Err(SqlError::new(
-                        SqlState::INVALID_COLUMN_REFERENCE,
-                        format!("{option} column \"{}\" not referenced by COPY", names[index]),
-                    )),
+                    Some(index) => Err(unreferenced(option, &names[index])),
                 }
             }
             Argument::None | Argument::Text(_) => Ok(Vec::new()),
@@ -89,12 +83,27 @@ impl CopyFrom {
             force_not_null: force_not_null.contains(&position),
         });
         let parser = BlockParser::new(table, columns.collect(), self.format.clone(), zone, now);
-        Ok((Splitter::new(table.name.clone(), self.format.syntax), parser))
+        Ok((Splitter::new(table.name.clone(), &self.format, positions.len()), parser))
+    }
+}
+
+pub(super) fn unreferenced(option: &str, column: &str) -> SqlError {
+    SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, format!("{option} column \"{column}\" not referenced by COPY"))
+}
+
+/// `None` for the client.
+pub(super) fn file(parser: &mut Parser<'_>) -> Result<Option<String>> {
+    match parser.parse_one_of_keywords(&[Keyword::STDIN, Keyword::STDOUT, Keyword::PROGRAM]) {
+        Some(Keyword::PROGRAM) => {
+            Err(SqlError::unsupported("COPY with a program on the member").hint("Use psql's \\copy, which runs it on the client."))
+        }
+        Some(_) => Ok(None),
+        None => string(parser).map(Some).map_err(parse_error),
     }
 }
 
 /// `(name argument, ...)`, or the older list of words, as in `CSV HEADER DELIMITER AS ';'`.
-fn options(parser: &mut Parser<'_>) -> Result<Vec<(String, Argument)>, ParserError> {
+pub(super) fn options(parser: &mut Parser<'_>) -> Result<Vec<(String, Argument)>, ParserError> {
     let _ = parser.parse_keyword(Keyword::WITH);
     if parser.consume_token(&Token::LParen) {
         let options = parser.parse_comma_separated(|parser| Ok((name(parser)?, argument(parser)?)))?;
@@ -104,6 +113,8 @@ fn options(parser: &mut Parser<'_>) -> Result<Vec<(String, Argument)>, ParserErr
     while matches!(&parser.peek_token_ref().token, Token::Word(word) if word.keyword != Keyword::WHERE) {
         let word = name(parser)?;
         options.push(match word.as_str() {
+            "using" | "with" => continue,
+            "delimiters" => ("delimiter".to_owned(), Argument::Text(string(parser)?)),
             "csv" | "binary" => ("format".to_owned(), Argument::Text(word)),
             "header" | "freeze" => (word, Argument::None),
             "delimiter" | "null" | "quote" | "escape" | "encoding" => {
