@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::access::{Access, Role};
 use crate::{Database, EnumType, Object, ObjectId, Result, Schema, SqlError, SqlState, SqlType, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,7 +26,7 @@ pub struct Edit {
 }
 
 impl Default for Catalog {
-    /// Database `kindred` with its schema `public`.
+    /// Database `kindred` with its schema `public`, and the first roles.
     fn default() -> Self {
         let (database, schema) = (ObjectId::FIRST_DATABASE, ObjectId::FIRST_SCHEMA);
         let mut catalog = Self { objects: BTreeMap::new(), names: BTreeMap::new() };
@@ -36,6 +37,8 @@ impl Default for Catalog {
             name: "public".to_owned(),
             temporary_on: None,
         })));
+        catalog.insert(Object::Access(Arc::new(Access::of_public_schema(schema))));
+        Role::first_ones().into_iter().for_each(|role| catalog.insert(Object::Role(Arc::new(role))));
         catalog
     }
 }
@@ -80,7 +83,7 @@ impl Catalog {
             let (state, kind) = match object {
                 Object::Database(_) => (SqlState::DUPLICATE_DATABASE, "database"),
                 Object::Schema(_) => (SqlState::DUPLICATE_SCHEMA, "schema"),
-                Object::Enum(_) => (SqlState::DUPLICATE_OBJECT, "type"),
+                Object::Enum(_) | Object::Role(_) | Object::Access(_) => (SqlState::DUPLICATE_OBJECT, object.kind()),
                 Object::Table(_) | Object::View(_) | Object::Sequence(_) => {
                     (SqlState::DUPLICATE_TABLE, "relation")
                 }
@@ -92,16 +95,18 @@ impl Catalog {
         Ok(())
     }
 
-    fn insert(&mut self, object: Object) {
+    pub(crate) fn insert(&mut self, object: Object) {
         let (id, parent, name) = object.identity();
-        self.names.entry(parent).or_default().insert(name.to_owned(), id);
+        if parent != ObjectId::NOWHERE {
+            self.names.entry(parent).or_default().insert(name.to_owned(), id);
+        }
         self.objects.insert(id, object);
     }
 
     pub fn remove(&mut self, id: ObjectId) -> Option<Object> {
         let object = self.objects.remove(&id)?;
         let (_, parent, name) = object.identity();
-        let names = self.names.get_mut(&parent)?;
+        let Some(names) = self.names.get_mut(&parent) else { return Some(object) };
         names.remove(name);
         if names.is_empty() {
             self.names.remove(&parent);
@@ -120,7 +125,13 @@ impl Catalog {
                 )));
             }
         }
-        edits.flat_map(|edit| &edit.after).try_for_each(|after| catalog.put(after.clone()))?;
+        for after in edits.flat_map(|edit| &edit.after) {
+            // Only an `Access` has an id that two transactions can both come up with.
+            if catalog.get(after.id()).is_some() {
+                return Err(SqlError::conflict("Another transaction changed the same privileges first."));
+            }
+            catalog.put(after.clone())?;
+        }
         Ok(catalog)
     }
 
@@ -132,6 +143,11 @@ impl Catalog {
                 let mut read = reference.columns.iter().filter(|known| known.is_read);
                 let table = self.table(reference.object);
                 table.is_none_or(|table| read.all(|known| column(table, known.id) == Some(known.sql_type)))
+            }),
+            Object::Access(access) => self.table(access.object).is_none_or(|table| {
+                let conditions = access.policies.iter().flat_map(|policy| policy.conditions());
+                let read = conditions.flat_map(|sql| &sql.columns).map(|(_, id)| id);
+                read.chain(access.column_grants.keys()).all(|&id| column(table, id).is_some())
             }),
             Object::Sequence(sequence) => sequence
                 .owner

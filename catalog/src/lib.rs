@@ -1,6 +1,7 @@
 //! The words that every other crate shares: ids, types and their codecs, table definitions,
 //! placement and the error type. Nothing here does I/O.
 
+pub mod access;
 pub mod affinity;
 mod catalog;
 pub mod codec;

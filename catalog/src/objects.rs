@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::access::{Access, Role};
 use crate::{ColumnDefault, ColumnId, MemberId, ObjectId, SqlError, SqlState, SqlType, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,6 +15,8 @@ pub enum Object {
     View(Arc<View>),
     Sequence(Arc<Sequence>),
     Enum(Arc<EnumType>),
+    Role(Arc<Role>),
+    Access(Arc<Access>),
 }
 
 impl Object {
@@ -26,6 +29,22 @@ impl Object {
             Self::View(view) => (view.object, view.schema, &view.name),
             Self::Sequence(sequence) => (sequence.object, sequence.schema, &sequence.name),
             Self::Enum(enumeration) => (enumeration.object, enumeration.schema, &enumeration.name),
+            Self::Role(role) => (role.object, ObjectId::ROLES, &role.name),
+            Self::Access(access) => (Access::id_for(access.object), ObjectId::NOWHERE, "privileges"),
+        }
+    }
+
+    /// As messages call it, such as `table`.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Database(_) => "database",
+            Self::Schema(_) => "schema",
+            Self::Table(_) => "table",
+            Self::View(_) => "view",
+            Self::Sequence(_) => "sequence",
+            Self::Enum(_) => "type",
+            Self::Role(_) => "role",
+            Self::Access(_) => "privileges",
         }
     }
 
@@ -59,6 +78,8 @@ impl Object {
             }
             Self::View(view) => needed.extend(view.query.objects()),
             Self::Sequence(sequence) => needed.extend(sequence.owner.map(|(table, _)| table)),
+            Self::Role(role) => return role.memberships.iter().map(|membership| membership.role).collect(),
+            Self::Access(access) => return access.dependencies(),
             Self::Database(_) | Self::Schema(_) | Self::Enum(_) => {}
         }
         needed
@@ -73,6 +94,8 @@ impl ObjectId {
     pub const FIRST_SCHEMA: Self = Self(2);
     /// The counter that row ids come from.
     pub const ROW_IDS: Self = Self(3);
+    /// The place of what is found only by its id.
+    pub const NOWHERE: Self = Self(5);
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

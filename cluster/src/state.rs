@@ -14,8 +14,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::record::{Commit, EVERY_ATTEMPT};
 
-const FIRST_USER: &str = "kindred";
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     pub id: MemberId,
@@ -33,8 +31,7 @@ pub struct ClusterState {
     /// In order of joining. `Cluster::is_up` says which of them answer.
     pub members: Vec<Member>,
     pub partition_map: PartitionMap,
-    /// Each user's SCRAM verifier.
-    pub users: BTreeMap<String, String>,
+    is_founded: bool,
     /// For each table, the members that there were when it was created.
     members_at_creation: BTreeMap<TableId, Vec<MemberId>>,
     /// The ids of `members`.
@@ -59,7 +56,7 @@ impl Default for ClusterState {
             catalog: Arc::default(),
             members: Vec::new(),
             partition_map: PartitionMap::even(0, &[]),
-            users: BTreeMap::new(),
+            is_founded: false,
             members_at_creation: BTreeMap::new(),
             member_ids: Vec::new(),
             voided: BTreeMap::new(),
@@ -108,8 +105,8 @@ impl ClusterState {
     }
 
     pub(crate) fn found(&mut self, founder: MemberId, partition_count: u16, verifier: String) {
-        if self.users.is_empty() {
-            self.users.insert(FIRST_USER.to_owned(), verifier);
+        if !std::mem::replace(&mut self.is_founded, true) {
+            Arc::make_mut(&mut self.catalog).set_first_verifier(verifier);
             self.partition_map = PartitionMap::even(partition_count, &[founder]);
         }
     }

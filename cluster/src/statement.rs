@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
+use kindred_catalog::access::Access;
 use kindred_catalog::{
     Catalog, Edit, MemberId, Object, ObjectId, ReadView, Result, SqlError, SqlState, Table,
 };
@@ -121,6 +122,9 @@ impl Statement {
     pub fn remove(&mut self, id: ObjectId) {
         let before = self.own_catalog().remove(id);
         self.note_edit(id, Edit { before, after: None });
+        if self.catalog().get(Access::id_for(id)).is_some() {
+            self.remove(Access::id_for(id));
+        }
     }
 
     fn own_catalog(&mut self) -> &mut Catalog {

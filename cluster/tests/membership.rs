@@ -29,7 +29,7 @@ async fn early_members_share_the_partitions_and_late_ones_hold_none() {
         members.live().map(count).collect::<Vec<_>>()
     };
     assert_eq!((held("t"), held("r")), (vec![8, 8, 8, 0], vec![1, 1, 1, 0]));
-    assert_eq!(state.users["kindred"], "verifier");
+    assert_eq!(state.catalog.role_named("kindred").unwrap().verifier.as_deref(), Some("verifier"));
     for name in ["t", "r"] {
         insert(&members[3], name, BULK..BULK + 9).await.unwrap();
         assert_eq!(members.ids(name).await, range(0..BULK + 9));

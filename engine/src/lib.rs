@@ -77,7 +77,7 @@ impl Engine {
 #[async_trait]
 impl Backend for Engine {
     async fn verifier(&self, user: &str) -> Result<Option<String>> {
-        Ok(self.cluster.state().users.get(user).cloned())
+        Ok(self.cluster.state().catalog.role_named(user).ok().and_then(|role| role.verifier.clone()))
     }
 
     async fn open(self: Arc<Self>, startup: Startup) -> Result<Box<dyn Session>> {

@@ -43,6 +43,7 @@ fn moved(object: &Object, schema: ObjectId, name: &str) -> Object {
         Object::View(old) => Object::View(Arc::new(View { schema, name, ..View::clone(old) })),
         Object::Sequence(old) => Object::Sequence(Arc::new(Sequence { schema, name, ..**old })),
         Object::Enum(old) => Object::Enum(Arc::new(EnumType { schema, name, ..EnumType::clone(old) })),
+        Object::Role(_) | Object::Access(_) => object.clone(),
     }
 }
 

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use kindred_catalog::{Catalog, ColumnDefault, ColumnId, Object, ObjectId, StoredSql, Table};
 
 use super::draft::{Role, keys_of};
-use super::drop::kind_of;
 use crate::context::Context;
 use crate::names::quoted;
 
@@ -36,7 +35,7 @@ impl Part {
         let catalog = context.statement.catalog();
         let Some(object) = catalog.get(self.object()) else { return String::new() };
         let (_, within, name) = object.identity();
-        let (kind, is_found) = (kind_of(object).word(), context.lookup(None, name) == Some(object));
+        let (kind, is_found) = (object.kind(), context.lookup(None, name) == Some(object));
         let whole = match catalog.get(within) {
             Some(Object::Schema(schema)) if !is_found => {
                 format!("{kind} {}.{}", quoted(&schema.name), quoted(name))
@@ -129,7 +128,7 @@ impl Graph {
             Object::Sequence(sequence) => {
                 self.add(part, Bond::Belongs, sequence.owner.map(|(table, id)| Part::Column(table, id)))
             }
-            Object::Database(_) | Object::Schema(_) | Object::Enum(_) => {}
+            Object::Database(_) | Object::Schema(_) | Object::Enum(_) | Object::Role(_) | Object::Access(_) => {}
         }
     }
 

@@ -25,18 +25,8 @@ pub(super) enum Found {
 
 impl Found {
     pub fn kind(&self) -> Kind {
-        if let Self::Object(object) = self { kind_of(object) } else { Kind::Index }
-    }
-}
-
-pub(super) fn kind_of(object: &Object) -> Kind {
-    match object {
-        Object::Database(_) => Kind::Database,
-        Object::Schema(_) => Kind::Schema,
-        Object::Table(_) => Kind::Table,
-        Object::View(_) => Kind::View,
-        Object::Sequence(_) => Kind::Sequence,
-        Object::Enum(_) => Kind::Type,
+        let is_own = |kind: &Kind| matches!(self, Self::Object(object) if object.kind() == kind.word());
+        Kind::ALL.into_iter().find(is_own).unwrap_or(Kind::Index)
     }
 }
 
