@@ -7,6 +7,7 @@ use datafusion::catalog::TableProvider;
 use datafusion::sql::sqlparser::ast::Query;
 use futures::StreamExt;
 use futures::stream::BoxStream;
+use kindred_catalog::access::Rights;
 use kindred_catalog::{Catalog, Column, Object, ObjectId, Result, SqlError, Table};
 use kindred_cluster::Statement;
 use kindred_planner::sql::{BoundQuery, Parameters, Relations, Scope, bind_query};
@@ -31,7 +32,9 @@ pub struct Context<'a> {
     pub engine: &'a Arc<Engine>,
     pub statement: Statement,
     pub settings: &'a Settings,
+    /// The current role's name.
     pub user: &'a str,
+    pub rights: &'a Arc<Rights>,
     pub database: ObjectId,
     pub temporary: &'a crate::ddl::TemporarySchema,
     /// When the transaction began, in microseconds since 1970.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use kindred_catalog::access::Rights;
 use kindred_catalog::{ObjectId, Result, SqlError};
 use kindred_cluster::Statement;
 use kindred_wire::{CopySink, Outcome};
@@ -47,6 +48,7 @@ struct KeptContext {
     statement: Statement,
     settings: Settings,
     user: String,
+    rights: Arc<Rights>,
     database: ObjectId,
     /// An empty one, since no name is left to look up.
     temporary: TemporarySchema,
@@ -64,6 +66,7 @@ impl KeptContext {
             statement: context.statement.clone(),
             settings: context.settings.clone(),
             user: context.user.to_owned(),
+            rights: context.rights.clone(),
             database: context.database,
             temporary: TemporarySchema::new(context.engine.cluster.clone()),
             now: context.now,
@@ -80,6 +83,7 @@ impl KeptContext {
             statement: self.statement.clone(),
             settings: &self.settings,
             user: &self.user,
+            rights: &self.rights,
             database: self.database,
             temporary: &self.temporary,
             now: self.now,

@@ -15,6 +15,7 @@ mod deadline;
 mod dml;
 mod explain;
 mod host;
+pub mod identity;
 mod key_path;
 mod names;
 mod parsed;
@@ -46,6 +47,7 @@ pub struct Engine {
     cluster: Arc<Cluster>,
     planner: Planner,
     pool: Pool,
+    logins: Arc<identity::Logins>,
 }
 
 impl Engine {
@@ -61,7 +63,7 @@ impl Engine {
         .await?;
         let planner = planner.ok_or_else(|| SqlError::internal("the cluster asked for no routes"))?;
         tokio::spawn(ddl::sweep_temporary(cluster.clone()));
-        Ok(Arc::new(Self { cluster, planner, pool }))
+        Ok(Arc::new(Self { cluster, planner, pool, logins: Arc::default() }))
     }
 
     pub fn cluster(&self) -> &Arc<Cluster> {
@@ -77,18 +79,11 @@ impl Engine {
 #[async_trait]
 impl Backend for Engine {
     async fn verifier(&self, user: &str) -> Result<Option<String>> {
-        Ok(self.cluster.state().catalog.role_named(user).ok().and_then(|role| role.verifier.clone()))
+        Ok(identity::verifier(&self.cluster, user).await)
     }
 
     async fn open(self: Arc<Self>, startup: Startup) -> Result<Box<dyn Session>> {
-        // A database that is missing here may have just been created through another member.
-        let database = match ddl::find_database(&self.cluster.state().catalog, &startup.database) {
-            Ok(database) => database,
-            Err(missing) => {
-                let latest = self.cluster.snapshot().await.map_err(|_| missing)?;
-                ddl::find_database(&latest.state.catalog, &startup.database)?
-            }
-        };
+        let database = ddl::find_database(&self.cluster.state().catalog, &startup.database)?;
         Ok(Box::new(Connection::new(self, startup, database)?))
     }
 }

@@ -25,6 +25,7 @@ use crate::ddl::{self, TemporarySchema};
 use crate::deadline::Deadline;
 use crate::dml::{self, Deferred};
 use crate::explain::{self, Explain};
+use crate::identity::Identity;
 use crate::parsed::{Kind, Parsed, Work};
 use crate::settings::Settings;
 use crate::{Engine, copy_in, key_path, set};
@@ -36,7 +37,7 @@ const REDOS_MAX: usize = 1000;
 
 pub struct Connection {
     pub engine: Arc<Engine>,
-    user: String,
+    pub identity: Identity,
     database: ObjectId,
     pub temporary: TemporarySchema,
     pub settings: Settings,
@@ -63,12 +64,16 @@ enum Attempt {
 
 impl Connection {
     pub fn new(engine: Arc<Engine>, startup: Startup, database: ObjectId) -> Result<Self> {
+        let catalog = engine.cluster.state().catalog.clone();
+        let mut identity = Identity::sign_in(&catalog, &engine.logins, &startup.user, database)?;
+        let settings = Settings::new(&identity.first_settings(&catalog, &startup.settings))?;
+        identity.refresh(&catalog, &settings)?;
         Ok(Self {
-            settings: Settings::new(&startup.settings)?,
+            settings,
             state: Arc::new(SessionState::new(startup.process_id, startup.interrupt)),
             temporary: TemporarySchema::new(engine.cluster.clone()),
             engine,
-            user: startup.user,
+            identity,
             database,
             deferred: Arc::default(),
             status: TransactionStatus::Idle,
@@ -82,11 +87,14 @@ impl Connection {
     /// Takes the statement's snapshot.
     pub async fn start(&mut self) -> Result<(Context<'_>, &mut Vec<Notice>)> {
         let block = self.block.as_mut().ok_or_else(|| SqlError::internal("no transaction is open"))?;
+        let statement = block.statement(&self.settings).await?;
+        self.identity.refresh(statement.catalog(), &self.settings)?;
         let context = Context {
             engine: &self.engine,
-            statement: block.statement(&self.settings).await?,
+            statement,
             settings: &self.settings,
-            user: &self.user,
+            user: &self.identity.user,
+            rights: &self.identity.rights,
             database: self.database,
             temporary: &self.temporary,
             now: block.began,

@@ -56,18 +56,23 @@ impl Credential {
         if let Some(value) = self.find(data)? {
             return Ok(value);
         }
-        let (path, value) = (self.path(data), generate());
-        let store = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(data)?;
-            let mut file = NamedTempFile::new_in(data)?;
-            writeln!(file, "{value}")?;
-            file.as_file().sync_all()?;
-            file.persist_noclobber(&path)?;
-            File::open(data)?.sync_all()
-        };
-        store().with_context(|| format!("could not write \"{}\"", path.display()))?;
-        Ok(value)
+        let value = generate();
+        write_private(data, self.file, &value).map(|()| value)
     }
+}
+
+/// Makes a new 0600 file of one text, whole and synced or not at all.
+pub fn write_private(data: &Path, name: &str, text: &str) -> Result<()> {
+    let path = data.join(name);
+    let store = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(data)?;
+        let mut file = NamedTempFile::new_in(data)?;
+        writeln!(file, "{text}")?;
+        file.as_file().sync_all()?;
+        file.persist_noclobber(&path)?;
+        File::open(data)?.sync_all()
+    };
+    store().with_context(|| format!("could not write \"{}\"", path.display()))
 }
 
 /// 128 bits from a cryptographic generator.

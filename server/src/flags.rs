@@ -50,8 +50,8 @@ pub struct MemberFlags {
     /// Folder for the log and segment files
     #[arg(long, env = "KINDRED_DATA", value_name = "DIR", default_value = "./kindred-data")]
     pub data: PathBuf,
-    /// Address for PostgreSQL clients, on loopback
-    #[arg(long, env = "KINDRED_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:5433", value_parser = loopback)]
+    /// Address for PostgreSQL clients
+    #[arg(long, env = "KINDRED_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:5433", value_parser = local)]
     pub listen: SocketAddr,
     /// Address for other members
     #[arg(long, env = "KINDRED_PEER_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:7433", value_parser = local)]
@@ -82,6 +82,15 @@ pub struct ServeFlags {
     /// Address for /health and /ready
     #[arg(long, env = "KINDRED_HTTP", value_name = "ADDR", default_value = "127.0.0.1:8433", value_parser = local)]
     pub http: SocketAddr,
+    /// Certificate chain for SQL and HTTP, in PEM [default: self-signed]
+    #[arg(long, env = "KINDRED_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, env = "KINDRED_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Refuse unencrypted clients on loopback too, as all others always are
+    #[arg(long, env = "KINDRED_REQUIRE_TLS")]
+    pub require_tls: bool,
     /// Query threads [default: all cores]
     #[arg(long, env = "KINDRED_THREADS", value_name = "N", value_parser = value_parser!(u16).range(1..=THREADS_MAX))]
     pub threads: Option<u16>,
@@ -100,15 +109,6 @@ pub fn cores() -> usize {
 /// An address to listen on.
 fn local(text: &str) -> Result<SocketAddr> {
     text.to_socket_addrs()?.min_by_key(SocketAddr::is_ipv6).context("the host has no address")
-}
-
-fn loopback(text: &str) -> Result<SocketAddr> {
-    let address = local(text)?;
-    ensure!(
-        address.ip().is_loopback(),
-        "SQL is served only on loopback, because there is no TLS to protect it; put a tunnel or a TLS proxy in front"
-    );
-    Ok(address)
 }
 
 /// An address to connect to. Its name is resolved at each connection, as it may not exist yet.

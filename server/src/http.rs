@@ -13,7 +13,10 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use kindred_cluster::Cluster;
-use tokio::net::TcpListener;
+use kindred_wire::Tls;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
 use tokio::task::JoinSet;
 
 const CONNECTIONS_MAX: usize = 256;
@@ -24,7 +27,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// Set once the member takes SQL.
 pub type Serving = Arc<OnceLock<Arc<Cluster>>>;
 
-pub async fn serve(listener: TcpListener, serving: Serving) {
+pub async fn serve(listener: TcpListener, tls: Tls, serving: Serving) {
     let mut connections = JoinSet::new();
     loop {
         while connections.try_join_next().is_some() {}
@@ -35,16 +38,30 @@ pub async fn serve(listener: TcpListener, serving: Serving) {
             tokio::time::sleep(ACCEPT_RETRY).await;
             continue;
         };
-        let serving = serving.clone();
-        let service = service_fn(move |request| respond(request, serving.clone()));
-        let mut server = http1::Builder::new();
-        server.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT).keep_alive(false);
-        connections.spawn(server.serve_connection(TokioIo::new(socket), service));
+        connections.spawn(attend(socket, tls.clone(), serving.clone()));
     }
 }
 
-async fn respond(request: Request<Incoming>, serving: Serving) -> Result<Response<String>, Infallible> {
+/// One port takes HTTPS and plain HTTP, told apart by the first byte.
+async fn attend(socket: TcpStream, tls: Tls, serving: Serving) -> anyhow::Result<()> {
+    if timeout(REQUEST_TIMEOUT, Tls::is_begun_on(&socket)).await?? {
+        answer(timeout(REQUEST_TIMEOUT, tls.http.accept(socket)).await??, false, serving).await
+    } else {
+        let lacks_tls = tls.is_required_of(socket.peer_addr()?);
+        answer(socket, lacks_tls, serving).await
+    }
+}
+
+async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, lacks_tls: bool, serving: Serving) -> anyhow::Result<()> {
+    let service = service_fn(move |request| respond(request, lacks_tls, serving.clone()));
+    let mut server = http1::Builder::new();
+    server.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT).keep_alive(false);
+    Ok(server.serve_connection(TokioIo::new(stream), service).await?)
+}
+
+async fn respond(request: Request<Incoming>, lacks_tls: bool, serving: Serving) -> Result<Response<String>, Infallible> {
     let status = match request.uri().path() {
+        _ if lacks_tls => StatusCode::UPGRADE_REQUIRED,
         _ if ![Method::GET, Method::HEAD].contains(request.method()) => StatusCode::METHOD_NOT_ALLOWED,
         "/health" => StatusCode::OK,
         "/ready" if is_ready(&serving).await => StatusCode::OK,
@@ -58,5 +75,5 @@ async fn respond(request: Request<Incoming>, serving: Serving) -> Result<Respons
 
 async fn is_ready(serving: &Serving) -> bool {
     let Some(cluster) = serving.get() else { return false };
-    matches!(tokio::time::timeout(READY_TIMEOUT, cluster.snapshot()).await, Ok(Ok(_)))
+    matches!(timeout(READY_TIMEOUT, cluster.snapshot()).await, Ok(Ok(_)))
 }

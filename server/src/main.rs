@@ -1,5 +1,6 @@
 //! The `kindred` program: one member of a cluster, or a demo that runs several.
 
+mod certificate;
 mod credentials;
 mod demo;
 mod flags;

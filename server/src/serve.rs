@@ -14,6 +14,7 @@ use kindred_engine::Engine;
 use tokio::net::TcpSocket;
 use tokio::sync::oneshot;
 
+use crate::certificate::Certificate;
 use crate::credentials::{CLUSTER_SECRET, PASSWORD, psql_url};
 use crate::flags::{MemberFlags, ServeFlags, cores};
 use crate::process::Ready;
@@ -37,6 +38,9 @@ pub async fn serve(flags: &ServeFlags) -> Result<()> {
     let http_listener = bind(flags.http, "--http")?.listen(BACKLOG)?;
     let (sql, http) = (sql_socket.local_addr()?, http_listener.local_addr()?);
 
+    let certificate = Certificate::find_or_generate(flags)?;
+    let tls = certificate.tls(flags)?;
+
     let creating = flags.join.is_empty() && !Cluster::exists(&member.data);
     ensure!(
         !creating || peers_are_local(member),
@@ -45,16 +49,17 @@ pub async fn serve(flags: &ServeFlags) -> Result<()> {
     );
     let config = config(member, &flags.join, creating)?;
     let serving = http::Serving::default();
-    tokio::spawn(http::serve(http_listener, serving.clone()));
+    tokio::spawn(http::serve(http_listener, tls.clone(), serving.clone()));
     let engine = tokio::select! {
         engine = Engine::start(config, flags.threads.map_or_else(cores, usize::from)) => engine.map_err(explained)?,
         () = &mut stop => return Ok(()),
     };
 
+    certificate.keep(&member.data);
     let cluster = engine.cluster();
     let listener = sql_socket.listen(BACKLOG).with_context(|| format!("could not listen on {sql}"))?;
     let (close, closing) = oneshot::channel::<()>();
-    let clients = tokio::spawn(kindred_wire::serve(listener, engine.clone(), async { drop(closing.await) }));
+    let clients = tokio::spawn(kindred_wire::serve(listener, tls, engine.clone(), async { drop(closing.await) }));
     serving.get_or_init(|| cluster.clone());
     if creating {
         show_generated_password(member, sql)?;

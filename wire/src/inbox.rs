@@ -7,8 +7,8 @@ use bytes::{Buf, Bytes, BytesMut};
 use kindred_catalog::codec::text_of;
 use kindred_catalog::{Result, SqlError, SqlState};
 use tokio::io::AsyncReadExt;
-use tokio::net::tcp::OwnedReadHalf;
 
+use crate::tls::Reader;
 use crate::{Flow, Stop, violation};
 
 /// The most that a client may send in one message before it has logged in, as in PostgreSQL.
@@ -18,7 +18,7 @@ const READ_BYTES_MIN: usize = 4 << 10;
 const READ_BYTES_MAX: usize = 256 << 10;
 
 pub(crate) struct Inbox {
-    socket: OwnedReadHalf,
+    socket: Reader,
     buffer: BytesMut,
     read_bytes: usize,
     message_bytes_max: usize,
@@ -33,7 +33,7 @@ pub(crate) struct Message {
 }
 
 impl Inbox {
-    pub fn new(socket: OwnedReadHalf, message_bytes_max: usize) -> Self {
+    pub fn new(socket: Reader, message_bytes_max: usize) -> Self {
         Self { socket, buffer: BytesMut::new(), read_bytes: READ_BYTES_MIN, message_bytes_max, skip_bytes: 0 }
     }
 

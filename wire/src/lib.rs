@@ -15,11 +15,13 @@ mod rows;
 mod scram;
 mod server;
 pub mod session;
+mod tls;
 
 use kindred_catalog::{SqlError, SqlState};
 
 pub use interrupt::Interrupt;
-pub use scram::scram_verifier;
+pub use scram::{is_scram_verifier, scram_verifier};
+pub use tls::Tls;
 pub use server::{Limits, serve, serve_within};
 pub use session::{
     Backend, CopySink, Description, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup,

@@ -2,56 +2,42 @@
 
 use kindred_catalog::codec::text_of;
 use kindred_catalog::{Result, SqlError, SqlState};
-use pgwire::messages::response::SslResponse;
 use pgwire::messages::startup::{Authentication, NegotiateProtocolVersion};
 
 use crate::inbox::{Body, Inbox};
 use crate::outbox::Outbox;
-use crate::scram::{Exchange, MECHANISM};
+use crate::scram::{BOUND_MECHANISM, Binding, Exchange, MECHANISM};
 use crate::server::CancelKey;
 use crate::session::{Backend, Startup};
+use crate::tls::Channel;
 use crate::{Flow, Interrupt, violation};
 
 const PROTOCOL_3_0: i32 = 3 << 16;
 const CANCEL_REQUEST: i32 = 1234 << 16 | 5678;
-const SSL_REQUEST: i32 = 1234 << 16 | 5679;
-const GSS_REQUEST: i32 = 1234 << 16 | 5680;
 
 pub(crate) enum Greeting {
     Startup(Startup),
     Cancel(CancelKey),
 }
 
-/// Declines encryption, once for each kind, and reads what the client wants.
-pub(crate) async fn greet(inbox: &mut Inbox, outbox: &mut Outbox) -> Flow<Greeting> {
-    let mut declined = Vec::new();
-    loop {
-        let mut body = inbox.login_message(None).await?;
-        match body.int32()? {
-            request @ (SSL_REQUEST | GSS_REQUEST) if !declined.contains(&request) => {
-                declined.push(request);
-                outbox.push(&SslResponse::Refuse);
-                outbox.flush().await?;
-            }
-            CANCEL_REQUEST => {
-                return Ok(Greeting::Cancel(CancelKey { process: body.int32()?, secret: body.int32()? }));
-            }
-            version if version >> 16 == 3 => {
-                return Ok(Greeting::Startup(read_startup(body, version, outbox)?));
-            }
-            version => {
-                let message = format!(
-                    "unsupported frontend protocol {}.{}: server supports 3.0",
-                    version >> 16,
-                    version & 0xffff
-                );
-                return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message).into());
-            }
+/// Reads what the client wants.
+pub(crate) async fn greet(channel: &Channel, inbox: &mut Inbox, outbox: &mut Outbox) -> Flow<Greeting> {
+    let mut body = inbox.login_message(None).await?;
+    match body.int32()? {
+        CANCEL_REQUEST => Ok(Greeting::Cancel(CancelKey { process: body.int32()?, secret: body.int32()? })),
+        version if version >> 16 == 3 => Ok(Greeting::Startup(read_startup(body, version, channel, outbox)?)),
+        version => {
+            let message = format!(
+                "unsupported frontend protocol {}.{}: server supports 3.0",
+                version >> 16,
+                version & 0xffff
+            );
+            Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, message).into())
         }
     }
 }
 
-fn read_startup(mut body: Body, version: i32, outbox: &mut Outbox) -> Result<Startup> {
+fn read_startup(mut body: Body, version: i32, channel: &Channel, outbox: &mut Outbox) -> Result<Startup> {
     let (mut user, mut database) = (String::new(), String::new());
     let (mut settings, mut others, mut extensions) = (Vec::new(), Vec::new(), Vec::new());
     loop {
@@ -80,6 +66,7 @@ fn read_startup(mut body: Body, version: i32, outbox: &mut Outbox) -> Result<Sta
     Ok(Startup {
         database,
         user,
+        client: channel.client,
         settings,
         process_id: rand::random_range(1..=i32::MAX),
         interrupt: Interrupt::default(),
@@ -116,20 +103,25 @@ fn parse_options(options: &str) -> Result<Vec<(String, String)>> {
 
 pub(crate) async fn authenticate(
     user: &str,
+    channel: &Channel,
     backend: &dyn Backend,
     inbox: &mut Inbox,
     outbox: &mut Outbox,
 ) -> Flow {
-    outbox.push(&Authentication::SASL(vec![MECHANISM.to_owned()]));
+    let offered = channel.end_point.iter().map(|_| BOUND_MECHANISM).chain([MECHANISM]);
+    outbox.push(&Authentication::SASL(offered.map(str::to_owned).collect()));
     outbox.flush().await?;
 
     let mut body = inbox.login_message(Some(b'p')).await?;
-    if body.text()? != MECHANISM {
-        return Err(violation("client selected an invalid SASL authentication mechanism").into());
-    }
+    let binding = match (body.text()?.as_str(), &channel.end_point) {
+        (BOUND_MECHANISM, Some(end_point)) => Binding::To(end_point),
+        (MECHANISM, Some(_)) => Binding::Declined,
+        (MECHANISM, None) => Binding::NotOffered,
+        _ => return Err(violation("client selected an invalid SASL authentication mechanism").into()),
+    };
     let client_first = body.value()?.unwrap_or_default();
     let verifier = backend.verifier(user).await?;
-    let (exchange, challenge) = Exchange::start(user, verifier.as_deref(), text_of(&client_first)?)?;
+    let (exchange, challenge) = Exchange::start(user, verifier.as_deref(), binding, text_of(&client_first)?)?;
     outbox.push(&Authentication::SASLContinue(challenge.into()));
     outbox.flush().await?;
 

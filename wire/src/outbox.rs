@@ -6,18 +6,18 @@ use pgwire::messages::Message;
 use pgwire::messages::data::{FieldDescription, RowDescription};
 use pgwire::messages::response::{CommandComplete, ErrorResponse, NoticeResponse};
 use tokio::io::AsyncWriteExt;
-use tokio::net::tcp::OwnedWriteHalf;
 
 use crate::Flow;
 use crate::rows::Formats;
 use crate::session::Notice;
+use crate::tls::Writer;
 
 /// Enough to make a write worth its cost, and little enough that the client reads one piece of a
 /// large result while the next is being encoded.
 pub(crate) const FLUSH_BYTES: usize = 64 << 10;
 
 pub(crate) struct Outbox {
-    socket: OwnedWriteHalf,
+    socket: Writer,
     buffer: Vec<u8>,
     scratch: BytesMut,
     flushes: u64,
@@ -31,7 +31,7 @@ pub(crate) struct Mark {
 }
 
 impl Outbox {
-    pub fn new(socket: OwnedWriteHalf) -> Self {
+    pub fn new(socket: Writer) -> Self {
         Self { socket, buffer: Vec::new(), scratch: BytesMut::new(), flushes: 0 }
     }
 
@@ -79,9 +79,16 @@ impl Outbox {
     pub async fn flush(&mut self) -> Flow {
         self.flushes += 1;
         self.socket.write_all(&self.buffer).await?;
+        self.socket.flush().await?;
         self.buffer.clear();
         self.buffer.shrink_to(2 * FLUSH_BYTES);
         Ok(())
+    }
+
+    /// Sends what is left, and ends the connection in good order.
+    pub async fn close(&mut self) -> Flow {
+        self.flush().await?;
+        Ok(self.socket.shutdown().await?)
     }
 
     pub fn complete(&mut self, tag: String) {

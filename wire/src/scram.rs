@@ -1,4 +1,4 @@
-//! The server's half of SCRAM-SHA-256 (RFC 5802 and 7677), without channel binding.
+//! The server's half of SCRAM-SHA-256 (RFC 5802 and 7677), bound to the TLS certificate if the client wishes.
 //!
 //! Invariant: an unknown user goes through the same exchange as a known one, with a salt that stays
 //! the same from one attempt to the next, and fails at the same step.
@@ -14,6 +14,7 @@ use subtle::ConstantTimeEq;
 use crate::violation;
 
 pub(crate) const MECHANISM: &str = "SCRAM-SHA-256";
+pub(crate) const BOUND_MECHANISM: &str = "SCRAM-SHA-256-PLUS";
 
 /// The iterations and the length of salt that `scram_verifier` uses.
 const ITERATIONS: &str = "4096";
@@ -25,6 +26,22 @@ static UNKNOWN_USER_KEY: LazyLock<[u8; 32]> = LazyLock::new(rand::random);
 /// `SCRAM-SHA-256$iterations:salt$stored key:server key`.
 pub fn scram_verifier(password: &str) -> String {
     postgres_protocol::password::scram_sha_256(password.as_bytes())
+}
+
+/// Whether a client has hashed a new password itself, as psql's `\password` does.
+pub fn is_scram_verifier(text: &str) -> bool {
+    Verifier::parse(text).is_some_and(|own| {
+        own.iterations.parse::<std::num::NonZeroU32>().is_ok()
+            && STANDARD.decode(&own.salt).is_ok()
+            && [own.stored_key, own.server_key].iter().all(|key| key.len() == digest::SHA256_OUTPUT_LEN)
+    })
+}
+
+/// What became of channel binding when the client chose its mechanism.
+pub(crate) enum Binding<'a> {
+    NotOffered,
+    Declined,
+    To(&'a [u8]),
 }
 
 struct Verifier {
@@ -70,16 +87,21 @@ pub(crate) struct Exchange {
 
 impl Exchange {
     /// Reads the client's first message, and makes the challenge.
-    pub fn start(user: &str, verifier: Option<&str>, client_first: &str) -> Result<(Self, String)> {
+    pub fn start(user: &str, verifier: Option<&str>, binding: Binding, client_first: &str) -> Result<(Self, String)> {
         let verifier = match verifier {
             Some(text) => Verifier::parse(text)
                 .ok_or_else(|| SqlError::internal("a stored password verifier is malformed"))?,
             None => Verifier::for_unknown(user),
         };
-        let (header, bare) = client_first
-            .split_at_checked(3)
-            .filter(|(header, _)| matches!(*header, "n,," | "y,,"))
-            .ok_or_else(malformed)?;
+        let (flag, bare) = client_first.split_once(",,").ok_or_else(malformed)?;
+        let bound_to = match (flag, binding) {
+            ("p=tls-server-end-point", Binding::To(end_point)) => end_point,
+            ("n", Binding::NotOffered | Binding::Declined) | ("y", Binding::NotOffered) => &[],
+            // The client would have bound, so someone in between hid the offer.
+            ("y", Binding::Declined) => return Err(violation("SCRAM channel binding negotiation error")),
+            _ => return Err(malformed()),
+        };
+        let header = [flag.as_bytes(), b",,", bound_to].concat();
         // The name in the message is ignored, as in PostgreSQL: the startup packet names the user.
         let client_nonce =
             bare.strip_prefix("n=").and_then(|rest| rest.split(',').nth(1)?.strip_prefix("r="));

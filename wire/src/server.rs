@@ -11,7 +11,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::connection::Connection;
 use crate::inbox::Inbox;
@@ -19,6 +19,7 @@ use crate::interrupt::{Interrupt, shutting_down};
 use crate::login::{Greeting, authenticate, greet};
 use crate::outbox::Outbox;
 use crate::session::{Backend, Session, Startup};
+use crate::tls::{Channel, Tls, negotiate};
 use crate::{Flow, Stop};
 
 /// How long a shutdown waits for commits under way, and for clients to take their last message.
@@ -53,6 +54,7 @@ pub(crate) struct CancelKey {
 struct Server {
     backend: Arc<dyn Backend>,
     limits: Limits,
+    tls: Option<Tls>,
     sessions: Mutex<HashMap<CancelKey, Interrupt>>,
 }
 
@@ -71,17 +73,18 @@ impl Drop for Seat<'_> {
 
 /// Serves clients until `shutdown` resolves. It then ends every session with 57P01, and returns
 /// once all have been dropped.
-pub async fn serve(listener: TcpListener, backend: Arc<dyn Backend>, shutdown: impl Future<Output = ()>) {
-    serve_within(Limits::default(), listener, backend, shutdown).await;
+pub async fn serve(listener: TcpListener, tls: Tls, backend: Arc<dyn Backend>, shutdown: impl Future<Output = ()>) {
+    serve_within(Limits::default(), listener, Some(tls), backend, shutdown).await;
 }
 
 pub async fn serve_within(
     limits: Limits,
     listener: TcpListener,
+    tls: Option<Tls>,
     backend: Arc<dyn Backend>,
     shutdown: impl Future<Output = ()>,
 ) {
-    let server = Arc::new(Server { backend, limits, sessions: Mutex::default() });
+    let server = Arc::new(Server { backend, limits, tls, sessions: Mutex::default() });
     let (stop, stopping) = watch::channel(());
     let mut connections = JoinSet::new();
     let mut shutdown = std::pin::pin!(shutdown);
@@ -113,11 +116,19 @@ impl Server {
         {
             return tracing::debug!(%error, "could not set up a connection");
         }
-        let (reader, writer) = socket.into_split();
+        let deadline = Instant::now() + self.limits.login_timeout;
+        let negotiated = tokio::select! {
+            negotiated = timeout_at(deadline, negotiate(socket, self.tls.as_ref())) => negotiated,
+            _ = stopping.changed() => return,
+        };
+        let (reader, writer, channel) = match negotiated.map_err(Into::into).flatten() {
+            Ok(negotiated) => negotiated,
+            Err(error) => return tracing::debug!(%error, "could not begin a connection"),
+        };
         let (mut inbox, mut outbox) =
             (Inbox::new(reader, self.limits.message_bytes_max), Outbox::new(writer));
         let admitted = tokio::select! {
-            admitted = timeout(self.limits.login_timeout, self.admit(&mut inbox, &mut outbox)) => admitted.unwrap_or_else(|_| {
+            admitted = timeout_at(deadline, self.admit(&channel, &mut inbox, &mut outbox)) => admitted.unwrap_or_else(|_| {
                 Err(SqlError::new(SqlState::QUERY_CANCELED, "canceling authentication due to timeout").into())
             }),
             _ = stopping.changed() => Err(shutting_down().into()),
@@ -133,19 +144,24 @@ impl Server {
         if let Stop::Error(error) | Stop::Fatal(error) = stop {
             outbox.error("FATAL", &error);
             // A client that does not read its last message is not waited for.
-            drop(timeout(SHUTDOWN_GRACE, outbox.flush()).await);
+            drop(timeout(SHUTDOWN_GRACE, outbox.close()).await);
         }
     }
 
-    async fn admit(&self, inbox: &mut Inbox, outbox: &mut Outbox) -> Flow<(Box<dyn Session>, Seat<'_>)> {
-        let startup = match greet(inbox, outbox).await? {
+    async fn admit(&self, channel: &Channel, inbox: &mut Inbox, outbox: &mut Outbox) -> Flow<(Box<dyn Session>, Seat<'_>)> {
+        let startup = match greet(channel, inbox, outbox).await? {
             Greeting::Startup(startup) => startup,
             Greeting::Cancel(key) => {
                 self.sessions.lock().get(&key).inspect(|interrupt| interrupt.cancel());
                 return Err(Stop::Closed);
             }
         };
-        authenticate(&startup.user, &*self.backend, inbox, outbox).await?;
+        if !channel.is_encrypted && self.tls.as_ref().is_some_and(|tls| tls.is_required_of(channel.client)) {
+            let message = format!("a connection from {} must use TLS", channel.client.ip());
+            let error = SqlError::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message);
+            return Err(error.hint("Connect with sslmode=require.").into());
+        }
+        authenticate(&startup.user, channel, &*self.backend, inbox, outbox).await?;
         let seat = self.take_seat(&startup)?;
         let session = self.backend.clone().open(startup).await?;
         outbox.push(&BackendKeyData::new(seat.key.process, SecretKey::I32(seat.key.secret)));

@@ -36,6 +36,7 @@ pub trait Backend: Send + Sync + 'static {
 #[derive(Clone, Debug)]
 pub struct Startup {
     pub user: String,
+    pub client: std::net::SocketAddr,
     /// The user's name, if the client named no database.
     pub database: String,
     /// Settings to apply in order, with names in lower case: those of `options` (`-c name=value`),

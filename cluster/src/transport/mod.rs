@@ -1,10 +1,11 @@
-//! Traffic between members: gRPC over connections that have proved the cluster secret.
+//! Traffic between members: gRPC over TLS connections that have proved the cluster secret.
 //!
 //! Each peer gets two connections, so that the log and pings never queue behind rows.
 
 mod handshake;
 mod messages;
 mod service;
+mod tls;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -11,7 +11,7 @@ use http::uri::PathAndQuery;
 use kindred_catalog::{Result, SqlError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
@@ -65,7 +65,7 @@ pub(crate) fn serve(
 async fn accept(
     listener: TcpListener,
     credentials: Arc<Credentials>,
-    accepted: mpsc::Sender<Result<TcpStream, Infallible>>,
+    accepted: mpsc::Sender<Result<super::tls::Stream, Infallible>>,
 ) {
     loop {
         let (stream, from) = match listener.accept().await {
