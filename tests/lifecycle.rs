@@ -83,7 +83,7 @@ async fn damaged_rows_stop_the_member_with_the_name_of_their_file() {
 async fn unsafe_or_senseless_settings_are_refused() {
     let member = Member::new("a", None);
     let refused = [
-        ("KINDRED_LISTEN", "0.0.0.0:0", "TLS"),
+        ("KINDRED_TLS_CERT", "alone.crt", "--tls-key"),
         ("KINDRED_PEER_LISTEN", "0.0.0.0:0", "kindred init"),
         ("KINDRED_PASSWORD", "", "KINDRED_PASSWORD"),
         ("KINDRED_CLUSTER_SECRET", "", "KINDRED_CLUSTER_SECRET"),

@@ -8,6 +8,7 @@ mod crashes;
 mod definitions;
 mod demo;
 mod durability;
+mod encryption;
 mod full_disk;
 mod generated;
 mod harness;

@@ -15,7 +15,7 @@ mod deadline;
 mod dml;
 mod explain;
 mod host;
-pub mod identity;
+mod identity;
 mod key_path;
 mod names;
 mod parsed;

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::{Error, ServerConfig, crypto};
+use tokio_rustls::rustls::{Error, ServerConfig};
 
 const SSL_REQUEST: u32 = 1234 << 16 | 5679;
 const GSS_REQUEST: u32 = 1234 << 16 | 5680;
@@ -46,8 +46,7 @@ impl Tls {
         is_required_on_loopback: bool,
     ) -> Result<Self, Error> {
         let end_point = chain.first().and_then(|own| end_point(own));
-        let http = ServerConfig::builder_with_provider(Arc::new(crypto::ring::default_provider()))
-            .with_safe_default_protocol_versions()?
+        let http = ServerConfig::builder()
             .with_no_client_auth()
             .with_single_cert(chain, key)?;
         let mut sql = http.clone();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Grant, Policy, PolicyCommand, Privileges, Securable};
-use crate::{Catalog, ColumnId, Object, ObjectId, Result, SqlError, SqlState};
+use crate::{Catalog, ColumnId, ObjectId, Result, SqlError, SqlState};
 
 /// A role with its memberships worked out. It holds for the catalog that it was made from.
 #[derive(Clone, Debug)]
