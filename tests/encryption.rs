@@ -74,7 +74,8 @@ async fn the_network_between_members_sees_no_plain_text() {
 fn trusting(certificate: &std::path::Path) -> ClientConfig {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(certificate).unwrap()).unwrap();
-    ClientConfig::builder().with_root_certificates(roots).with_no_client_auth()
+    let versions = ClientConfig::builder_with_provider(kindred_wire::tls_provider()).with_safe_default_protocol_versions();
+    versions.unwrap().with_root_certificates(roots).with_no_client_auth()
 }
 
 /// Verifies the certificate, and binds the password to it.

@@ -21,7 +21,7 @@ use kindred_catalog::{SqlError, SqlState};
 
 pub use interrupt::Interrupt;
 pub use scram::{is_scram_verifier, scram_verifier};
-pub use tls::Tls;
+pub use tls::{Tls, tls_provider};
 pub use server::{Limits, serve, serve_within};
 pub use session::{
     Backend, CopySink, Description, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup,

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::{Error, ServerConfig};
+use tokio_rustls::rustls::{Error, ServerConfig, crypto};
 
 const SSL_REQUEST: u32 = 1234 << 16 | 5679;
 const GSS_REQUEST: u32 = 1234 << 16 | 5680;
@@ -39,6 +39,12 @@ pub(crate) struct Channel {
     pub end_point: Option<Vec<u8>>,
 }
 
+/// The ciphers, for a client's side too.
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+pub fn tls_provider() -> Arc<crypto::CryptoProvider> {
+    Arc::new(crypto::ring::default_provider())
+}
+
 impl Tls {
     pub fn new(
         chain: Vec<CertificateDer<'static>>,
@@ -46,7 +52,8 @@ impl Tls {
         is_required_on_loopback: bool,
     ) -> Result<Self, Error> {
         let end_point = chain.first().and_then(|own| end_point(own));
-        let http = ServerConfig::builder()
+        let http = ServerConfig::builder_with_provider(tls_provider())
+            .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, key)?;
         let mut sql = http.clone();

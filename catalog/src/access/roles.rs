@@ -1,6 +1,4 @@
 //! Roles, which all databases share.
-//!
-//! Invariant: no role is a member of itself, however indirectly.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

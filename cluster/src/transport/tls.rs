@@ -43,7 +43,8 @@ impl MemberTls {
     pub(super) fn new(secret: &str) -> Result<Self, Error> {
         let mut seed = [0; 32];
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ITERATIONS, SALT, secret.as_bytes(), &mut seed);
-        let provider = ServerConfig::builder().crypto_provider().clone();
+        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
         let private = PrivatePkcs8KeyDer::from([&PKCS8_PREFIX[..], &seed].concat());
         let private = provider.key_provider.load_private_key(private.into())?;
         let public = private.public_key().ok_or(OTHER_KEY)?.into_owned();
