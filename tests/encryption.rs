@@ -37,7 +37,8 @@ async fn start_behind_proxy(member: &mut Member, seen: &Recording) -> SocketAddr
         while let Ok((caller, _)) = proxy.accept().await {
             let Ok(callee) = TcpStream::connect(target).await else { continue };
             [&caller, &callee].iter().for_each(|socket| socket.set_nodelay(true).unwrap());
-            let ((from_caller, to_caller), (from_callee, to_callee)) = (caller.into_split(), callee.into_split());
+            let ((from_caller, to_caller), (from_callee, to_callee)) =
+                (caller.into_split(), callee.into_split());
             tokio::spawn(relay(from_caller, to_callee, seen.clone()));
             tokio::spawn(relay(from_callee, to_caller, seen.clone()));
         }
@@ -57,7 +58,9 @@ async fn the_network_between_members_sees_no_plain_text() {
 
     let session = b.connect().await;
     session.run("CREATE TABLE confidential (id INTEGER PRIMARY KEY, note TEXT) WITH (backups = 0)").await;
-    session.run(&format!("INSERT INTO confidential SELECT n, '{MARKER}' FROM generate_series(1, 2000) n")).await;
+    session
+        .run(&format!("INSERT INTO confidential SELECT n, '{MARKER}' FROM generate_series(1, 2000) n"))
+        .await;
     let query = format!("SELECT id, note FROM confidential WHERE note = '{MARKER}'");
     assert_eq!(session.rows(&query).await.len(), 2000);
     let plan = session.rows(&format!("EXPLAIN ANALYZE {query}")).await;
@@ -74,12 +77,17 @@ async fn the_network_between_members_sees_no_plain_text() {
 fn trusting(certificate: &std::path::Path) -> ClientConfig {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(certificate).unwrap()).unwrap();
-    let versions = ClientConfig::builder_with_provider(kindred_wire::tls_provider()).with_safe_default_protocol_versions();
+    let versions = ClientConfig::builder_with_provider(kindred_wire::tls_provider())
+        .with_safe_default_protocol_versions();
     versions.unwrap().with_root_certificates(roots).with_no_client_auth()
 }
 
 /// Verifies the certificate, and binds the password to it.
-async fn ask_over_tls(member: &Member, certificate: &std::path::Path, negotiation: SslNegotiation) -> Option<String> {
+async fn ask_over_tls(
+    member: &Member,
+    certificate: &std::path::Path,
+    negotiation: SslNegotiation,
+) -> Option<String> {
     let (mut config, mut tls) = (member.client_config(), trusting(certificate));
     tls.alpn_protocols = vec![b"postgresql".to_vec()];
     config.host("localhost").ssl_mode(SslMode::Require).ssl_negotiation(negotiation);
@@ -124,7 +132,8 @@ async fn a_self_signed_certificate_lasts_and_plain_clients_can_be_refused() {
 #[tokio::test]
 async fn an_operators_certificate_is_served_and_a_wrong_key_is_refused() {
     let mut a = Member::new("a", None);
-    let [certificate, key, other_key] = ["own.crt", "own.key", "other.key"].map(|name| a.data().with_file_name(name));
+    let [certificate, key, other_key] =
+        ["own.crt", "own.key", "other.key"].map(|name| a.data().with_file_name(name));
     let pair = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).unwrap();
     let signed = rcgen::CertificateParams::new(["localhost".to_owned()]).unwrap().self_signed(&pair).unwrap();
     std::fs::write(&certificate, signed.pem()).unwrap();

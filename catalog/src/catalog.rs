@@ -83,7 +83,9 @@ impl Catalog {
             let (state, kind) = match object {
                 Object::Database(_) => (SqlState::DUPLICATE_DATABASE, "database"),
                 Object::Schema(_) => (SqlState::DUPLICATE_SCHEMA, "schema"),
-                Object::Enum(_) | Object::Role(_) | Object::Access(_) => (SqlState::DUPLICATE_OBJECT, object.kind()),
+                Object::Enum(_) | Object::Role(_) | Object::Access(_) => {
+                    (SqlState::DUPLICATE_OBJECT, object.kind())
+                }
                 Object::Table(_) | Object::View(_) | Object::Sequence(_) => {
                     (SqlState::DUPLICATE_TABLE, "relation")
                 }

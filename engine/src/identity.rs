@@ -77,14 +77,19 @@ impl Identity {
         let database = catalog.access(self.rights.database);
         let own = catalog.role(self.login).map(|role| &role.settings);
         let stored = [database.settings.get(&ObjectId::PUBLIC), own, database.settings.get(&self.login)];
-        let stored = stored.into_iter().flatten().flatten().map(|(name, value)| (name.clone(), value.clone()));
+        let stored =
+            stored.into_iter().flatten().flatten().map(|(name, value)| (name.clone(), value.clone()));
         let first = (SESSION_USER.to_owned(), self.user.clone());
         [first].into_iter().chain(stored).chain(asked.iter().cloned()).collect()
     }
 
     /// Makes `user` and `rights` those that the settings ask for, or fails if the session may not have them.
     pub fn refresh(&mut self, catalog: &Arc<Catalog>, settings: &Settings) -> Result<()> {
-        if self.basis.as_ref().is_some_and(|(known, edition)| Arc::ptr_eq(known, catalog) && settings.is(edition)) {
+        if self
+            .basis
+            .as_ref()
+            .is_some_and(|(known, edition)| Arc::ptr_eq(known, catalog) && settings.is(edition))
+        {
             return Ok(());
         }
         let role = self.wanted(catalog, settings)?;
@@ -95,15 +100,20 @@ impl Identity {
     }
 
     fn wanted<'a>(&self, catalog: &'a Catalog, settings: &Settings) -> Result<&'a Arc<Role>> {
-        let login = catalog.role(self.login).ok_or_else(|| permission_denied("the session's role has been dropped"))?;
+        let login = catalog
+            .role(self.login)
+            .ok_or_else(|| permission_denied("the session's role has been dropped"))?;
         let name = settings.get(SESSION_USER).unwrap_or_default();
         let session_user = role_in_setting(catalog, name)?;
         if session_user.object != login.object && !login.is_superuser {
-            return Err(permission_denied(format!("permission denied to set session authorization \"{name}\"")));
+            return Err(permission_denied(format!(
+                "permission denied to set session authorization \"{name}\""
+            )));
         }
         let Some(name) = settings.get(ROLE).filter(|&name| name != NO_ROLE) else { return Ok(session_user) };
         let role = role_in_setting(catalog, name)?;
-        if !Rights::of(catalog, session_user.object, self.rights.database).can_set_role(catalog, role.object) {
+        if !Rights::of(catalog, session_user.object, self.rights.database).can_set_role(catalog, role.object)
+        {
             return Err(permission_denied(format!("permission denied to set role \"{name}\"")));
         }
         Ok(role)

@@ -49,14 +49,18 @@ impl Certificate {
         names.dedup();
         let (mut contents, key) = (CertificateParams::new(names)?, KeyPair::generate()?);
         // Clients find a trusted certificate by its name, so no two members may share one.
-        contents.distinguished_name.push(DnType::CommonName, format!("Kindred {:016x}", rand::random::<u64>()));
+        contents
+            .distinguished_name
+            .push(DnType::CommonName, format!("Kindred {:016x}", rand::random::<u64>()));
         Ok(Self { chain: contents.self_signed(&key)?.pem(), key: key.serialize_pem(), is_new: true })
     }
 
     pub fn tls(&self, flags: &ServeFlags) -> Result<Tls> {
-        let chain: Vec<_> = CertificateDer::pem_slice_iter(self.chain.as_bytes()).collect::<Result<_, _>>()?;
+        let chain: Vec<_> =
+            CertificateDer::pem_slice_iter(self.chain.as_bytes()).collect::<Result<_, _>>()?;
         ensure!(!chain.is_empty(), "found no certificate in PEM form");
-        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes()).context("found no unencrypted key in PEM form")?;
+        let key = PrivateKeyDer::from_pem_slice(self.key.as_bytes())
+            .context("found no unencrypted key in PEM form")?;
         Ok(Tls::new(chain, key, flags.require_tls)?)
     }
 
@@ -68,7 +72,9 @@ impl Certificate {
             write_private(data, OWN_KEY, self.key.trim_end())?;
             write_private(data, OWN_CERTIFICATE, self.chain.trim_end())
         };
-        if self.is_new && let Err(error) = store() {
+        if self.is_new
+            && let Err(error) = store()
+        {
             tracing::warn!("the self-signed certificate will change at the next start: {error:#}");
         }
     }

@@ -16,8 +16,8 @@ use kindred_cluster::Cluster;
 use kindred_wire::Tls;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::time::timeout;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 const CONNECTIONS_MAX: usize = 256;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -52,14 +52,22 @@ async fn attend(socket: TcpStream, tls: Tls, serving: Serving) -> anyhow::Result
     }
 }
 
-async fn answer(stream: impl AsyncRead + AsyncWrite + Unpin, lacks_tls: bool, serving: Serving) -> anyhow::Result<()> {
+async fn answer(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    lacks_tls: bool,
+    serving: Serving,
+) -> anyhow::Result<()> {
     let service = service_fn(move |request| respond(request, lacks_tls, serving.clone()));
     let mut server = http1::Builder::new();
     server.timer(TokioTimer::new()).header_read_timeout(REQUEST_TIMEOUT).keep_alive(false);
     Ok(server.serve_connection(TokioIo::new(stream), service).await?)
 }
 
-async fn respond(request: Request<Incoming>, lacks_tls: bool, serving: Serving) -> Result<Response<String>, Infallible> {
+async fn respond(
+    request: Request<Incoming>,
+    lacks_tls: bool,
+    serving: Serving,
+) -> Result<Response<String>, Infallible> {
     let status = match request.uri().path() {
         _ if lacks_tls => StatusCode::UPGRADE_REQUIRED,
         _ if ![Method::GET, Method::HEAD].contains(request.method()) => StatusCode::METHOD_NOT_ALLOWED,

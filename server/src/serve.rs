@@ -59,7 +59,8 @@ pub async fn serve(flags: &ServeFlags) -> Result<()> {
     let cluster = engine.cluster();
     let listener = sql_socket.listen(BACKLOG).with_context(|| format!("could not listen on {sql}"))?;
     let (close, closing) = oneshot::channel::<()>();
-    let clients = tokio::spawn(kindred_wire::serve(listener, tls, engine.clone(), async { drop(closing.await) }));
+    let clients =
+        tokio::spawn(kindred_wire::serve(listener, tls, engine.clone(), async { drop(closing.await) }));
     serving.get_or_init(|| cluster.clone());
     if creating {
         show_generated_password(member, sql)?;

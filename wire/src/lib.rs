@@ -21,12 +21,12 @@ use kindred_catalog::{SqlError, SqlState};
 
 pub use interrupt::Interrupt;
 pub use scram::{is_scram_verifier, scram_verifier};
-pub use tls::{Tls, tls_provider};
 pub use server::{Limits, serve, serve_within};
 pub use session::{
     Backend, CopySink, Description, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup,
     Statement, TransactionStatus, in_failed_transaction,
 };
+pub use tls::{Tls, tls_provider};
 
 /// Why a request stopped short.
 enum Stop {

@@ -87,7 +87,12 @@ pub(crate) struct Exchange {
 
 impl Exchange {
     /// Reads the client's first message, and makes the challenge.
-    pub fn start(user: &str, verifier: Option<&str>, binding: Binding, client_first: &str) -> Result<(Self, String)> {
+    pub fn start(
+        user: &str,
+        verifier: Option<&str>,
+        binding: Binding,
+        client_first: &str,
+    ) -> Result<(Self, String)> {
         let verifier = match verifier {
             Some(text) => Verifier::parse(text)
                 .ok_or_else(|| SqlError::internal("a stored password verifier is malformed"))?,

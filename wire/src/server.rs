@@ -73,7 +73,12 @@ impl Drop for Seat<'_> {
 
 /// Serves clients until `shutdown` resolves. It then ends every session with 57P01, and returns
 /// once all have been dropped.
-pub async fn serve(listener: TcpListener, tls: Tls, backend: Arc<dyn Backend>, shutdown: impl Future<Output = ()>) {
+pub async fn serve(
+    listener: TcpListener,
+    tls: Tls,
+    backend: Arc<dyn Backend>,
+    shutdown: impl Future<Output = ()>,
+) {
     serve_within(Limits::default(), listener, Some(tls), backend, shutdown).await;
 }
 
@@ -148,7 +153,12 @@ impl Server {
         }
     }
 
-    async fn admit(&self, channel: &Channel, inbox: &mut Inbox, outbox: &mut Outbox) -> Flow<(Box<dyn Session>, Seat<'_>)> {
+    async fn admit(
+        &self,
+        channel: &Channel,
+        inbox: &mut Inbox,
+        outbox: &mut Outbox,
+    ) -> Flow<(Box<dyn Session>, Seat<'_>)> {
         let startup = match greet(channel, inbox, outbox).await? {
             Greeting::Startup(startup) => startup,
             Greeting::Cancel(key) => {

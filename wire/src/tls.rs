@@ -58,7 +58,12 @@ impl Tls {
             .with_single_cert(chain, key)?;
         let mut sql = http.clone();
         (sql.alpn_protocols, sql.send_tls13_tickets) = (vec![b"postgresql".to_vec()], 0);
-        Ok(Self { sql: Arc::new(sql).into(), http: Arc::new(http).into(), end_point, is_required_on_loopback })
+        Ok(Self {
+            sql: Arc::new(sql).into(),
+            http: Arc::new(http).into(),
+            end_point,
+            is_required_on_loopback,
+        })
     }
 
     pub fn is_required_of(&self, client: SocketAddr) -> bool {
@@ -79,7 +84,10 @@ impl Tls {
 }
 
 /// Answers requests for encryption, once for each kind. The reader starts at the first other packet.
-pub(crate) async fn negotiate(mut socket: TcpStream, tls: Option<&Tls>) -> io::Result<(Reader, Writer, Channel)> {
+pub(crate) async fn negotiate(
+    mut socket: TcpStream,
+    tls: Option<&Tls>,
+) -> io::Result<(Reader, Writer, Channel)> {
     let (client, mut declined) = (socket.peer_addr()?, Vec::new());
     if let Some(tls) = tls
         && Tls::is_begun_on(&socket).await?

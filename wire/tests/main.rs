@@ -33,9 +33,10 @@ impl Server {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (address, backend, (stop, stopped)) =
             (listener.local_addr().unwrap(), Arc::new(Fake::default()), oneshot::channel());
-        let serving = tokio::spawn(kindred_wire::serve_within(limits, listener, None, backend.clone(), async {
-            drop(stopped.await)
-        }));
+        let serving =
+            tokio::spawn(kindred_wire::serve_within(limits, listener, None, backend.clone(), async {
+                drop(stopped.await)
+            }));
         Self { address, backend, stop, serving }
     }
 

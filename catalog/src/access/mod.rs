@@ -138,7 +138,8 @@ impl Catalog {
 
     /// The entries that exist.
     pub fn accesses(&self) -> impl Iterator<Item = &Arc<Access>> {
-        self.objects().filter_map(|object| if let Object::Access(access) = object { Some(access) } else { None })
+        self.objects()
+            .filter_map(|object| if let Object::Access(access) = object { Some(access) } else { None })
     }
 
     /// What `creator`'s new object starts with, in `database`.

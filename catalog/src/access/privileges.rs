@@ -199,7 +199,11 @@ impl Grant {
             };
             let part = |grant: &Self| {
                 let allowed = if grant.grantor == owner { grant.privileges } else { options(grant.grantor) };
-                Self { privileges: grant.privileges & allowed, grantable: grant.grantable & allowed, ..*grant }
+                Self {
+                    privileges: grant.privileges & allowed,
+                    grantable: grant.grantable & allowed,
+                    ..*grant
+                }
             };
             let next: Vec<_> = grants.iter().map(part).filter(|grant| !grant.privileges.is_empty()).collect();
             if next == founded {

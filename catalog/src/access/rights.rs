@@ -45,7 +45,8 @@ impl Rights {
 
     /// Whether it may grant `role` to others.
     pub fn administers(&self, catalog: &Catalog, role: ObjectId) -> bool {
-        let memberships = self.roles.iter().filter_map(|&own| catalog.role(own)).flat_map(|own| &own.memberships);
+        let memberships =
+            self.roles.iter().filter_map(|&own| catalog.role(own)).flat_map(|own| &own.memberships);
         self.is_superuser || { memberships }.any(|membership| membership.role == role && membership.is_admin)
     }
 
@@ -83,15 +84,20 @@ impl Rights {
             return kind.privileges();
         }
         let access = catalog.access(object);
-        let on_column = column.and_then(|column| access.column_grants.get(&column)).map_or(&[][..], |own| own);
-        self.sum(&access.grants_on(kind), |grant| grant.grantable) | self.sum(on_column, |grant| grant.grantable)
+        let on_column =
+            column.and_then(|column| access.column_grants.get(&column)).map_or(&[][..], |own| own);
+        self.sum(&access.grants_on(kind), |grant| grant.grantable)
+            | self.sum(on_column, |grant| grant.grantable)
     }
 
     /// With those on the whole table. For `None`, those that it has on at least one column.
     pub fn held_on_column(&self, catalog: &Catalog, table: ObjectId, column: Option<ColumnId>) -> Privileges {
         let access = catalog.access(table);
-        let columns = access.column_grants.iter().filter(|(id, _)| column.is_none_or(|column| column == **id));
-        columns.fold(self.held(catalog, table), |all, (_, grants)| all | self.sum(grants, |grant| grant.privileges))
+        let columns =
+            access.column_grants.iter().filter(|(id, _)| column.is_none_or(|column| column == **id));
+        columns.fold(self.held(catalog, table), |all, (_, grants)| {
+            all | self.sum(grants, |grant| grant.privileges)
+        })
     }
 
     /// Fails unless it has one of `any` on the object as a whole.
@@ -129,7 +135,8 @@ impl Rights {
         if self.is_superuser {
             return Ok(());
         }
-        Err(permission_denied(format!("permission denied to {action}")).detail("Only superusers may do that."))
+        Err(permission_denied(format!("permission denied to {action}"))
+            .detail("Only superusers may do that."))
     }
 
     /// Whether policies decide which of the table's rows it reads and writes.
@@ -142,20 +149,23 @@ impl Rights {
 
     /// Whether `policy` speaks of this role and of `command`.
     pub fn is_bound_by(&self, policy: &Policy, command: PolicyCommand) -> bool {
-        [PolicyCommand::All, command].contains(&policy.command) && policy.roles.iter().any(|&role| self.acts_as(role))
+        [PolicyCommand::All, command].contains(&policy.command)
+            && policy.roles.iter().any(|&role| self.acts_as(role))
     }
 
     /// Whether it may see every row and column of the table, and so anything derived from them.
     pub fn sees_all_of(&self, catalog: &Catalog, table: ObjectId) -> bool {
         self.is_superuser
-            || self.held(catalog, table).contains(Privileges::SELECT) && !self.is_under_policies(catalog, table)
+            || self.held(catalog, table).contains(Privileges::SELECT)
+                && !self.is_under_policies(catalog, table)
     }
 }
 
 impl Catalog {
     /// Such as `table trade`.
     pub fn kind_and_name(&self, object: ObjectId) -> String {
-        self.get(object).map_or_else(|| "a dropped object".to_owned(), |own| format!("{} {}", own.kind(), own.name()))
+        self.get(object)
+            .map_or_else(|| "a dropped object".to_owned(), |own| format!("{} {}", own.kind(), own.name()))
     }
 
     /// The error for lacking a privilege on an object.

@@ -105,7 +105,8 @@ impl Catalog {
         let (mut reached, mut pending) = (BTreeSet::from([role]), vec![role]);
         while let Some(next) = pending.pop() {
             let memberships = self.role(next).into_iter().flat_map(|role| &role.memberships);
-            let further = memberships.filter(|&membership| follows(membership)).map(|membership| membership.role);
+            let further =
+                memberships.filter(|&membership| follows(membership)).map(|membership| membership.role);
             pending.extend(further.filter(|&role| reached.insert(role)));
         }
         reached

@@ -19,8 +19,8 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::version::TLS13;
 use rustls::{
-    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
-    SignatureScheme,
+    AlertDescription, CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error,
+    ServerConfig, SignatureScheme,
 };
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -43,7 +43,10 @@ impl MemberTls {
     pub(super) fn new(secret: &str) -> Result<Self, Error> {
         let mut seed = [0; 32];
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, ITERATIONS, SALT, secret.as_bytes(), &mut seed);
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but builds with only a C compiler"
+        )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let private = PrivatePkcs8KeyDer::from([&PKCS8_PREFIX[..], &seed].concat());
         let private = provider.key_provider.load_private_key(private.into())?;
@@ -78,7 +81,9 @@ impl MemberTls {
 /// Whether a handshake failed because either side found that the other has another key.
 pub(super) fn is_other_key(error: &io::Error) -> bool {
     let cause = error.get_ref().and_then(|cause| cause.downcast_ref::<Error>());
-    cause.is_some_and(|cause| [OTHER_KEY, Error::AlertReceived(AlertDescription::AccessDenied)].contains(cause))
+    cause.is_some_and(|cause| {
+        [OTHER_KEY, Error::AlertReceived(AlertDescription::AccessDenied)].contains(cause)
+    })
 }
 
 #[derive(Debug)]
@@ -166,7 +171,11 @@ impl Connected for Stream {
 }
 
 impl AsyncRead for Stream {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_read(context, buffer)
     }
 }

@@ -128,7 +128,11 @@ impl Graph {
             Object::Sequence(sequence) => {
                 self.add(part, Bond::Belongs, sequence.owner.map(|(table, id)| Part::Column(table, id)))
             }
-            Object::Database(_) | Object::Schema(_) | Object::Enum(_) | Object::Role(_) | Object::Access(_) => {}
+            Object::Database(_)
+            | Object::Schema(_)
+            | Object::Enum(_)
+            | Object::Role(_)
+            | Object::Access(_) => {}
         }
     }
 
