@@ -3,7 +3,7 @@
 //! Invariant: an error takes back at once all that it spoils, so that those locks go. That is the work
 //! since the innermost savepoint, or without one the whole transaction, of which only the status remains.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use kindred_catalog::{Result, SqlError, SqlState};
 use kindred_cluster::Transaction;
@@ -11,6 +11,7 @@ use kindred_wire::TransactionStatus::{Failed, Idle, Open};
 use kindred_wire::{Notice, Savepoints, Statement, in_failed_transaction};
 
 use crate::control::{Control, Mode};
+use crate::deadline::TransactionTimer;
 use crate::dml::Deferred;
 use crate::session::{Connection, Step};
 use crate::settings::{SavedSettings, Settings};
@@ -29,6 +30,7 @@ pub struct Block {
     lock_timeout: Option<Duration>,
     savepoints: Vec<Savepoint>,
     savepoints_made: u64,
+    timer: TransactionTimer,
 }
 
 struct Savepoint {
@@ -38,6 +40,7 @@ struct Savepoint {
     settings: SavedSettings,
     deferred: Deferred,
     advisory_locks: usize,
+    listening_changes: usize,
 }
 
 impl Block {
@@ -73,19 +76,30 @@ impl Connection {
             return Err(in_failed_transaction());
         }
         self.begin();
+        self.presence.work(&statement.text, self.block.as_ref().map(|block| block.began));
+        self.settle_settings()
+    }
+
+    /// Takes up what `set_config` did, and any new limit on the transaction's time.
+    pub fn settle_settings(&mut self) -> Result<()> {
+        self.state.take_configured().map(|changes| changes.repeat_on(&mut self.settings)).transpose()?;
+        if let Some(block) = &mut self.block {
+            block.timer.follow(self.settings.transaction_timeout(), &self.state.interrupt);
+        }
         Ok(())
     }
 
     fn begin(&mut self) {
         self.block.get_or_insert_with(|| Block {
             transaction: self.engine.cluster.begin(self.state.client),
-            began: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as i64,
+            began: crate::activity::now(),
             is_shared: false,
             has_statements: false,
             has_snapshot: false,
             lock_timeout: None,
             savepoints: Vec::new(),
             savepoints_made: 0,
+            timer: TransactionTimer::default(),
         });
     }
 
@@ -147,16 +161,7 @@ impl Connection {
             (true, true) => "must be called before any query",
             (false, true) => return Ok(()),
         };
-        let mode = if after.level != before.level {
-            "ISOLATION LEVEL"
-        } else if before.is_read_only && !after.is_read_only {
-            "READ WRITE"
-        } else if after.is_deferrable != before.is_deferrable {
-            "[NOT] DEFERRABLE"
-        } else {
-            return Ok(());
-        };
-        Err(SqlError::new(SqlState::ACTIVE_SQL_TRANSACTION, format!("SET TRANSACTION {mode} {when}")))
+        after.check_late_change(before, when)
     }
 
     async fn end(&mut self, is_commit: bool, chains: bool) -> Result<&'static str> {
@@ -187,17 +192,22 @@ impl Connection {
             return Ok(());
         }
         self.state.end_calls().await;
+        self.settle_settings()?;
         if self.temporary.acts_on_commit() || !self.deferred.lock().is_empty() {
             // As in PostgreSQL, these can be canceled, but have no statement timeout.
-            let (interrupt, deadline) = (self.state.interrupt.clone(), std::mem::take(&mut self.deadline));
+            let (interrupt, deadline) = (self.state.interrupt.clone(), self.deadline);
+            self.set_deadline(Default::default());
             let checked = Box::pin(interrupt.guard(self.redoing(Step::BeforeCommit))).await;
-            self.deadline = deadline;
+            self.set_deadline(deadline);
             checked?;
         }
         self.state.check_locks().await?;
+        self.listener.before_commit();
         if let Some(block) = self.block.take() {
+            drop(block.timer);
             block.transaction.commit().await?;
         }
+        self.listener.commit();
         self.settings.commit();
         self.clear().await;
         Ok(())
@@ -208,6 +218,8 @@ impl Connection {
         if let Some(block) = self.block.take() {
             block.transaction.roll_back().await;
         }
+        self.state.take_configured();
+        self.listener.roll_back();
         self.settings.roll_back();
         self.clear().await;
     }
@@ -242,6 +254,7 @@ impl Connection {
             return Err(needs_block("SAVEPOINT"));
         }
         let (settings, deferred) = (self.settings.save(), self.deferred.lock().clone());
+        let listening_changes = self.listener.changes.len();
         let advisory_locks = self.state.transaction_lock_count().await;
         let Block { transaction, savepoints, savepoints_made, .. } = self.block()?;
         if savepoints.len() >= SAVEPOINTS_MAX {
@@ -258,6 +271,7 @@ impl Connection {
             settings,
             deferred,
             advisory_locks,
+            listening_changes,
         });
         Ok(())
     }
@@ -279,7 +293,9 @@ impl Connection {
         let Some(Block { transaction, savepoints, .. }) = &self.block else { return Ok(()) };
         let Some(savepoint) = savepoints.last() else { return Ok(()) };
         self.state.end_calls().await;
+        self.state.take_configured();
         self.settings.restore(&savepoint.settings);
+        self.listener.changes.truncate(savepoint.listening_changes);
         *self.deferred.lock() = savepoint.deferred.clone();
         let taken_back = transaction.roll_back_to(&savepoint.writes).await;
         self.state.free_transaction_locks(savepoint.advisory_locks).await;

@@ -3,9 +3,8 @@
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 use kindred_catalog::{Result, SqlError};
-use kindred_planner::sql::{identifier, parse_error};
 
-use crate::names::syntax_error;
+use crate::ddl::Words;
 use crate::settings::{DEFERRABLE, ISOLATION, LEVELS, READ_ONLY};
 
 /// A setting of the transaction, and its value.
@@ -79,22 +78,7 @@ impl Control {
     }
 }
 
-struct Words<'a, 'b>(&'a mut Parser<'b>);
-
 impl Words<'_, '_> {
-    /// Reads all the words of `phrase`, or none.
-    fn take(&mut self, phrase: &str) -> bool {
-        let is_next = |(ahead, wanted): (usize, &str)| {
-            matches!(&self.0.peek_nth_token_ref(ahead).token,
-                Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
-        };
-        let is_there = phrase.split(' ').enumerate().all(is_next);
-        if is_there {
-            phrase.split(' ').for_each(|_| self.0.advance_token());
-        }
-        is_there
-    }
-
     fn skip_noise(&mut self) {
         _ = self.take("work") || self.take("transaction");
     }
@@ -102,13 +86,6 @@ impl Words<'_, '_> {
     fn chains(&mut self) -> bool {
         self.skip_noise();
         !self.take("and no chain") && self.take("and chain")
-    }
-
-    fn name(&mut self) -> Result<String> {
-        match self.0.peek_token_ref().token {
-            Token::Word(_) => Ok(identifier(&self.0.parse_identifier().map_err(parse_error)?)),
-            _ => Err(self.unexpected()),
-        }
     }
 
     fn savepoint(&mut self) -> Result<String> {
@@ -139,13 +116,6 @@ impl Words<'_, '_> {
                 None => return Ok(modes),
             }
             needs_one = self.0.consume_token(&Token::Comma);
-        }
-    }
-
-    fn unexpected(&self) -> SqlError {
-        match &self.0.peek_token_ref().token {
-            Token::EOF => syntax_error("syntax error at end of input"),
-            token => syntax_error(format!("syntax error at or near \"{token}\"")),
         }
     }
 }

@@ -3,24 +3,31 @@
 // The types of the nested futures that run a write go deeper than the default allows.
 #![recursion_limit = "256"]
 
+mod activity;
 mod advisory;
 mod block;
 mod calls;
+mod command;
 mod context;
 mod control;
 pub mod copy;
 mod copy_in;
+mod copy_out;
 mod ddl;
 mod deadline;
 mod dml;
 mod explain;
 mod host;
+mod identity;
 mod key_path;
+mod listening;
 mod names;
+mod obey;
 mod parsed;
 mod sequences;
 mod session;
 mod set;
+mod set_config;
 mod settings;
 mod system_views;
 
@@ -28,7 +35,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use kindred_catalog::{Result, SqlError, SqlState};
-use kindred_cluster::{Cluster, Config};
+use kindred_cluster::{Cluster, Config, SessionRequest};
 use kindred_planner::Planner;
 use kindred_wire::{Backend, Session, Startup};
 use parking_lot::Mutex;
@@ -46,6 +53,8 @@ pub struct Engine {
     cluster: Arc<Cluster>,
     planner: Planner,
     pool: Pool,
+    sessions: Arc<activity::Directory>,
+    logins: Arc<identity::Logins>,
 }
 
 impl Engine {
@@ -61,7 +70,9 @@ impl Engine {
         .await?;
         let planner = planner.ok_or_else(|| SqlError::internal("the cluster asked for no routes"))?;
         tokio::spawn(ddl::sweep_temporary(cluster.clone()));
-        Ok(Arc::new(Self { cluster, planner, pool }))
+        let sessions = Arc::new(activity::Directory::new());
+        cluster.attach_sessions(sessions.clone());
+        Ok(Arc::new(Self { cluster, planner, pool, sessions, logins: Arc::default() }))
     }
 
     pub fn cluster(&self) -> &Arc<Cluster> {
@@ -77,19 +88,20 @@ impl Engine {
 #[async_trait]
 impl Backend for Engine {
     async fn verifier(&self, user: &str) -> Result<Option<String>> {
-        Ok(self.cluster.state().users.get(user).cloned())
+        Ok(identity::verifier(&self.cluster, user).await)
     }
 
     async fn open(self: Arc<Self>, startup: Startup) -> Result<Box<dyn Session>> {
-        // A database that is missing here may have just been created through another member.
-        let database = match ddl::find_database(&self.cluster.state().catalog, &startup.database) {
-            Ok(database) => database,
-            Err(missing) => {
-                let latest = self.cluster.snapshot().await.map_err(|_| missing)?;
-                ddl::find_database(&latest.state.catalog, &startup.database)?
-            }
-        };
+        let database = ddl::find_database(&self.cluster.state().catalog, &startup.database)?;
         Ok(Box::new(Connection::new(self, startup, database)?))
+    }
+
+    fn next_process_id(&self) -> i32 {
+        self.sessions.next_process_id(&self.cluster)
+    }
+
+    async fn cancel_elsewhere(&self, process_id: i32, secret: i32) {
+        self.cluster.ask_sessions(SessionRequest::Cancel { process_id, secret: Some(secret) }).await;
     }
 }
 

@@ -7,6 +7,7 @@ use kindred_wire::{Command, Outcome, Parameter};
 
 use crate::block::needs_block;
 use crate::command::{Discarded, SessionCommand};
+use crate::identity::{ROLE, SESSION_USER};
 use crate::listening::{Change, notification};
 use crate::names::syntax_error;
 use crate::session::{Columns, Connection, done, runs_alone, text_rows};
@@ -25,7 +26,7 @@ impl Connection {
             }
             SessionCommand::Reset(Some(name)) => self.set(name, None, false).await.map(|()| done("RESET"))?,
             SessionCommand::Reset(None) => {
-                self.settings.reset_all();
+                self.settings.reset_all(&[ROLE, SESSION_USER]);
                 done("RESET")
             }
             SessionCommand::Show(Some(name)) => {
@@ -95,7 +96,7 @@ impl Connection {
         }
         Ok(match what {
             Discarded::All => {
-                self.settings.reset_all();
+                self.settings.reset_all(&[]);
                 self.listener.ask(Change::LeaveAll)?;
                 self.state.discard().await;
                 Command::DiscardAll.into()

@@ -8,8 +8,10 @@ use kindred_catalog::{Result, SqlError};
 use kindred_planner::sql::parse_error;
 use kindred_wire::Statement;
 
+use crate::command::SessionCommand;
 use crate::control::Control;
-use crate::copy::CopyFrom;
+use crate::copy::{CopyFrom, CopyTo};
+use crate::names::syntax_error;
 use crate::{ddl, dml, key_path};
 
 pub struct Parsed {
@@ -23,7 +25,8 @@ pub enum Kind {
     Control(Control),
     /// Runs on a snapshot, and is run again if that proves stale.
     Work(Work),
-    /// SET, SHOW and whatever else reads no table.
+    Session(Box<SessionCommand>),
+    /// What is not built.
     Other(Box<Sql>),
 }
 
@@ -34,6 +37,7 @@ pub enum Work {
     Write(Box<Sql>, &'static str),
     Define(Box<ddl::Definition>),
     Copy(Box<CopyFrom>),
+    CopyTo(Box<CopyTo>),
     SetConstraints(dml::SetConstraints),
 }
 
@@ -42,12 +46,16 @@ impl Kind {
         if let Some(control) = Control::parse(parser)? {
             return Ok(Self::Control(control));
         }
-        Ok(Self::Work(if let Some(copy) = CopyFrom::parse(parser)? {
+        Ok(Self::Work(if let Some(copy) = CopyTo::parse(parser)? {
+            Work::CopyTo(Box::new(copy))
+        } else if let Some(copy) = CopyFrom::parse(parser)? {
             Work::Copy(Box::new(copy))
         } else if let Some(extra) = ddl::parse(parser)? {
             Work::Define(Box::new(extra))
         } else if let Some(timing) = dml::SetConstraints::parse(parser)? {
             Work::SetConstraints(timing)
+        } else if let Some(command) = SessionCommand::parse(parser)? {
+            return Ok(Self::Session(Box::new(command)));
         } else {
             let sql = Box::new(parser.parse_statement().map_err(parse_error)?);
             match (dml::command(&sql), &*sql) {
@@ -58,10 +66,12 @@ impl Kind {
         }))
     }
 
-    pub fn into_statement(self, is_in_batch: bool) -> Statement {
+    pub fn into_statement(self, is_in_batch: bool, text: Arc<str>) -> Statement {
         let ends_transaction = matches!(&self, Self::Control(control) if control.ends_transaction());
         Statement {
             ends_transaction,
+            rows_of: if let Self::Session(command) = &self { command.rows_of() } else { None },
+            text,
             parsed: Arc::new(Parsed { kind: self, is_in_batch, key_plan: Default::default() }),
         }
     }
@@ -77,6 +87,19 @@ impl Parsed {
 }
 
 impl Work {
+    /// Reads a statement that stands inside another: a query, or one that changes rows.
+    pub fn parse_query(parser: &mut Parser<'_>) -> Result<Self> {
+        const STARTS: [&str; 9] = ["select", "with", "values", "table", "(", "insert", "update", "delete", "merge"];
+        let words = ddl::Words(parser);
+        if !STARTS.iter().any(|start| words.sees(start)) {
+            return Err(words.unexpected());
+        }
+        match Kind::parse(parser)? {
+            Kind::Work(work) => Ok(work),
+            _ => Err(syntax_error("a query is needed here")),
+        }
+    }
+
     /// The name of its command, if a read-only transaction must refuse it.
     pub fn writing_command(&self) -> Option<&str> {
         match self {
@@ -84,6 +107,7 @@ impl Work {
             Self::Write(_, command) => Some(command),
             Self::Define(extra) => Some(extra.command()),
             Self::Copy(_) => Some("COPY FROM"),
+            Self::CopyTo(copy) => copy.query.writing_command(),
         }
     }
 }

@@ -2,13 +2,16 @@
 //!
 //! Invariant: a setting holds only values that Kindred honours. Any other is refused.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+mod imitated;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlState};
 use kindred_cluster::Isolation;
+use kindred_planner::sql::unrecognized_setting as unrecognized;
 
 /// The settings that belong to one transaction. Each starts as the setting with `default_` before its name.
 pub const ISOLATION: &str = "transaction_isolation";
@@ -22,7 +25,7 @@ pub const LEVELS: [(&str, Isolation); 4] = [
 ];
 
 /// Custom settings, such as `app.tenant`, that one session may hold.
-const CHANGED_MAX: usize = 1000;
+const CUSTOMS_MAX: usize = 1000;
 /// In rising order of weight.
 const MESSAGE_LEVELS: [&str; 9] =
     ["debug5", "debug4", "debug3", "debug2", "debug1", "log", "notice", "warning", "error"];
@@ -58,26 +61,31 @@ static SETTINGS: &[Setting] = &[
         "DateStyle",
         "ISO, MDY",
         true,
-        Accepts::Default(&["iso", "mdy", "iso,mdy", "mdy, iso", "iso, us"]),
+        Accepts::Default(&["iso", "mdy", "iso,mdy", "mdy, iso", "iso, us", "iso,us", "us"]),
     ),
     setting("default_transaction_deferrable", "off", false, Accepts::Checked(switch)),
     setting("default_transaction_isolation", "read committed", false, Accepts::Checked(isolation_level)),
     setting("default_transaction_read_only", "off", true, Accepts::Checked(switch)),
     setting("extra_float_digits", "1", false, Accepts::Built(shortest_float_digits)),
     setting("idle_in_transaction_session_timeout", "0", false, Accepts::Checked(timeout)),
+    setting("idle_session_timeout", "0", false, Accepts::Checked(timeout)),
     setting("integer_datetimes", "on", true, Accepts::Nothing),
     setting("IntervalStyle", "postgres", true, Accepts::Default(&[])),
     setting("is_superuser", "on", true, Accepts::Nothing),
     setting("kindred.default_affinity", "", false, Accepts::Anything),
     setting("lock_timeout", "0", false, Accepts::Checked(timeout)),
     setting("max_identifier_length", "63", false, Accepts::Nothing),
-    setting("search_path", "public", false, Accepts::Anything),
+    setting("role", "none", false, Accepts::Anything),
+    setting("row_security", "on", false, Accepts::Checked(switch)),
+    setting("session_authorization", "", true, Accepts::Anything),
+    setting("search_path", "public", true, Accepts::Anything),
     setting("server_encoding", "UTF8", true, Accepts::Nothing),
     setting("server_version", "18.0", true, Accepts::Nothing),
     setting("server_version_num", "180000", false, Accepts::Nothing),
     setting("standard_conforming_strings", "on", true, Accepts::Default(&["true", "yes", "1"])),
     setting("statement_timeout", "0", false, Accepts::Checked(timeout)),
     setting("TimeZone", "UTC", true, Accepts::Checked(|name| Some(Zone::parse(name).ok()?.to_string()))),
+    setting("transaction_timeout", "0", false, Accepts::Checked(timeout)),
     setting(DEFERRABLE, "off", false, Accepts::Checked(switch)),
     setting(ISOLATION, "read committed", false, Accepts::Checked(isolation_level)),
     setting(READ_ONLY, "off", false, Accepts::Checked(switch)),
@@ -96,6 +104,20 @@ pub struct Modes {
 impl Modes {
     pub fn isolation(self) -> Isolation {
         LEVELS[self.level].1
+    }
+
+    /// Fails if they differ from `before` in a way that a transaction allows only at its start.
+    pub fn check_late_change(self, before: Self, when: &str) -> Result<()> {
+        let mode = if self.level != before.level {
+            "ISOLATION LEVEL"
+        } else if before.is_read_only && !self.is_read_only {
+            "READ WRITE"
+        } else if self.is_deferrable != before.is_deferrable {
+            "[NOT] DEFERRABLE"
+        } else {
+            return Ok(());
+        };
+        Err(SqlError::new(SqlState::ACTIVE_SQL_TRANSACTION, format!("SET TRANSACTION {mode} {when}")))
     }
 
     fn get(self, name: &str) -> Option<&'static str> {
@@ -129,6 +151,8 @@ struct Values {
     statement_timeout: Option<Duration>,
     lock_timeout: Option<Duration>,
     idle_timeout: Option<Duration>,
+    idle_session_timeout: Option<Duration>,
+    transaction_timeout: Option<Duration>,
 }
 
 impl Values {
@@ -143,6 +167,8 @@ impl Values {
             "statement_timeout" => self.statement_timeout = timeout(),
             "lock_timeout" => self.lock_timeout = timeout(),
             "idle_in_transaction_session_timeout" => self.idle_timeout = timeout(),
+            "idle_session_timeout" => self.idle_session_timeout = timeout(),
+            "transaction_timeout" => self.transaction_timeout = timeout(),
             _ => self.default_modes.set(name.strip_prefix("default_").unwrap_or_default(), value),
         }
         self.texts.insert(name.to_owned(), value.to_owned());
@@ -158,7 +184,17 @@ pub struct Settings {
     on_commit: Arc<Values>,
     current: Arc<Values>,
     reported: Option<Arc<Values>>,
+    /// A custom setting that has ever been set reads as empty from then on, as in PostgreSQL.
+    customs: Arc<BTreeSet<String>>,
     pub modes: Modes,
+}
+
+pub struct Shown<'a> {
+    pub name: &'a str,
+    pub value: &'a str,
+    pub default: &'a str,
+    pub reset_value: &'a str,
+    pub is_fixed: bool,
 }
 
 /// The settings at a savepoint.
@@ -189,7 +225,24 @@ impl Settings {
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.modes.get(name).or_else(|| self.current.get(name))
+        self.modes.get(name).or_else(|| self.current.get(name)).or_else(|| self.customs.get(name).map(|_| ""))
+    }
+
+    /// By name. Custom ones are left out, as in PostgreSQL.
+    pub fn all(&self) -> Vec<Shown<'_>> {
+        let shown = |setting: &'static Setting| {
+            let name = setting.name.to_lowercase();
+            Shown {
+                name: setting.name,
+                value: self.get(&name).unwrap_or_default(),
+                default: setting.default,
+                reset_value: self.at_start.get(&name).unwrap_or_default(),
+                is_fixed: matches!(setting.accepts, Accepts::Nothing),
+            }
+        };
+        let mut all: Vec<_> = table().map(shown).collect();
+        all.sort_by_cached_key(|shown| shown.name.to_lowercase());
+        all
     }
 
     /// The setting's name as PostgreSQL spells it, and its value.
@@ -216,9 +269,12 @@ impl Settings {
             self.modes.set(&name, &value);
             return Ok(());
         }
-        if self.current.texts.len() >= CHANGED_MAX && !self.current.texts.contains_key(&name) {
-            let message = format!("a session can hold at most {CHANGED_MAX} settings");
-            return Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+        if known(&name).is_none() && !self.customs.contains(&name) {
+            if self.customs.len() >= CUSTOMS_MAX {
+                let message = format!("a session can hold at most {CUSTOMS_MAX} custom settings");
+                return Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+            }
+            Arc::make_mut(&mut self.customs).insert(name.clone());
         }
         if !is_local {
             Arc::make_mut(&mut self.on_commit).insert(&name, &value);
@@ -227,8 +283,14 @@ impl Settings {
         Ok(())
     }
 
-    pub fn reset_all(&mut self) {
-        (self.on_commit, self.current) = (self.at_start.clone(), self.at_start.clone());
+    /// Leaves the settings named in `kept` as they are.
+    pub fn reset_all(&mut self, kept: &[&str]) {
+        for values in [&mut self.on_commit, &mut self.current] {
+            let old = std::mem::replace(values, self.at_start.clone());
+            for name in kept.iter().filter(|name| old.get(name) != self.at_start.get(name)) {
+                Arc::make_mut(values).insert(name, old.get(name).unwrap_or_default());
+            }
+        }
     }
 
     pub fn commit(&mut self) {
@@ -264,7 +326,7 @@ impl Settings {
             let is_news = before.as_ref().is_none_or(|before| before.get(&name) != Some(value));
             is_news.then(|| (setting.name.to_owned(), value.to_owned()))
         };
-        SETTINGS.iter().filter(|setting| setting.is_reported).filter_map(change).collect()
+        table().filter(|setting| setting.is_reported).filter_map(change).collect()
     }
 
     pub fn zone(&self) -> Zone {
@@ -279,8 +341,12 @@ impl Settings {
         self.current.lock_timeout
     }
 
-    pub fn idle_in_transaction_timeout(&self) -> Option<Duration> {
-        self.current.idle_timeout
+    pub fn idle_timeout(&self, is_in_transaction: bool) -> Option<Duration> {
+        if is_in_transaction { self.current.idle_timeout } else { self.current.idle_session_timeout }
+    }
+
+    pub fn transaction_timeout(&self) -> Option<Duration> {
+        self.current.transaction_timeout
     }
 
     /// Whether the client wants messages of this level, such as `notice`.
@@ -321,12 +387,15 @@ impl Setting {
     }
 }
 
-fn known(name: &str) -> Option<&'static Setting> {
-    SETTINGS.iter().find(|setting| setting.name.eq_ignore_ascii_case(name))
+fn table() -> impl Iterator<Item = &'static Setting> {
+    SETTINGS.iter().chain(imitated::IMITATED)
 }
 
-fn unrecognized(name: &str) -> SqlError {
-    SqlError::new(SqlState::UNDEFINED_OBJECT, format!("unrecognized configuration parameter \"{name}\""))
+/// By its name in lower case.
+fn known(name: &str) -> Option<&'static Setting> {
+    static BY_NAME: LazyLock<HashMap<String, &Setting>> =
+        LazyLock::new(|| table().map(|setting| (setting.name.to_lowercase(), setting)).collect());
+    BY_NAME.get(name).copied()
 }
 
 /// PostgreSQL converts nothing for either of these.

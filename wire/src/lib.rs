@@ -21,6 +21,7 @@ mod rows;
 mod scram;
 mod server;
 pub mod session;
+mod tls;
 
 use kindred_catalog::{SqlError, SqlState};
 
@@ -29,12 +30,13 @@ pub use cursors::{CursorOptions, Direction};
 pub use interrupt::Interrupt;
 pub use listing::{Entry, EntryKind, Listing};
 pub use mailbox::Mailbox;
-pub use scram::scram_verifier;
+pub use scram::{is_scram_verifier, scram_verifier};
 pub use server::{Limits, serve, serve_within};
 pub use session::{
     Backend, Command, CopySink, Description, Notice, Outcome, Parameter, Rows, RowsOf, Savepoints, Session, Startup,
     Statement, TransactionStatus, in_failed_transaction,
 };
+pub use tls::{Tls, tls_provider};
 
 /// Why a request stopped short.
 enum Stop {

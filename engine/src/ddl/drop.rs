@@ -25,18 +25,8 @@ pub(super) enum Found {
 
 impl Found {
     pub fn kind(&self) -> Kind {
-        if let Self::Object(object) = self { kind_of(object) } else { Kind::Index }
-    }
-}
-
-pub(super) fn kind_of(object: &Object) -> Kind {
-    match object {
-        Object::Database(_) => Kind::Database,
-        Object::Schema(_) => Kind::Schema,
-        Object::Table(_) => Kind::Table,
-        Object::View(_) => Kind::View,
-        Object::Sequence(_) => Kind::Sequence,
-        Object::Enum(_) => Kind::Type,
+        let is_own = |kind: &Kind| matches!(self, Self::Object(object) if object.kind() == kind.word());
+        Kind::ALL.into_iter().find(is_own).unwrap_or(Kind::Index)
     }
 }
 
@@ -101,6 +91,9 @@ impl Job<'_, '_> {
                 Ok(found) if found.kind() != drop.kind => return Err(wrong_kind(name, drop.kind)),
                 Ok(found) => roots.push(self.droppable(found)?),
             }
+        }
+        for database in roots.iter().filter(|_| drop.kind == Kind::Database) {
+            self.context.require_unused(database.object(), drop.forces).await?;
         }
         let told = self.notices.len();
         self.drop_parts(roots, drop.cascades, None).await?;

@@ -254,10 +254,7 @@ impl Words<'_, '_> {
             (kind == Kind::Index && self.take("concurrently"), self.take("if exists"));
         let names = self.list(Self::object_name)?;
         let cascades = kind == Kind::Database || self.cascades();
-        if kind == Kind::Database {
-            // Other connections never hold a drop up.
-            self.take_any(&["with ( force )", "( force )"]);
-        }
-        Ok(DropNamed { kind, names, if_exists, cascades, is_concurrent })
+        let forces = kind == Kind::Database && self.take_any(&["with ( force )", "( force )"]).is_some();
+        Ok(DropNamed { kind, names, if_exists, cascades, is_concurrent, forces })
     }
 }
