@@ -25,7 +25,7 @@ pub struct Block {
     /// Whether several statements share it, which makes it a block even without BEGIN.
     pub is_shared: bool,
     has_statements: bool,
-    has_snapshot: bool,
+    pub has_snapshot: bool,
     /// What `transaction` was last told.
     lock_timeout: Option<Duration>,
     savepoints: Vec<Savepoint>,

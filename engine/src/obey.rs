@@ -7,7 +7,7 @@ use kindred_wire::{Command, Outcome, Parameter};
 
 use crate::block::needs_block;
 use crate::command::{Discarded, SessionCommand};
-use crate::identity::{ROLE, SESSION_USER};
+use crate::identity::{NO_ROLE, ROLE, SESSION_USER};
 use crate::listening::{Change, notification};
 use crate::names::syntax_error;
 use crate::session::{Columns, Connection, done, runs_alone, text_rows};
@@ -84,7 +84,19 @@ impl Connection {
     }
 
     async fn set(&mut self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
-        self.change_settings(|settings| settings.set(name, value, is_local))
+        self.change_settings(|settings| settings.set(name, value, is_local))?;
+        if name == SESSION_USER {
+            self.settings.set(ROLE, Some(NO_ROLE), is_local)?;
+        }
+        if name == ROLE || name == SESSION_USER { self.check_identity().await } else { Ok(()) }
+    }
+
+    /// Fails if the session may not be who its settings say. It does not fix the transaction's snapshot.
+    async fn check_identity(&mut self) -> Result<()> {
+        if self.block()?.has_snapshot {
+            return self.start().await.map(drop);
+        }
+        self.identity.refresh(&self.engine.cluster.snapshot().await?.state.catalog, &self.settings)
     }
 
     async fn discard(&mut self, what: Discarded) -> Result<Outcome> {

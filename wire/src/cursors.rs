@@ -174,7 +174,7 @@ impl Kept {
         let to = to.clamp(0, count + 1);
         let (first, last) = match direction {
             Direction::Rows(1..) => (from + 1, to),
-            Direction::Rows(..0) => (to, from - 1),
+            Direction::Rows(..=-1) => (to, from - 1),
             _ => (to, to),
         };
         let wanted = first.max(1) - 1..last.min(count);

@@ -156,7 +156,7 @@ impl Words<'_, '_> {
         Ok(Action::CreateDatabase(name))
     }
 
-    pub fn sequence_options(&mut self) -> Result<Vec<SequenceOption>> {
+    pub(super) fn sequence_options(&mut self) -> Result<Vec<SequenceOption>> {
         let mut options: Vec<SequenceOption> = Vec::new();
         while let Some(option) = self.sequence_option()? {
             if options
@@ -170,7 +170,7 @@ impl Words<'_, '_> {
         Ok(options)
     }
 
-    pub fn sequence_option(&mut self) -> Result<Option<SequenceOption>> {
+    pub(super) fn sequence_option(&mut self) -> Result<Option<SequenceOption>> {
         Ok(Some(if self.take("as") {
             SequenceOption::Type(self.0.parse_data_type().map_err(parse_error)?)
         } else if self.take_any(&["increment by", "increment"]).is_some() {

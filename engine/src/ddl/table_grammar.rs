@@ -43,7 +43,7 @@ pub(super) fn without_collation(expr: Expr) -> Result<Expr> {
 }
 
 impl Words<'_, '_> {
-    pub fn table(&mut self, new: NewName) -> Result<CreateTable> {
+    pub(super) fn table(&mut self, new: NewName) -> Result<CreateTable> {
         self.refuse(&["partition of", "of"])?;
         let lists_names =
             self.sees("(") && matches!(self.0.peek_nth_token_ref(2).token, Token::Comma | Token::RParen);
@@ -313,7 +313,7 @@ impl Words<'_, '_> {
         self.choose(&[("always", Identity::Always), ("by default", Identity::ByDefault)])
     }
 
-    pub fn alteration(&mut self) -> Result<Alteration> {
+    pub(super) fn alteration(&mut self) -> Result<Alteration> {
         Ok(if self.take("add") {
             if self.sees_constraint() {
                 return self.table_constraint().map(Alteration::AddConstraint);
