@@ -31,10 +31,17 @@ pub trait Sessions: Send + Sync {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SessionRequest {
     List,
-    Find { process_id: i32 },
+    Find {
+        process_id: i32,
+    },
     /// Cancels a statement. A client's own request must quote the secret.
-    Cancel { process_id: i32, secret: Option<i32> },
-    End { process_id: i32 },
+    Cancel {
+        process_id: i32,
+        secret: Option<i32>,
+    },
+    End {
+        process_id: i32,
+    },
 }
 
 /// What a session is doing. Times are in microseconds since 1970.
@@ -122,7 +129,8 @@ impl Cluster {
 
     /// Puts the request to every member that can be reached, and returns each session with its member's name.
     pub async fn ask_sessions(&self, request: SessionRequest) -> Vec<(String, Activity)> {
-        let ask = async |member: &Member| match self.ask(member.id, Request::Sessions(request.clone())).await {
+        let ask = async |member: &Member| match self.ask(member.id, Request::Sessions(request.clone())).await
+        {
             Ok(Reply::Sessions(found)) => found.into_iter().map(|one| (member.name.clone(), one)).collect(),
             _ => Vec::new(),
         };
@@ -130,6 +138,8 @@ impl Cluster {
     }
 
     pub(crate) fn answer_for_sessions(&self, request: &SessionRequest) -> Reply {
-        Reply::Sessions(self.applier.sessions.get().map(|sessions| sessions.answer(request)).unwrap_or_default())
+        Reply::Sessions(
+            self.applier.sessions.get().map(|sessions| sessions.answer(request)).unwrap_or_default(),
+        )
     }
 }

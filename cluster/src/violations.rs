@@ -35,11 +35,9 @@ fn check_nulls(table: &Table, chunk: &Chunk, lines: Option<&[u64]>, zone: &Zone)
     let (column, name) = (&table.columns[position].name, &table.name);
     let message =
         format!("null value in column \"{column}\" of relation \"{name}\" violates not-null constraint");
-    let error = SqlError::new(SqlState::NOT_NULL_VIOLATION, message).of_column(table, column).detail(failing_row(
-        table,
-        &chunk.slice(row, 1),
-        zone,
-    )?);
+    let error = SqlError::new(SqlState::NOT_NULL_VIOLATION, message)
+        .of_column(table, column)
+        .detail(failing_row(table, &chunk.slice(row, 1), zone)?);
     Err(at_line(error, table, lines.map(|lines| lines[row])))
 }
 
@@ -57,11 +55,9 @@ pub(crate) fn duplicate_key(table: &Table, row: &Chunk, line: Option<u64>, zone:
         table.key_columns().iter().map(|&column| quoted(&table.columns[column].name)).collect();
     let values = show(&row.project(table.key_columns()), zone)?;
     let message = format!("duplicate key value violates unique constraint \"{constraint}\"");
-    let error = SqlError::new(SqlState::UNIQUE_VIOLATION, message).of_constraint(table, constraint).detail(format!(
-        "Key ({})=({}) already exists.",
-        names.join(", "),
-        values.join(", ")
-    ));
+    let error = SqlError::new(SqlState::UNIQUE_VIOLATION, message)
+        .of_constraint(table, constraint)
+        .detail(format!("Key ({})=({}) already exists.", names.join(", "), values.join(", ")));
     Ok(at_line(error, table, line))
 }
 

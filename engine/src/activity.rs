@@ -75,7 +75,9 @@ impl Sessions for Directory {
         let found = match *request {
             SessionRequest::List => return entries.values().map(activity).collect(),
             SessionRequest::Find { process_id } => entries.get(&process_id),
-            SessionRequest::End { process_id } => entries.get(&process_id).inspect(|entry| entry.interrupt.stop()),
+            SessionRequest::End { process_id } => {
+                entries.get(&process_id).inspect(|entry| entry.interrupt.stop())
+            }
             SessionRequest::Cancel { process_id, secret } => entries
                 .get(&process_id)
                 .filter(|entry| secret.is_none_or(|secret| secret == entry.interrupt.secret()))
@@ -129,22 +131,38 @@ pub fn oversees(rights: &Rights, catalog: &Catalog, session: &Activity) -> bool 
 }
 
 /// Cancels a session's statement, or ends the session. Says whether there is such a session.
-pub async fn signal(cluster: &Cluster, rights: &Rights, catalog: &Catalog, process_id: i32, ends: bool) -> Result<bool> {
+pub async fn signal(
+    cluster: &Cluster,
+    rights: &Rights,
+    catalog: &Catalog,
+    process_id: i32,
+    ends: bool,
+) -> Result<bool> {
     let found = cluster.ask_sessions(SessionRequest::Find { process_id }).await;
     if !found.iter().all(|(_, session)| oversees(rights, catalog, session)) {
         let action = if ends { "terminate process" } else { "cancel query" };
-        return Err(permission_denied(format!("permission denied to {action}"))
-            .detail("Only a superuser can stop a superuser's session, or one of a role that is not their own."));
+        return Err(permission_denied(format!("permission denied to {action}")).detail(
+            "Only a superuser can stop a superuser's session, or one of a role that is not their own.",
+        ));
     }
-    let request = if ends { SessionRequest::End { process_id } } else { SessionRequest::Cancel { process_id, secret: None } };
+    let request = if ends {
+        SessionRequest::End { process_id }
+    } else {
+        SessionRequest::Cancel { process_id, secret: None }
+    };
     Ok(!found.is_empty() && !cluster.ask_sessions(request).await.is_empty())
 }
 
 /// Waits until no session is `awaited`, and returns how many are left when patience runs out.
-pub async fn await_leaving(cluster: &Cluster, patience: Duration, awaited: impl Fn(&Activity) -> bool) -> usize {
+pub async fn await_leaving(
+    cluster: &Cluster,
+    patience: Duration,
+    awaited: impl Fn(&Activity) -> bool,
+) -> usize {
     let start = Instant::now();
     loop {
-        let left = cluster.ask_sessions(SessionRequest::List).await.iter().filter(|(_, one)| awaited(one)).count();
+        let left =
+            cluster.ask_sessions(SessionRequest::List).await.iter().filter(|(_, one)| awaited(one)).count();
         if left == 0 || start.elapsed() >= patience {
             return left;
         }
@@ -158,7 +176,9 @@ impl Context<'_> {
         let (cluster, catalog) = (&self.engine.cluster, self.statement.catalog());
         let uses = |session: &Activity| session.database == database;
         if forces {
-            for (_, session) in cluster.ask_sessions(SessionRequest::List).await.iter().filter(|(_, one)| uses(one)) {
+            for (_, session) in
+                cluster.ask_sessions(SessionRequest::List).await.iter().filter(|(_, one)| uses(one))
+            {
                 signal(cluster, self.rights, catalog, session.process_id, true).await?;
             }
         }
@@ -168,7 +188,10 @@ impl Context<'_> {
             count => format!("are {count} other sessions"),
         };
         let name = catalog.get(database).map_or("", |database| database.name());
-        Err(SqlError::new(SqlState::OBJECT_IN_USE, format!("database \"{name}\" is being accessed by other users"))
-            .detail(format!("There {others} using the database.")))
+        Err(SqlError::new(
+            SqlState::OBJECT_IN_USE,
+            format!("database \"{name}\" is being accessed by other users"),
+        )
+        .detail(format!("There {others} using the database.")))
     }
 }

@@ -257,8 +257,12 @@ impl Caller {
         let given = || (0..rows).filter(|&row| is_given(row));
         let void = || Arc::new((0..rows).map(|row| is_given(row).then_some("")).collect::<StringArray>());
         Ok(match call {
-            SessionCall::NextValue(_) if self.settings.modes.is_read_only => return Err(read_only("nextval()")),
-            SessionCall::SetValue(_) if self.settings.modes.is_read_only => return Err(read_only("setval()")),
+            SessionCall::NextValue(_) if self.settings.modes.is_read_only => {
+                return Err(read_only("nextval()"));
+            }
+            SessionCall::SetValue(_) if self.settings.modes.is_read_only => {
+                return Err(read_only("setval()"));
+            }
             SessionCall::NextValue(id) => {
                 Arc::new(drawn.take(&self.cluster, sequences::find(catalog, id)?, rows).await?)
             }
@@ -294,17 +298,28 @@ impl Caller {
                 set_config::read(configured.as_ref().map_or(&self.settings, Configured::settings), arguments)?
             }
             SessionCall::Notify => {
-                for (channel, payload) in arguments[0].as_string::<i32>().iter().zip(arguments[1].as_string::<i32>()) {
+                for (channel, payload) in
+                    arguments[0].as_string::<i32>().iter().zip(arguments[1].as_string::<i32>())
+                {
                     let (channel, payload) = (channel.unwrap_or_default(), payload.unwrap_or_default());
-                    self.statement.notify(listening::notification(&self.session, self.database, channel, payload)?)?;
+                    self.statement.notify(listening::notification(
+                        &self.session,
+                        self.database,
+                        channel,
+                        payload,
+                    )?)?;
                 }
                 Arc::new(StringArray::from(vec![""; rows]))
             }
             SessionCall::Signal { ends } => {
                 let mut answers = vec![None; rows];
                 for row in given() {
-                    let patience = arguments.get(1).map_or(0, |times| times.as_primitive::<Int64Type>().value(row));
-                    answers[row] = Some(self.signal(arguments[0].as_primitive::<Int32Type>().value(row), ends, patience).await?);
+                    let patience =
+                        arguments.get(1).map_or(0, |times| times.as_primitive::<Int64Type>().value(row));
+                    answers[row] = Some(
+                        self.signal(arguments[0].as_primitive::<Int32Type>().value(row), ends, patience)
+                            .await?,
+                    );
                 }
                 Arc::new(BooleanArray::from(answers))
             }
@@ -314,8 +329,12 @@ impl Caller {
             }
             SessionCall::Lock(lock) => {
                 let Self { cluster, statement, .. } = self;
-                let asker =
-                    Asker { cluster, client: self.session.client, statement, timeout: self.settings.lock_timeout() };
+                let asker = Asker {
+                    cluster,
+                    client: self.session.client,
+                    statement,
+                    timeout: self.settings.lock_timeout(),
+                };
                 let mut answers = vec![None; rows];
                 for row in given() {
                     answers[row] = Some(locks.lock(&asker, self.lock_name(arguments, row), lock).await?);
@@ -338,9 +357,12 @@ impl Caller {
 
     /// Waits up to `milliseconds` for a session that it ends to be gone.
     async fn signal(&self, process_id: i32, ends: bool, milliseconds: i64) -> Result<bool> {
-        let negative = |_| SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "\"timeout\" must not be negative");
+        let negative =
+            |_| SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "\"timeout\" must not be negative");
         let patience = Duration::from_millis(milliseconds.try_into().map_err(negative)?);
-        if !activity::signal(&self.cluster, &self.own_rights, self.statement.catalog(), process_id, ends).await? {
+        if !activity::signal(&self.cluster, &self.own_rights, self.statement.catalog(), process_id, ends)
+            .await?
+        {
             self.session.warn(format!("PID {process_id} is not a session's"));
             return Ok(false);
         }

@@ -16,22 +16,42 @@ use crate::set::{self, Assignment};
 
 /// Where a name may be missing, that stands for `ALL`.
 pub enum SessionCommand {
-    Set { assignment: Assignment, is_local: bool },
+    Set {
+        assignment: Assignment,
+        is_local: bool,
+    },
     Reset(Option<String>),
     Show(Option<String>),
-    Prepare { name: String, types: Vec<DataType>, statement: Statement },
+    Prepare {
+        name: String,
+        types: Vec<DataType>,
+        statement: Statement,
+    },
     /// The arguments are a `VALUES` list of one row.
-    Execute { name: String, arguments: Option<(usize, Box<Query>)> },
+    Execute {
+        name: String,
+        arguments: Option<(usize, Box<Query>)>,
+    },
     Deallocate(Option<String>),
-    Declare { name: String, options: CursorOptions, query: Work },
+    Declare {
+        name: String,
+        options: CursorOptions,
+        query: Work,
+    },
     Fetch(String, Direction),
     Move(String, Direction),
     Close(Option<String>),
     Discard(Discarded),
     Listen(Change),
-    Notify { channel: String, payload: String },
+    Notify {
+        channel: String,
+        payload: String,
+    },
     /// VACUUM, ANALYZE or CHECKPOINT, which members do by themselves.
-    Upkeep { tag: &'static str, tables: Vec<ObjectName> },
+    Upkeep {
+        tag: &'static str,
+        tables: Vec<ObjectName>,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -46,14 +66,31 @@ impl SessionCommand {
     /// Reads nothing if the statement is of another kind.
     pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Self>> {
         const VERBS: [&str; 18] = [
-            "set", "reset", "show", "prepare", "execute", "deallocate", "declare", "fetch", "move", "close", "discard",
-            "listen", "unlisten", "notify", "vacuum", "analyze", "analyse", "checkpoint",
+            "set",
+            "reset",
+            "show",
+            "prepare",
+            "execute",
+            "deallocate",
+            "declare",
+            "fetch",
+            "move",
+            "close",
+            "discard",
+            "listen",
+            "unlisten",
+            "notify",
+            "vacuum",
+            "analyze",
+            "analyse",
+            "checkpoint",
         ];
         let words = &mut Words(parser);
         let Some(verb) = words.take_any(&VERBS) else { return Ok(None) };
         Ok(Some(match verb {
             "set" => {
-                let is_scope = !["session authorization", "session .", "local ."].iter().any(|start| words.sees(start));
+                let is_scope =
+                    !["session authorization", "session .", "local ."].iter().any(|start| words.sees(start));
                 let is_local = is_scope && words.take_any(&["session", "local"]) == Some("local");
                 Self::Set { assignment: Assignment::parse(words)?, is_local }
             }
@@ -69,7 +106,11 @@ impl SessionCommand {
             "fetch" | "move" => {
                 let direction = direction(words)?;
                 words.take_any(&["from", "in"]);
-                if verb == "fetch" { Self::Fetch(words.name()?, direction) } else { Self::Move(words.name()?, direction) }
+                if verb == "fetch" {
+                    Self::Fetch(words.name()?, direction)
+                } else {
+                    Self::Move(words.name()?, direction)
+                }
             }
             "close" => Self::Close(name_or_all(words)?),
             "discard" => Self::Discard(words.choose(&[
@@ -84,7 +125,10 @@ impl SessionCommand {
             "unlisten" => Self::Listen(Change::Leave(words.name()?)),
             "notify" => {
                 let channel = words.name()?;
-                Self::Notify { channel, payload: words.take(",").then(|| words.text()).transpose()?.unwrap_or_default() }
+                Self::Notify {
+                    channel,
+                    payload: words.take(",").then(|| words.text()).transpose()?.unwrap_or_default(),
+                }
             }
             "checkpoint" => Self::Upkeep { tag: "CHECKPOINT", tables: Vec::new() },
             "vacuum" => Self::Upkeep { tag: "VACUUM", tables: upkeep(words)? },
@@ -119,8 +163,15 @@ fn arguments(words: &mut Words) -> Result<Option<(usize, Box<Query>)>> {
         return Ok(None);
     }
     let row = words.bracketed(|words| words.expression().map(|expr| *expr))?;
-    let (count, mut query) = (row.len(), sql::parse_each("VALUES (1)", |parser| parser.parse_query().map_err(parse_error))?.remove(0));
-    *query.body = SetExpr::Values(Values { explicit_row: false, value_keyword: false, rows: vec![Parens::with_empty_span(row)] });
+    let (count, mut query) = (
+        row.len(),
+        sql::parse_each("VALUES (1)", |parser| parser.parse_query().map_err(parse_error))?.remove(0),
+    );
+    *query.body = SetExpr::Values(Values {
+        explicit_row: false,
+        value_keyword: false,
+        rows: vec![Parens::with_empty_span(row)],
+    });
     Ok(Some((count, query)))
 }
 
@@ -130,14 +181,23 @@ fn declare(words: &mut Words) -> Result<SessionCommand> {
         given.push(option);
     }
     if given.contains(&"scroll") && given.contains(&"no scroll") {
-        return Err(SqlError::new(SqlState::INVALID_CURSOR_DEFINITION, "cannot specify both SCROLL and NO SCROLL"));
+        return Err(SqlError::new(
+            SqlState::INVALID_CURSOR_DEFINITION,
+            "cannot specify both SCROLL and NO SCROLL",
+        ));
     }
     words.expect("cursor")?;
     let is_held = words.take_any(&["with hold", "without hold"]) == Some("with hold");
     words.expect("for")?;
-    let options = CursorOptions { is_binary: given.contains(&"binary"), is_scrollable: given.contains(&"scroll"), is_held };
+    let options = CursorOptions {
+        is_binary: given.contains(&"binary"),
+        is_scrollable: given.contains(&"scroll"),
+        is_held,
+    };
     match Work::parse_query(words.0)? {
-        Work::Write(_, command) if !command.starts_with("SELECT") => Err(syntax_error(format!("a cursor cannot be declared for {command}"))),
+        Work::Write(_, command) if !command.starts_with("SELECT") => {
+            Err(syntax_error(format!("a cursor cannot be declared for {command}")))
+        }
         query => Ok(SessionCommand::Declare { name, options, query }),
     }
 }

@@ -39,7 +39,9 @@ pub async fn start(context: &Context<'_>, copy: &CopyFrom, deadline: Deadline) -
     rules.keep_definitions(&context.statement).await?;
     let condition = copy.condition.as_ref().map(|condition| {
         let purpose = Purpose::Condition("COPY FROM WHERE conditions");
-        context.in_scope(context, |scope| RowExpression::new(scope, (&table, &table.name), condition, &[], purpose))
+        context.in_scope(context, |scope| {
+            RowExpression::new(scope, (&table, &table.name), condition, &[], purpose)
+        })
     });
     let sink = Box::new(Sink {
         condition: condition.transpose()?,
@@ -64,7 +66,9 @@ async fn load_file(path: &std::path::Path, mut sink: Box<Sink>) -> Result<u64> {
     let mut file = tokio::fs::File::from_std(kindred_files::open(path)?);
     loop {
         let mut piece = BytesMut::with_capacity(FILE_PIECE_BYTES);
-        if file.read_buf(&mut piece).await.map_err(|error| kindred_files::file_error("read", path, &error))? == 0 {
+        if file.read_buf(&mut piece).await.map_err(|error| kindred_files::file_error("read", path, &error))?
+            == 0
+        {
             return sink.finish().await;
         }
         sink.write(piece.freeze()).await?;
@@ -149,11 +153,13 @@ impl Sink {
         while self.parsing.len() > remaining
             && let Some(parsing) = self.parsing.pop_front()
         {
-            let ParsedBlock { batch, mut lines, defaulted, skipped } = parsing.await.map_err(SqlError::internal)??;
+            let ParsedBlock { batch, mut lines, defaulted, skipped } =
+                parsing.await.map_err(SqlError::internal)??;
             skipped.into_iter().try_for_each(|cause| self.skip(cause))?;
             let (context, mut given) = (self.context.get(), Vec::new());
             for (at, values) in batch.columns().iter().enumerate() {
-                let rows: Vec<_> = defaulted.iter().filter(|(column, _)| *column == at).map(|(_, row)| *row).collect();
+                let rows: Vec<_> =
+                    defaulted.iter().filter(|(column, _)| *column == at).map(|(_, row)| *row).collect();
                 given.push(match rows.len() {
                     0 => self.parser.reads(at).then(|| values.clone()),
                     count => Some(replaced(values, &rows, &self.rules.default(&context, at, count).await?)?),
@@ -177,7 +183,8 @@ impl Sink {
         self.skipped += 1;
         let place = cause.context.clone().unwrap_or_default();
         if self.skipped > rows_max {
-            let message = format!("skipped more than REJECT_LIMIT ({rows_max}) rows due to data type incompatibility");
+            let message =
+                format!("skipped more than REJECT_LIMIT ({rows_max}) rows due to data type incompatibility");
             return Err(SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, message).context(place));
         }
         if tells_of_each {
@@ -193,7 +200,8 @@ impl Sink {
 
 /// `values`, with those at `rows` taken from `others` in turn.
 fn replaced(values: &ArrayRef, rows: &[usize], others: &ArrayRef) -> Result<ArrayRef> {
-    let sources: Vec<_> = (0..values.len()).map(|row| rows.binary_search(&row).map_or((0, row), |at| (1, at))).collect();
+    let sources: Vec<_> =
+        (0..values.len()).map(|row| rows.binary_search(&row).map_or((0, row), |at| (1, at))).collect();
     Ok(interleave(&[values.as_ref(), others.as_ref()], &sources)?)
 }
 

@@ -27,7 +27,9 @@ pub fn check(context: &Context<'_>, copy: &CopyTo) -> Result<()> {
             return Err(SqlError::new(SqlState::INVALID_NAME, "relative path not allowed for COPY to file"));
         }
     }
-    let Some((schema, name)) = copy.table.as_ref().map(|table| context.split(table)).transpose()? else { return Ok(()) };
+    let Some((schema, name)) = copy.table.as_ref().map(|table| context.split(table)).transpose()? else {
+        return Ok(());
+    };
     match context.lookup(schema.as_deref(), &name) {
         Some(Object::View(_)) => {
             Err(SqlError::new(SqlState::WRONG_OBJECT_TYPE, format!("cannot copy from view \"{name}\""))
@@ -39,7 +41,10 @@ pub fn check(context: &Context<'_>, copy: &CopyTo) -> Result<()> {
 
 pub async fn start(context: &Context<'_>, copy: &CopyTo, queried: Outcome) -> Result<Outcome> {
     let Outcome::Rows(Rows { columns, batches, .. }) = queried else {
-        return Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, "COPY query must have a RETURNING clause"));
+        return Err(SqlError::new(
+            SqlState::FEATURE_NOT_SUPPORTED,
+            "COPY query must have a RETURNING clause",
+        ));
     };
     let layout = CopyLayout { columns: columns.len(), is_binary: copy.is_binary() };
     let mut parts = if copy.is_parquet() {
@@ -87,7 +92,9 @@ fn parquet(context: &Context<'_>, writer: ParquetWriter, batches: Batches, is_fr
                     None => writer.finish()?,
                 };
                 let mut data = CopyData::new(is_framed, bytes.len());
-                bytes.chunks(MESSAGE_BYTES_MAX).try_for_each(|piece| data.push(|out| out.extend_from_slice(piece)))?;
+                bytes
+                    .chunks(MESSAGE_BYTES_MAX)
+                    .try_for_each(|piece| data.push(|out| out.extend_from_slice(piece)))?;
                 data.rows = batch.as_ref().map_or(0, RecordBatch::num_rows) as u64;
                 Ok(Some((data, batch.map(|_| (writer, batches)))))
             });

@@ -14,7 +14,12 @@ const PAYLOAD_BYTES_MAX: usize = 7999;
 /// For each session, with the changes that its transaction has asked for.
 const CHANNELS_MAX: usize = 100_000;
 
-pub fn notification(session: &SessionState, database: ObjectId, channel: &str, payload: &str) -> Result<Notification> {
+pub fn notification(
+    session: &SessionState,
+    database: ObjectId,
+    channel: &str,
+    payload: &str,
+) -> Result<Notification> {
     let fault = match (channel.len(), payload.len()) {
         (0, _) => "channel name cannot be empty",
         (1..=CHANNEL_BYTES_MAX, ..=PAYLOAD_BYTES_MAX) => {
@@ -37,7 +42,8 @@ pub struct Channels(Mutex<HashMap<(ObjectId, String), Audience>>);
 impl Channels {
     pub fn deliver(&self, notifications: &[Notification]) {
         for notification in notifications {
-            if let Some(audience) = self.0.lock().get(&(notification.database, notification.channel.clone())) {
+            if let Some(audience) = self.0.lock().get(&(notification.database, notification.channel.clone()))
+            {
                 let shared = Arc::new(notification.clone());
                 audience.values().for_each(|mailbox| mailbox.post(&shared));
             }
@@ -129,7 +135,10 @@ impl Listener {
     fn join(&mut self, channel: &str) -> bool {
         let mailbox = self.mailbox.get_or_insert_with(|| Arc::new(Mailbox::new(self.interrupt.clone())));
         let mut channels = self.channels.0.lock();
-        channels.entry((self.database, channel.to_owned())).or_default().insert(self.process_id, mailbox.clone());
+        channels
+            .entry((self.database, channel.to_owned()))
+            .or_default()
+            .insert(self.process_id, mailbox.clone());
         self.joined.insert(channel.to_owned())
     }
 

@@ -16,13 +16,20 @@ use crate::{ddl, key_path};
 const ALL_SETTINGS_COLUMNS: [&str; 3] = ["name", "setting", "description"];
 
 impl Connection {
-    pub async fn obey(&mut self, command: &SessionCommand, cache: &key_path::Cache, parameters: &[Parameter]) -> Result<Outcome> {
+    pub async fn obey(
+        &mut self,
+        command: &SessionCommand,
+        cache: &key_path::Cache,
+        parameters: &[Parameter],
+    ) -> Result<Outcome> {
         Ok(match command {
             SessionCommand::Set { assignment, is_local } => {
                 if *is_local {
                     self.warn_outside_block("SET LOCAL");
                 }
-                self.set(&assignment.name, assignment.value.as_deref(), *is_local).await.map(|()| done("SET"))?
+                self.set(&assignment.name, assignment.value.as_deref(), *is_local)
+                    .await
+                    .map(|()| done("SET"))?
             }
             SessionCommand::Reset(Some(name)) => self.set(name, None, false).await.map(|()| done("RESET"))?,
             SessionCommand::Reset(None) => {
@@ -34,23 +41,29 @@ impl Connection {
                 text_rows([(name, vec![value])], "SHOW")?
             }
             SessionCommand::Show(None) => {
-                let (names, values): (Vec<_>, Vec<_>) = self.settings.all().into_iter().map(|one| (one.name, one.value)).unzip();
+                let (names, values): (Vec<_>, Vec<_>) =
+                    self.settings.all().into_iter().map(|one| (one.name, one.value)).unzip();
                 let ([name, setting, description], blanks) = (ALL_SETTINGS_COLUMNS, vec![""; names.len()]);
                 text_rows([(name, names), (setting, values), (description, blanks)], "SHOW")?
             }
             SessionCommand::Prepare { name, types, statement } => {
                 let context = self.start().await?.0;
-                let declared = types.iter().map(|of| type_named(&context, of).map(Some)).collect::<Result<_>>()?;
+                let declared =
+                    types.iter().map(|of| type_named(&context, of).map(Some)).collect::<Result<_>>()?;
                 Command::Prepare { name: name.clone(), statement: statement.clone(), declared }.into()
             }
-            SessionCommand::Execute { .. } => return Err(SqlError::internal("the wire did not look the statement up")),
+            SessionCommand::Execute { .. } => {
+                return Err(SqlError::internal("the wire did not look the statement up"));
+            }
             SessionCommand::Deallocate(name) => Command::Deallocate(name.clone()).into(),
             SessionCommand::Declare { options, .. } if !options.is_held && !self.is_in_block() => {
                 return Err(needs_block("DECLARE CURSOR"));
             }
             SessionCommand::Declare { name, options, query } => {
                 match self.deadline.bound(self.work(query, cache, parameters)).await? {
-                    Outcome::Rows(rows) => Command::Declare { name: name.clone(), options: *options, rows }.into(),
+                    Outcome::Rows(rows) => {
+                        Command::Declare { name: name.clone(), options: *options, rows }.into()
+                    }
                     _ => return Err(syntax_error("a cursor's query must return rows")),
                 }
             }
@@ -68,10 +81,17 @@ impl Connection {
             }
             SessionCommand::Notify { channel, payload } => {
                 let context = self.start().await?.0;
-                context.statement.notify(notification(context.session, context.database, channel, payload)?)?;
+                context.statement.notify(notification(
+                    context.session,
+                    context.database,
+                    channel,
+                    payload,
+                )?)?;
                 done("NOTIFY")
             }
-            SessionCommand::Upkeep { tag: "VACUUM", .. } if self.is_in_block() => return Err(runs_alone("VACUUM")),
+            SessionCommand::Upkeep { tag: "VACUUM", .. } if self.is_in_block() => {
+                return Err(runs_alone("VACUUM"));
+            }
             SessionCommand::Upkeep { tag, tables } => {
                 let context = self.start().await?.0;
                 for table in tables {
@@ -122,32 +142,56 @@ impl Connection {
         })
     }
 
-    pub async fn columns_of_command(&mut self, command: &SessionCommand, parameters: &mut Parameters) -> Result<Option<Columns>> {
-        let texts = |names: &[&str]| Some(names.iter().map(|&name| (name.to_owned(), SqlType::Text)).collect());
+    pub async fn columns_of_command(
+        &mut self,
+        command: &SessionCommand,
+        parameters: &mut Parameters,
+    ) -> Result<Option<Columns>> {
+        let texts =
+            |names: &[&str]| Some(names.iter().map(|&name| (name.to_owned(), SqlType::Text)).collect());
         Ok(match command {
             SessionCommand::Show(Some(name)) => texts(&[self.settings.show(name)?.0]),
             SessionCommand::Show(None) => texts(&ALL_SETTINGS_COLUMNS),
-            SessionCommand::Declare { query, .. } => self.columns_of_work(query, parameters).await.map(|_| None)?,
+            SessionCommand::Declare { query, .. } => {
+                self.columns_of_work(query, parameters).await.map(|_| None)?
+            }
             _ => None,
         })
     }
 
     /// The arguments of an EXECUTE, as values of `types`.
-    pub async fn arguments_of(&mut self, command: &SessionCommand, types: &[SqlType]) -> Result<Vec<Parameter>> {
+    pub async fn arguments_of(
+        &mut self,
+        command: &SessionCommand,
+        types: &[SqlType],
+    ) -> Result<Vec<Parameter>> {
         let SessionCommand::Execute { name, arguments } = command else { return Ok(Vec::new()) };
         let count = arguments.as_ref().map_or(0, |(count, _)| *count);
         if count != types.len() {
-            return Err(syntax_error(format!("wrong number of parameters for prepared statement \"{name}\""))
-                .detail(format!("Expected {} parameters but got {count}.", types.len())));
+            return Err(syntax_error(format!(
+                "wrong number of parameters for prepared statement \"{name}\""
+            ))
+            .detail(format!("Expected {} parameters but got {count}.", types.len())));
         }
         let Some((_, query)) = arguments else { return Ok(Vec::new()) };
-        let column = |(of, number): (&SqlType, u32)| Column::new(ColumnId(number), &format!("${number}"), of.base());
+        let column =
+            |(of, number): (&SqlType, u32)| Column::new(ColumnId(number), &format!("${number}"), of.base());
         let target: Vec<_> = types.iter().zip(1..).map(column).collect();
         let context = self.start().await?.0;
-        let bound = context.bind(query, &mut Parameters { types: Vec::new(), values: Some(Vec::new()) }, Some(&target))?;
+        let bound = context.bind(
+            query,
+            &mut Parameters { types: Vec::new(), values: Some(Vec::new()) },
+            Some(&target),
+        )?;
         let batches: Vec<_> = context.run(&bound).await?.try_collect().await?;
-        let row = batches.iter().find(|batch| batch.num_rows() > 0).ok_or_else(|| SqlError::internal("no arguments"))?;
-        let parameter = |(value, column): (&_, &Column)| Parameter { sql_type: column.sql_type, value: Clone::clone(value) };
+        let row = batches
+            .iter()
+            .find(|batch| batch.num_rows() > 0)
+            .ok_or_else(|| SqlError::internal("no arguments"))?;
+        let parameter = |(value, column): (&_, &Column)| Parameter {
+            sql_type: column.sql_type,
+            value: Clone::clone(value),
+        };
         Ok(row.columns().iter().zip(&target).map(parameter).collect())
     }
 }

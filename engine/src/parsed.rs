@@ -89,7 +89,8 @@ impl Parsed {
 impl Work {
     /// Reads a statement that stands inside another: a query, or one that changes rows.
     pub fn parse_query(parser: &mut Parser<'_>) -> Result<Self> {
-        const STARTS: [&str; 9] = ["select", "with", "values", "table", "(", "insert", "update", "delete", "merge"];
+        const STARTS: [&str; 9] =
+            ["select", "with", "values", "table", "(", "insert", "update", "delete", "merge"];
         let words = ddl::Words(parser);
         if !STARTS.iter().any(|start| words.sees(start)) {
             return Err(words.unexpected());

@@ -10,12 +10,13 @@ use datafusion::common::ScalarValue;
 use datafusion::sql::sqlparser::ast::Statement as Sql;
 use futures::StreamExt;
 use kindred_catalog::codec::Zone;
-use kindred_cluster::{Activity, SessionStatus};
 use kindred_catalog::{Catalog, ObjectId, Result, SqlError, SqlState, SqlType};
+use kindred_cluster::{Activity, SessionStatus};
 use kindred_planner::semantics::to_sql_error;
 use kindred_planner::sql::{self, Parameters};
 use kindred_wire::{
-    Description, Listing, Mailbox, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup, Statement, TransactionStatus, in_failed_transaction,
+    Description, Listing, Mailbox, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup, Statement,
+    TransactionStatus, in_failed_transaction,
 };
 use parking_lot::Mutex;
 
@@ -80,7 +81,8 @@ impl Connection {
         identity.refresh(&catalog, &settings)?;
         let state = Arc::new(SessionState::new(startup.process_id, startup.interrupt));
         let (role, client) = (catalog.role_named(&startup.user)?.object, Some(startup.client));
-        let activity = Activity { process_id: startup.process_id, role, database, client, ..Activity::default() };
+        let activity =
+            Activity { process_id: startup.process_id, role, database, client, ..Activity::default() };
         Ok(Self {
             settings,
             catalog,
@@ -179,13 +181,19 @@ impl Connection {
         }
     }
 
-    pub async fn columns_of_work(&mut self, work: &Work, parameters: &mut Parameters) -> Result<Option<Columns>> {
+    pub async fn columns_of_work(
+        &mut self,
+        work: &Work,
+        parameters: &mut Parameters,
+    ) -> Result<Option<Columns>> {
         Ok(match work {
             Work::Write(sql, _) => dml::describe(&self.start().await?.0, sql, parameters)?,
             Work::Define(definition) if let Some(query) = definition.query() => {
                 self.start().await?.0.bind(query, parameters, None).map(|_| None)?
             }
-            Work::CopyTo(copy) => Box::pin(self.columns_of_work(&copy.query, parameters)).await.map(|_| None)?,
+            Work::CopyTo(copy) => {
+                Box::pin(self.columns_of_work(&copy.query, parameters)).await.map(|_| None)?
+            }
             Work::Read(sql) => match &**sql {
                 Sql::Query(query) => Some(self.start().await?.0.bind(query, parameters, None)?.columns),
                 sql if let Some(explain) = Explain::of(sql)? => {
@@ -250,7 +258,8 @@ async fn run(
             copy_out::check(context, copy)?;
             let queried = Box::pin(run(context, &copy.query, given, notices)).await;
             // A table's query is not the client's text.
-            let queried = queried.map_err(|error| if copy.table.is_some() { error.without_place() } else { error })?;
+            let queried =
+                queried.map_err(|error| if copy.table.is_some() { error.without_place() } else { error })?;
             copy_out::start(context, copy, queried).await
         }
         Work::SetConstraints(timing) => {
@@ -267,7 +276,8 @@ impl Session for Connection {
     async fn parse(&mut self, text: &str) -> Result<Vec<Statement>> {
         let parse = || sql::parse_each(text, Kind::parse);
         let kinds = if text.len() > LONG_TEXT_BYTES { tokio::task::block_in_place(parse) } else { parse() }?;
-        let (is_batch, shown) = (kinds.len() > 1, Arc::from(&text[..text.floor_char_boundary(SHOWN_TEXT_BYTES)]));
+        let (is_batch, shown) =
+            (kinds.len() > 1, Arc::from(&text[..text.floor_char_boundary(SHOWN_TEXT_BYTES)]));
         Ok(kinds.into_iter().map(|kind| kind.into_statement(is_batch, Arc::clone(&shown))).collect())
     }
 
@@ -306,7 +316,9 @@ impl Session for Connection {
 
     async fn arguments(&mut self, execute: &Statement, types: &[SqlType]) -> Result<Vec<Parameter>> {
         self.admit(execute)?;
-        let Parsed { kind: Kind::Session(command), is_in_batch, .. } = Parsed::of(execute)? else { return Ok(Vec::new()) };
+        let Parsed { kind: Kind::Session(command), is_in_batch, .. } = Parsed::of(execute)? else {
+            return Ok(Vec::new());
+        };
         self.block()?.is_shared |= is_in_batch;
         if self.attempt != Attempt::Repeating {
             self.attempt = Attempt::Final;
@@ -422,7 +434,9 @@ pub fn done(tag: &str) -> Outcome {
 /// A result from each column's name and values.
 pub fn text_rows<const N: usize>(columns: [(&str, Vec<&str>); N], tag: &'static str) -> Result<Outcome> {
     let named = columns.iter().map(|(name, _)| ((*name).to_owned(), SqlType::Text)).collect();
-    let batch = RecordBatch::try_from_iter(columns.map(|(name, values)| (name, Arc::new(StringArray::from(values)) as ArrayRef)))?;
+    let batch = RecordBatch::try_from_iter(
+        columns.map(|(name, values)| (name, Arc::new(StringArray::from(values)) as ArrayRef)),
+    )?;
     let batches = futures::stream::iter([Ok(batch)]).boxed();
     Ok(Outcome::Rows(Rows { columns: named, batches, tag: Some(tag.to_owned()) }))
 }

@@ -25,9 +25,17 @@ pub struct Assignment {
 impl Assignment {
     /// Reads what follows `SET`, and `SESSION` or `LOCAL`.
     pub fn parse(words: &mut Words) -> Result<Self> {
-        let is_plain = |words: &Words, word: &str| ["to", "=", "."].iter().any(|next| words.sees(&format!("{word} {next}")));
-        let spelt = [("schema", "search_path"), ("names", "client_encoding"), ("role", "role"), ("xml option", "xmloption")];
-        let found = spelt.iter().chain(&PHRASES).find(|(phrase, _)| !is_plain(words, phrase) && words.take(phrase));
+        let is_plain = |words: &Words, word: &str| {
+            ["to", "=", "."].iter().any(|next| words.sees(&format!("{word} {next}")))
+        };
+        let spelt = [
+            ("schema", "search_path"),
+            ("names", "client_encoding"),
+            ("role", "role"),
+            ("xml option", "xmloption"),
+        ];
+        let found =
+            spelt.iter().chain(&PHRASES).find(|(phrase, _)| !is_plain(words, phrase) && words.take(phrase));
         let name = match found {
             Some((_, name)) => (*name).to_owned(),
             None => {
@@ -43,7 +51,9 @@ impl Assignment {
             return Ok(Self { name, value: Some(hours_east(words)?) });
         }
         let items = words.list(|words| item(words, name == "search_path"))?;
-        if items.len() > 1 && !["search_path", "datestyle", "kindred.default_affinity"].contains(&name.as_str()) {
+        if items.len() > 1
+            && !["search_path", "datestyle", "kindred.default_affinity"].contains(&name.as_str())
+        {
             let message = format!("SET {name} takes only one argument");
             return Err(SqlError::new(SqlState::INVALID_PARAMETER_VALUE, message));
         }
@@ -91,9 +101,14 @@ fn item(words: &mut Words, is_name: bool) -> Result<String> {
 fn hours_east(words: &mut Words) -> Result<String> {
     let text = words.text()?;
     words.take_any(&["hour to minute", "hour"]);
-    let (hours, minutes) = text.trim().split_once(':').unwrap_or((text.trim_end_matches(char::is_alphabetic).trim(), "0"));
+    let (hours, minutes) =
+        text.trim().split_once(':').unwrap_or((text.trim_end_matches(char::is_alphabetic).trim(), "0"));
     match (hours.parse::<f64>(), minutes.parse::<u8>()) {
-        (Ok(hours), Ok(minutes @ ..60)) => Ok((hours + (f64::from(minutes) / 60.0).copysign(hours)).to_string()),
-        _ => Err(syntax_error(format!("invalid time zone interval \"{text}\"")).hint("Write it as '+05:30'.")),
+        (Ok(hours), Ok(minutes @ ..60)) => {
+            Ok((hours + (f64::from(minutes) / 60.0).copysign(hours)).to_string())
+        }
+        _ => {
+            Err(syntax_error(format!("invalid time zone interval \"{text}\"")).hint("Write it as '+05:30'."))
+        }
     }
 }

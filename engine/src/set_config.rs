@@ -39,22 +39,37 @@ impl Configured {
             self.changes.insert((is_local, name.clone()), value.map(str::to_owned));
             Ok(self.settings.get(&name).map(str::to_owned))
         };
-        Ok(Arc::new(names.iter().zip(values).zip(arguments[2].as_boolean()).map(set).collect::<Result<StringArray>>()?))
+        Ok(Arc::new(
+            names
+                .iter()
+                .zip(values)
+                .zip(arguments[2].as_boolean())
+                .map(set)
+                .collect::<Result<StringArray>>()?,
+        ))
     }
 
     pub fn repeat_on(self, settings: &mut Settings) -> Result<()> {
-        self.changes.iter().try_for_each(|((is_local, name), value)| settings.set(name, value.as_deref(), *is_local))
+        self.changes
+            .iter()
+            .try_for_each(|((is_local, name), value)| settings.set(name, value.as_deref(), *is_local))
     }
 }
 
 /// `current_setting`, where the binder could not fold it.
 pub fn read(settings: &Settings, arguments: &[ArrayRef]) -> Result<ArrayRef> {
     let read = |(row, name): (usize, Option<&str>)| {
-        let Some(name) = name.filter(|_| arguments.iter().all(|argument| argument.is_valid(row))) else { return Ok(None) };
+        let Some(name) = name.filter(|_| arguments.iter().all(|argument| argument.is_valid(row))) else {
+            return Ok(None);
+        };
         match settings.get(&name.to_lowercase()) {
-            None if !arguments.get(1).is_some_and(|flags| flags.as_boolean().value(row)) => Err(unrecognized_setting(name)),
+            None if !arguments.get(1).is_some_and(|flags| flags.as_boolean().value(row)) => {
+                Err(unrecognized_setting(name))
+            }
             value => Ok(value),
         }
     };
-    Ok(Arc::new(arguments[0].as_string::<i32>().iter().enumerate().map(read).collect::<Result<StringArray>>()?))
+    Ok(Arc::new(
+        arguments[0].as_string::<i32>().iter().enumerate().map(read).collect::<Result<StringArray>>()?,
+    ))
 }

@@ -25,7 +25,10 @@ pub fn file_error(action: &str, path: &Path, error: &io::Error) -> SqlError {
 pub fn open(path: &Path) -> Result<std::fs::File, SqlError> {
     let failed = |error| file_error("read", path, &error);
     if !path.metadata().map_err(failed)?.is_file() {
-        return Err(SqlError::new(SqlState::WRONG_OBJECT_TYPE, format!("\"{}\" is not a regular file", path.display())));
+        return Err(SqlError::new(
+            SqlState::WRONG_OBJECT_TYPE,
+            format!("\"{}\" is not a regular file", path.display()),
+        ));
     }
     std::fs::File::open(path).map_err(failed)
 }

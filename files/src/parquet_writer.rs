@@ -27,7 +27,10 @@ pub struct ParquetWriter {
 fn is_native(data_type: &DataType) -> bool {
     match data_type {
         DataType::List(item) => is_native(item.data_type()),
-        DataType::LargeBinary | DataType::FixedSizeBinary(_) | DataType::Interval(_) | DataType::Struct(_) => false,
+        DataType::LargeBinary
+        | DataType::FixedSizeBinary(_)
+        | DataType::Interval(_)
+        | DataType::Struct(_) => false,
         _ => true,
     }
 }
@@ -49,7 +52,8 @@ impl ParquetWriter {
         }
         let schema = Arc::new(Schema::new(fields));
         let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
-        let writer = ArrowWriter::try_new(Vec::new(), schema.clone(), Some(properties)).map_err(SqlError::internal)?;
+        let writer =
+            ArrowWriter::try_new(Vec::new(), schema.clone(), Some(properties)).map_err(SqlError::internal)?;
         Ok(Self { writer, schema, types: columns.iter().map(|(_, sql_type)| *sql_type).collect() })
     }
 
@@ -60,7 +64,9 @@ impl ParquetWriter {
             false => as_text(values, *sql_type),
         };
         let columns = batch.columns().iter().zip(&self.types).map(stored).collect::<Result<_>>()?;
-        self.writer.write(&RecordBatch::try_new(self.schema.clone(), columns)?).map_err(SqlError::internal)?;
+        self.writer
+            .write(&RecordBatch::try_new(self.schema.clone(), columns)?)
+            .map_err(SqlError::internal)?;
         if self.writer.memory_size() > ROW_GROUP_BYTES {
             self.writer.flush().map_err(SqlError::internal)?;
         }

@@ -39,14 +39,17 @@ impl Connection<'_> {
             Outcome::Rows(rows) => return Ok(Started::Rows(rows)),
             Outcome::Done(tag) => tag,
             Outcome::CopyIn(layout, sink) => format!("COPY {}", Box::pin(self.copy_in(layout, sink)).await?),
-            Outcome::CopyOut(layout, data) => format!("COPY {}", Box::pin(self.copy_out(layout, data)).await?),
+            Outcome::CopyOut(layout, data) => {
+                format!("COPY {}", Box::pin(self.copy_out(layout, data)).await?)
+            }
             Outcome::Command(command) => return Box::pin(self.carry_out(*command, statement)).await,
         }))
     }
 
     async fn execute_prepared(&mut self, execute: &Statement, name: &str) -> Flow<Outcome> {
         let prepared = self.named.statement(name)?.clone();
-        let statement = prepared.statement.as_ref().filter(|inner| !inner.ends_transaction && inner.rows_of.is_none());
+        let statement =
+            prepared.statement.as_ref().filter(|inner| !inner.ends_transaction && inner.rows_of.is_none());
         let statement = statement.ok_or_else(|| SqlError::unsupported("EXECUTE of such a statement"))?;
         let arguments = self.session.arguments(execute, &prepared.description.parameters);
         let arguments = self.interrupt.watch(&mut self.inbox, arguments).await?;
@@ -65,7 +68,8 @@ impl Connection<'_> {
         let tag = match command {
             Command::Prepare { name, statement, declared } => {
                 self.named.make_room_for_statement(&name)?;
-                let declared: Vec<_> = declared.into_iter().map(|of| (of, of.map_or(0, SqlType::oid))).collect();
+                let declared: Vec<_> =
+                    declared.into_iter().map(|of| (of, of.map_or(0, SqlType::oid))).collect();
                 self.prepare(name, Some(statement), &declared, Some(asker)).await.map(|()| "PREPARE")?
             }
             Command::Deallocate(Some(name)) => self.named.deallocate(&name).map(|()| "DEALLOCATE")?,
@@ -101,7 +105,8 @@ impl Connection<'_> {
     async fn declare(&mut self, name: String, options: CursorOptions, rows: Rows, asker: &Statement) -> Flow {
         self.named.make_room_for_portal(&name)?;
         let kept_bytes = self.named.cursors.values().map(|cursor| cursor.source.kept_bytes()).sum();
-        let source = self.interrupt.watch(&mut self.inbox, Source::open(rows.batches, options, kept_bytes)).await?;
+        let source =
+            self.interrupt.watch(&mut self.inbox, Source::open(rows.batches, options, kept_bytes)).await?;
         let cursor = Declared {
             columns: rows.columns,
             options,

@@ -68,7 +68,15 @@ impl<'a> Connection<'a> {
         outbox: &'a mut Outbox,
         interrupt: Interrupt,
     ) -> Self {
-        Self { named: Named::default(), session, inbox, outbox, interrupt, is_committed: false, text: Arc::default() }
+        Self {
+            named: Named::default(),
+            session,
+            inbox,
+            outbox,
+            interrupt,
+            is_committed: false,
+            text: Arc::default(),
+        }
     }
 
     /// Answers messages until the connection must end, and says why it must.
@@ -122,7 +130,9 @@ impl<'a> Connection<'a> {
         let limit = is_ready.then(|| self.session.idle_timeout()).flatten();
         let next = interrupt.unless_stopping(self.message_after_notifications(is_ready && is_outside_block));
         let message = match limit {
-            Some(limit) => Box::pin(timeout(limit, next)).await.map_err(|_| idle_too_long(is_outside_block)).flatten(),
+            Some(limit) => {
+                Box::pin(timeout(limit, next)).await.map_err(|_| idle_too_long(is_outside_block)).flatten()
+            }
             None => next.await,
         };
         if was_idle {
@@ -149,7 +159,11 @@ impl<'a> Connection<'a> {
 
     async fn forward_notifications(&mut self) -> Flow {
         for sent in self.session.mailbox().map(|mailbox| mailbox.take()).unwrap_or_default() {
-            self.outbox.push(&NotificationResponse::new(sent.process_id, sent.channel.clone(), sent.payload.clone()));
+            self.outbox.push(&NotificationResponse::new(
+                sent.process_id,
+                sent.channel.clone(),
+                sent.payload.clone(),
+            ));
             if self.outbox.is_full() {
                 self.outbox.flush().await?;
             }
@@ -183,7 +197,8 @@ impl<'a> Connection<'a> {
             error = SqlError::conflict("The statement could not be run again on newer rows.");
         }
         // A COMMIT that failed has ended its block, savepoints and all.
-        let savepoints = if self.is_outside_block() { Savepoints::default() } else { self.session.savepoints() };
+        let savepoints =
+            if self.is_outside_block() { Savepoints::default() } else { self.session.savepoints() };
         self.named.close_portals_since(savepoints);
         let schema = error.table.as_ref().and_then(|&(schema, _)| self.session.schema_name(schema));
         self.session.fail().await;
@@ -258,7 +273,9 @@ impl<'a> Connection<'a> {
         let tag = match self.start(statement, &[]).await? {
             Started::Done(tag) => tag,
             Started::Rows(rows) => self.send_whole(rows, Formats::default(), Cursor::new).await?,
-            Started::Fetched(rows, is_binary) => self.send_whole(rows, Formats::all(is_binary), Cursor::fetched).await?,
+            Started::Fetched(rows, is_binary) => {
+                self.send_whole(rows, Formats::all(is_binary), Cursor::fetched).await?
+            }
         };
         // The last tag waits for the commit, so that a client sees success or an error, never both.
         if is_last {
@@ -269,7 +286,12 @@ impl<'a> Connection<'a> {
     }
 
     /// Returns the tag.
-    async fn send_whole(&mut self, rows: Rows, formats: Formats, open: fn(Rows, Formats, Zone) -> Cursor) -> Flow<String> {
+    async fn send_whole(
+        &mut self,
+        rows: Rows,
+        formats: Formats,
+        open: fn(Rows, Formats, Zone) -> Cursor,
+    ) -> Flow<String> {
         self.outbox.describe_rows(&rows.columns, &formats);
         let mut cursor = open(rows, formats, self.session.zone());
         self.send_rows(&mut cursor, u64::MAX).await.map(|sent| cursor.tag(sent))

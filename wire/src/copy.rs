@@ -91,7 +91,11 @@ impl Connection<'_> {
         self.interrupt.watch(&mut self.inbox, sink.finish()).await
     }
 
-    pub async fn copy_out(&mut self, layout: CopyLayout, mut data: BoxStream<'static, Result<CopyData>>) -> Flow<u64> {
+    pub async fn copy_out(
+        &mut self,
+        layout: CopyLayout,
+        mut data: BoxStream<'static, Result<CopyData>>,
+    ) -> Flow<u64> {
         self.outbox.push(&layout.describe(CopyOutResponse::new));
         let (mut rows, mut opening) = (0, Vec::new());
         while let Some(mut part) = self.interrupt.watch(&mut self.inbox, data.try_next()).await? {

@@ -64,7 +64,8 @@ impl Source {
     pub async fn open(mut batches: Batches, options: CursorOptions, kept_bytes: usize) -> Result<Self> {
         if !options.is_held && !options.is_scrollable {
             let batches = batches.fuse();
-            let streamed = Streamed { batches, rest: None, passed: 0, is_past_end: false, is_fetching: false };
+            let streamed =
+                Streamed { batches, rest: None, passed: 0, is_past_end: false, is_fetching: false };
             return Ok(Self::Streamed(Arc::new(Mutex::new(streamed))));
         }
         let is_scrollable = options.is_scrollable;
@@ -74,7 +75,8 @@ impl Source {
                 kept.bytes += column.to_data().get_slice_memory_size()?;
             }
             if kept_bytes + kept.bytes > KEPT_BYTES_MAX {
-                let message = format!("a connection's cursors cannot keep more than {} GiB", KEPT_BYTES_MAX >> 30);
+                let message =
+                    format!("a connection's cursors cannot keep more than {} GiB", KEPT_BYTES_MAX >> 30);
                 return Err(SqlError::new(SqlState::OUT_OF_MEMORY, message)
                     .hint("A cursor without SCROLL and WITH HOLD keeps no rows."));
             }

@@ -72,10 +72,15 @@ impl Connection<'_> {
         };
         let parameter_oids = description.parameters.iter().enumerate().map(oid_of).collect();
         let listed = asker.or(statement.as_ref()).filter(|_| !name.is_empty()).map(|source| {
-            let kind = EntryKind::Statement { is_from_sql: asker.is_some(), parameters: description.parameters.clone() };
+            let kind = EntryKind::Statement {
+                is_from_sql: asker.is_some(),
+                parameters: description.parameters.clone(),
+            };
             self.session.listing().add(&name, source.text.clone(), kind)
         });
-        self.named.statements.insert(name, (Arc::new(Prepared { statement, description, parameter_oids }), listed));
+        self.named
+            .statements
+            .insert(name, (Arc::new(Prepared { statement, description, parameter_oids }), listed));
         Ok(())
     }
 
@@ -272,7 +277,10 @@ fn declared_type(oid: u32) -> Result<Option<SqlType>> {
 }
 
 /// A client decodes rows by the description it was given, which DDL may have made stale since.
-pub(crate) fn check_unchanged(described: Option<&[(String, SqlType)]>, actual: &[(String, SqlType)]) -> Result<()> {
+pub(crate) fn check_unchanged(
+    described: Option<&[(String, SqlType)]>,
+    actual: &[(String, SqlType)],
+) -> Result<()> {
     let oid = |(_, sql_type): &(String, SqlType)| sql_type.oid();
     if described.is_some_and(|described| described.iter().map(oid).eq(actual.iter().map(oid))) {
         return Ok(());

@@ -1,7 +1,7 @@
 //! What stops a statement from outside its connection: a cancel request, or the end of its session.
 
-use std::sync::{Arc, OnceLock};
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use kindred_catalog::{Result, SqlError, SqlState};
 use tokio::sync::Notify;

@@ -33,8 +33,8 @@ pub use mailbox::Mailbox;
 pub use scram::{is_scram_verifier, scram_verifier};
 pub use server::{Limits, serve, serve_within};
 pub use session::{
-    Backend, Command, CopySink, Description, Notice, Outcome, Parameter, Rows, RowsOf, Savepoints, Session, Startup,
-    Statement, TransactionStatus, in_failed_transaction,
+    Backend, Command, CopySink, Description, Notice, Outcome, Parameter, Rows, RowsOf, Savepoints, Session,
+    Startup, Statement, TransactionStatus, in_failed_transaction,
 };
 pub use tls::{Tls, tls_provider};
 

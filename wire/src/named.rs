@@ -70,7 +70,8 @@ impl Named {
     /// Closes those that a return to the innermost savepoint spoils; all, if there is none.
     pub fn close_portals_since(&mut self, savepoints: Savepoints) {
         self.portals.retain(|_, portal| portal.savepoints_made < savepoints.innermost);
-        self.cursors.retain(|_, cursor| cursor.savepoints_made.is_none_or(|made| made < savepoints.innermost));
+        self.cursors
+            .retain(|_, cursor| cursor.savepoints_made.is_none_or(|made| made < savepoints.innermost));
     }
 
     pub fn close_unnamed(&mut self) {

@@ -75,7 +75,11 @@ pub trait Session: Send {
 
     /// Called before more rows of an earlier result are sent, which counts as a statement.
     fn resume(&mut self) -> Result<()> {
-        if self.transaction_status() == TransactionStatus::Failed { Err(in_failed_transaction()) } else { Ok(()) }
+        if self.transaction_status() == TransactionStatus::Failed {
+            Err(in_failed_transaction())
+        } else {
+            Ok(())
+        }
     }
 
     /// Called before every ReadyForQuery.
@@ -175,9 +179,17 @@ pub enum Outcome {
 
 /// The wire holds prepared statements and cursors, so it does what these ask. No name means all.
 pub enum Command {
-    Prepare { name: String, statement: Statement, declared: Vec<Option<SqlType>> },
+    Prepare {
+        name: String,
+        statement: Statement,
+        declared: Vec<Option<SqlType>>,
+    },
     Deallocate(Option<String>),
-    Declare { name: String, options: CursorOptions, rows: Rows },
+    Declare {
+        name: String,
+        options: CursorOptions,
+        rows: Rows,
+    },
     Fetch(String, Direction),
     Move(String, Direction),
     Close(Option<String>),

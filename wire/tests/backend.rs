@@ -10,8 +10,8 @@ use futures::{StreamExt, stream};
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 use kindred_wire::{
-    Backend, Command, CopyLayout, CopySink, Description, Notice, Outcome, Parameter, Rows, Session, Startup, Statement,
-    TransactionStatus,
+    Backend, Command, CopyLayout, CopySink, Description, Notice, Outcome, Parameter, Rows, Session, Startup,
+    Statement, TransactionStatus,
 };
 use parking_lot::Mutex;
 
@@ -121,8 +121,12 @@ impl FakeSession {
 impl Session for FakeSession {
     async fn parse(&mut self, text: &str) -> Result<Vec<Statement>> {
         let texts = text.split(';').map(str::trim).filter(|text| !text.is_empty());
-        let statement =
-            |text: &str| Statement { parsed: Arc::new(text.to_owned()), ends_transaction: text == "COMMIT", rows_of: None, text: text.into() };
+        let statement = |text: &str| Statement {
+            parsed: Arc::new(text.to_owned()),
+            ends_transaction: text == "COMMIT",
+            rows_of: None,
+            text: text.into(),
+        };
         Ok(texts.map(statement).collect())
     }
 
@@ -164,7 +168,9 @@ impl Session for FakeSession {
                 let sink = Box::new(LineCounter(0, OnDrop(backend, "sink dropped")));
                 return Ok(Outcome::CopyIn(CopyLayout { columns: 2, is_binary: false }, sink));
             }
-            ["deallocate", name] => return Ok(Command::Deallocate((name != "all").then(|| name.to_owned())).into()),
+            ["deallocate", name] => {
+                return Ok(Command::Deallocate((name != "all").then(|| name.to_owned())).into());
+            }
             ["sleep"] => {
                 let _guard = OnDrop(backend, "sleep dropped");
                 std::future::pending().await

@@ -21,11 +21,15 @@ pub(super) fn take_header(pending: &mut BytesMut, is_last: bool) -> Result<bool>
     if flags >> 16 != 0 {
         return Err(bad_format("unrecognized critical flags in COPY file header"));
     }
-    let Ok(extension) = rest.try_get_u32() else { return incomplete("invalid COPY file header (missing length)") };
+    let Ok(extension) = rest.try_get_u32() else {
+        return incomplete("invalid COPY file header (missing length)");
+    };
     if extension > u32::from(u16::MAX) {
         return Err(bad_format("invalid COPY file header (wrong length)"));
     }
-    let Some(rest) = rest.get(extension as usize..) else { return incomplete("invalid COPY file header (wrong length)") };
+    let Some(rest) = rest.get(extension as usize..) else {
+        return incomplete("invalid COPY file header (wrong length)");
+    };
     pending.advance(pending.len() - rest.len());
     Ok(true)
 }
@@ -38,7 +42,11 @@ pub(super) fn whole_rows(bytes: &[u8], columns: usize) -> (usize, u64, Result<bo
         match rest.try_get_i16() {
             Ok(-1) => return (length, rows, Ok(true)),
             Ok(count) if count as usize != columns => {
-                return (length, rows, Err(bad_format(format!("row field count is {count}, expected {columns}"))));
+                return (
+                    length,
+                    rows,
+                    Err(bad_format(format!("row field count is {count}, expected {columns}"))),
+                );
             }
             Ok(_) => {}
             Err(_) => return (length, rows, Ok(false)),

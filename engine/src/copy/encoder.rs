@@ -37,7 +37,8 @@ struct Cells {
 
 impl Cells {
     fn new(rows: usize, nulls: Option<NullBuffer>, mut write: impl FnMut(usize, &mut Vec<u8>)) -> Self {
-        let (mut bytes, mut bounds) = (Vec::with_capacity(rows * 12 + SHORT_BYTES), Vec::with_capacity(rows + 1));
+        let (mut bytes, mut bounds) =
+            (Vec::with_capacity(rows * 12 + SHORT_BYTES), Vec::with_capacity(rows + 1));
         bounds.push(0);
         for row in 0..rows {
             if nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)) {
@@ -83,7 +84,9 @@ impl Encoder {
         if self.format.kind == Kind::Binary {
             data.open_with(&[SIGNATURE, &[0; 8]].concat());
         } else if self.format.header != Header::None {
-            let name = |(name, _): &(String, _)| Cells::new(1, None, |_, out| out.extend_from_slice(name.as_bytes()));
+            let name = |(name, _): &(String, _)| {
+                Cells::new(1, None, |_, out| out.extend_from_slice(name.as_bytes()))
+            };
             self.lines(&self.columns.iter().map(name).collect::<Vec<_>>(), &[], 1, &mut data)?;
         }
         Ok(data)

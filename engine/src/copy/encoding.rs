@@ -33,13 +33,15 @@ pub(super) enum Encoding {
 impl Encoding {
     /// `None` for UTF-8.
     pub fn named(name: &str) -> Result<Option<Self>> {
-        let letters = name.to_lowercase().matches(char::is_alphanumeric).collect::<String>().replace("windows", "win");
+        let letters =
+            name.to_lowercase().matches(char::is_alphanumeric).collect::<String>().replace("windows", "win");
         let label = NAMES.iter().find(|(known, _)| *known == letters).map(|(_, label)| label.as_bytes());
         match (letters.as_str(), label.and_then(encoding_rs::Encoding::for_label)) {
             ("utf8" | "unicode" | "sqlascii", _) => Ok(None),
             ("latin1" | "iso88591", _) => Ok(Some(Self::Latin1)),
             (_, Some(other)) => Ok(Some(Self::Other(other))),
-            _ => Err(SqlError::unsupported(format_args!("COPY in encoding \"{name}\"")).hint(super::hints::SAVE_AS_UTF8)),
+            _ => Err(SqlError::unsupported(format_args!("COPY in encoding \"{name}\""))
+                .hint(super::hints::SAVE_AS_UTF8)),
         }
     }
 

@@ -111,7 +111,11 @@ impl Format {
             kind,
             default: text("default")?.map(str::to_owned),
             force_quote: given("force_quote").cloned().unwrap_or_default(),
-            encoding: text("encoding")?.map(Encoding::named).transpose()?.flatten().filter(|_| kind != Kind::Binary),
+            encoding: text("encoding")?
+                .map(Encoding::named)
+                .transpose()?
+                .flatten()
+                .filter(|_| kind != Kind::Binary),
             skipping: skipping(text("on_error")?, text("reject_limit")?, text("log_verbosity")?)?,
             syntax: Syntax {
                 delimiter: byte("delimiter", if is_csv { b',' } else { b'\t' })?,
@@ -172,8 +176,8 @@ impl Format {
 
 fn check_known(name: &str, argument: &Argument) -> Result<()> {
     match name {
-        "format" | "delimiter" | "null" | "default" | "header" | "quote" | "escape" | "encoding" | "on_error"
-        | "reject_limit" | "log_verbosity" => Ok(()),
+        "format" | "delimiter" | "null" | "default" | "header" | "quote" | "escape" | "encoding"
+        | "on_error" | "reject_limit" | "log_verbosity" => Ok(()),
         "force_null" | "force_not_null" | "force_quote" => match argument {
             Argument::Columns(_) | Argument::AllColumns => Ok(()),
             _ => Err(invalid(format!("argument to option \"{name}\" must be a list of column names"))),
@@ -190,35 +194,48 @@ fn check_fit(name: &str, argument: &Argument, kind: Kind, is_from: bool) -> Resu
     let (option, is_binary) = (name.to_uppercase(), matches!(kind, Kind::Binary | Kind::Parquet));
     let says = |word: &str| matches!(argument, Argument::Text(text) if text.eq_ignore_ascii_case(word));
     let not_in_binary = || format!("cannot specify {option} in {} mode", format!("{kind:?}").to_uppercase());
-    let wrong_way = || format!("COPY {option} cannot be used with COPY {}", if is_from { "FROM" } else { "TO" });
+    let wrong_way =
+        || format!("COPY {option} cannot be used with COPY {}", if is_from { "FROM" } else { "TO" });
     Err(match name {
         "header" | "freeze" if boolean(argument) == Some(false) => return Ok(()),
         "delimiter" | "null" | "default" if is_binary => syntax_error(not_in_binary()),
         "header" if is_binary => refused(not_in_binary()),
         "encoding" if kind == Kind::Parquet => refused(not_in_binary()),
-        "header" if says("match") && !is_from => refused("cannot use \"match\" with HEADER in COPY TO".to_owned()),
+        "header" if says("match") && !is_from => {
+            refused("cannot use \"match\" with HEADER in COPY TO".to_owned())
+        }
         "quote" | "escape" | "force_null" | "force_not_null" | "force_quote" if kind != Kind::Csv => {
             refused(format!("COPY {option} requires CSV mode"))
         }
         "force_quote" if is_from => refused(wrong_way()),
         "default" if !is_from => refused(wrong_way()),
         "force_null" | "force_not_null" | "freeze" | "on_error" if !is_from => invalid(wrong_way()),
-        "on_error" if is_binary && says("ignore") => syntax_error("only ON_ERROR STOP is allowed in BINARY mode"),
+        "on_error" if is_binary && says("ignore") => {
+            syntax_error("only ON_ERROR STOP is allowed in BINARY mode")
+        }
         _ => return Ok(()),
     })
 }
 
-fn skipping(on_error: Option<&str>, limit: Option<&str>, verbosity: Option<&str>) -> Result<Option<Skipping>> {
+fn skipping(
+    on_error: Option<&str>,
+    limit: Option<&str>,
+    verbosity: Option<&str>,
+) -> Result<Option<Skipping>> {
     let choose = |option: &str, value: Option<&str>, choices: &[&str]| {
-        let position = value.map_or(Some(0), |value| choices.iter().position(|known| known.eq_ignore_ascii_case(value)));
-        position.ok_or_else(|| invalid(format!("COPY {option} \"{}\" not recognized", value.unwrap_or_default())))
+        let position =
+            value.map_or(Some(0), |value| choices.iter().position(|known| known.eq_ignore_ascii_case(value)));
+        position
+            .ok_or_else(|| invalid(format!("COPY {option} \"{}\" not recognized", value.unwrap_or_default())))
     };
     let ignores = choose("ON_ERROR", on_error, &["stop", "ignore"])? == 1;
     let verbosity = choose("LOG_VERBOSITY", verbosity, &["default", "verbose", "silent"])?;
     let rows_max = match limit.map(|limit| (limit, limit.parse())) {
         None => u64::MAX,
         Some((_, Ok(rows @ 1..))) if ignores => rows,
-        Some((_, Ok(1..))) => return Err(invalid("COPY REJECT_LIMIT requires ON_ERROR to be set to IGNORE".to_owned())),
+        Some((_, Ok(1..))) => {
+            return Err(invalid("COPY REJECT_LIMIT requires ON_ERROR to be set to IGNORE".to_owned()));
+        }
         Some((limit, _)) => return Err(invalid(format!("REJECT_LIMIT ({limit}) must be greater than zero"))),
     };
     Ok(ignores.then_some(Skipping { rows_max, tells_of_each: verbosity == 1, tells_count: verbosity != 2 }))

@@ -90,7 +90,8 @@ impl BlockParser {
                 skipped_rows.push(lines.len() + skipped.len());
                 skipped.push(error);
             } else {
-                defaulted.extend(records.defaulted.iter().map(|&at| (self.columns[at].position, lines.len())));
+                defaulted
+                    .extend(records.defaulted.iter().map(|&at| (self.columns[at].position, lines.len())));
                 lines.push(records.line());
             }
         }
@@ -118,11 +119,18 @@ impl BlockParser {
             line += 1;
         }
         let lines: Vec<_> = (block.first_line..line).collect();
-        Ok(ParsedBlock { batch: self.batch(builders, lines.len())?, lines, defaulted: Vec::new(), skipped: Vec::new() })
+        Ok(ParsedBlock {
+            batch: self.batch(builders, lines.len())?,
+            lines,
+            defaulted: Vec::new(),
+            skipped: Vec::new(),
+        })
     }
 
     fn builders(&self, rows: usize) -> Vec<ColumnBuilder> {
-        let builder = |file: &FileColumn| ColumnBuilder::new(file.column.sql_type, self.zone.clone(), rows).at(self.now);
+        let builder = |file: &FileColumn| {
+            ColumnBuilder::new(file.column.sql_type, self.zone.clone(), rows).at(self.now)
+        };
         self.columns.iter().map(builder).collect()
     }
 
@@ -132,14 +140,19 @@ impl BlockParser {
             arrays[file.position] = Some(builder.finish());
         }
         let arrays = arrays.into_iter().zip(self.schema.fields());
-        let arrays = arrays.map(|(array, field)| array.unwrap_or_else(|| new_null_array(field.data_type(), rows)));
+        let arrays =
+            arrays.map(|(array, field)| array.unwrap_or_else(|| new_null_array(field.data_type(), rows)));
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         Ok(RecordBatch::try_new_with_options(self.schema.clone(), arrays.collect(), &options)?)
     }
 
     /// An error comes with the number of columns that have their value.
     #[inline]
-    fn append_row(&self, records: &Records<'_>, builders: &mut [ColumnBuilder]) -> Result<(), (usize, SqlError)> {
+    fn append_row(
+        &self,
+        records: &Records<'_>,
+        builders: &mut [ColumnBuilder],
+    ) -> Result<(), (usize, SqlError)> {
         let null = self.format.null.as_str();
         for (at, ((field, file), builder)) in records.fields().zip(&self.columns).zip(builders).enumerate() {
             let value = match field {
@@ -150,7 +163,9 @@ impl BlockParser {
                     continue;
                 }
             };
-            builder.push_text(value).map_err(|error| (at, self.bad_value(error, records, &file.column, value)))?;
+            builder
+                .push_text(value)
+                .map_err(|error| (at, self.bad_value(error, records, &file.column, value)))?;
         }
         Ok(())
     }

@@ -120,7 +120,10 @@ impl Splitter {
     fn binary_blocks(&mut self, columns: usize, is_last: bool) -> Result<Vec<Block>> {
         self.is_at_start = self.is_at_start && !binary::take_header(&mut self.pending, is_last)?;
         let mut blocks = Vec::new();
-        while !self.is_at_start && !self.pending.is_empty() && (is_last || self.pending.len() > self.window_bytes) {
+        while !self.is_at_start
+            && !self.pending.is_empty()
+            && (is_last || self.pending.len() > self.window_bytes)
+        {
             if self.is_ended {
                 return Err(bad_format("received copy data after EOF marker"));
             }
@@ -130,14 +133,20 @@ impl Splitter {
             self.is_ended = stop.map_err(in_line)?;
             if length == 0 && !self.is_ended {
                 if window.len() == self.pending.len() {
-                    return Err(SqlError::from(binary::Flaw::Short).context(place(&self.table, self.next_line)));
+                    return Err(
+                        SqlError::from(binary::Flaw::Short).context(place(&self.table, self.next_line))
+                    );
                 } else if self.window_bytes >= RECORD_BYTES_MAX {
                     return Err(self.record_too_long());
                 }
                 self.window_bytes = (self.window_bytes * 2).min(RECORD_BYTES_MAX);
                 continue;
             }
-            blocks.push(Block { bytes: self.pending.split_to(length).freeze(), first_line: self.next_line, newline: 0 });
+            blocks.push(Block {
+                bytes: self.pending.split_to(length).freeze(),
+                first_line: self.next_line,
+                newline: 0,
+            });
             self.pending.advance(if self.is_ended { binary::TRAILER.len() } else { 0 });
             (self.next_line, self.window_bytes) = (self.next_line + rows, self.block_bytes);
         }

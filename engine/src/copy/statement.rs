@@ -88,15 +88,17 @@ impl CopyFrom {
 }
 
 pub(super) fn unreferenced(option: &str, column: &str) -> SqlError {
-    SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, format!("{option} column \"{column}\" not referenced by COPY"))
+    SqlError::new(
+        SqlState::INVALID_COLUMN_REFERENCE,
+        format!("{option} column \"{column}\" not referenced by COPY"),
+    )
 }
 
 /// `None` for the client.
 pub(super) fn file(parser: &mut Parser<'_>) -> Result<Option<String>> {
     match parser.parse_one_of_keywords(&[Keyword::STDIN, Keyword::STDOUT, Keyword::PROGRAM]) {
-        Some(Keyword::PROGRAM) => {
-            Err(SqlError::unsupported("COPY with a program on the member").hint("Use psql's \\copy, which runs it on the client."))
-        }
+        Some(Keyword::PROGRAM) => Err(SqlError::unsupported("COPY with a program on the member")
+            .hint("Use psql's \\copy, which runs it on the client.")),
         Some(_) => Ok(None),
         None => string(parser).map(Some).map_err(parse_error),
     }

@@ -39,13 +39,17 @@ impl CopyTo {
             Words(parser).expect(") to").map(|()| (query, None))?
         } else if let Some((table, columns)) = parser.maybe_parse(of_table).map_err(parse_error)? {
             let mut names: Vec<_> = columns.iter().map(identifier).collect();
-            let list: Vec<_> = names.iter().map(|name| format!("\"{}\"", name.replace('"', "\"\""))).collect();
+            let list: Vec<_> =
+                names.iter().map(|name| format!("\"{}\"", name.replace('"', "\"\""))).collect();
             names.sort();
             if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
                 return Err(repeated_column(&pair[0]));
             }
             let list = if list.is_empty() { "*".to_owned() } else { list.join(", ") };
-            (sql::parse_each(&format!("SELECT {list} FROM {table}"), Work::parse_query)?.remove(0), Some(table))
+            (
+                sql::parse_each(&format!("SELECT {list} FROM {table}"), Work::parse_query)?.remove(0),
+                Some(table),
+            )
         } else {
             return Ok(None);
         };
@@ -69,7 +73,8 @@ impl CopyTo {
     pub fn encoder(&self, columns: Vec<(String, SqlType)>, zone: Zone) -> Result<Encoder> {
         let is_forced = match &self.format.force_quote {
             Argument::Columns(names) => {
-                if let Some(stray) = names.iter().find(|&name| columns.iter().all(|(known, _)| known != name)) {
+                if let Some(stray) = names.iter().find(|&name| columns.iter().all(|(known, _)| known != name))
+                {
                     return Err(unreferenced("FORCE_QUOTE", stray));
                 }
                 columns.iter().map(|(name, _)| names.contains(name)).collect()

@@ -273,7 +273,9 @@ impl Job<'_, '_> {
             .await?;
         let message =
             format!("check constraint \"{name}\" of relation \"{}\" is violated by some row", table.name);
-        found.map_or(Ok(()), |_| Err(SqlError::new(SqlState::CHECK_VIOLATION, message).of_constraint(table, name)))
+        found.map_or(Ok(()), |_| {
+            Err(SqlError::new(SqlState::CHECK_VIOLATION, message).of_constraint(table, name))
+        })
     }
 
     pub(super) async fn verify_foreign_key(&self, table: &Arc<Table>, key: &ForeignKey) -> Result<()> {

@@ -76,7 +76,9 @@ pub(super) static IMITATED: &[Setting] = &[
     hint("maintenance_work_mem", "64MB", size),
     hint("max_parallel_maintenance_workers", "2", number),
     hint("max_parallel_workers_per_gather", "2", number),
-    hint("plan_cache_mode", "auto", |value| one_of(value, &["auto", "force_generic_plan", "force_custom_plan"])),
+    hint("plan_cache_mode", "auto", |value| {
+        one_of(value, &["auto", "force_generic_plan", "force_custom_plan"])
+    }),
     hint("random_page_cost", "4", number),
     hint("seq_page_cost", "1", number),
     hint("synchronize_seqscans", "on", switch),
@@ -95,7 +97,12 @@ fn one_of(value: &str, choices: &[&str]) -> Option<String> {
 }
 
 fn number(value: &str) -> Option<String> {
-    value.trim().parse::<f64>().ok().filter(|number| (0.0..f64::MAX).contains(number)).map(|number| number.to_string())
+    value
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|number| (0.0..f64::MAX).contains(number))
+        .map(|number| number.to_string())
 }
 
 fn size(value: &str) -> Option<String> {

@@ -138,7 +138,9 @@ impl<'a> Binder<'a> {
                 with_ordinality: false,
                 sample: None,
                 ..
-            } if with_hints.is_empty() => self.table(name, alias.as_ref()).map_err(|error| super::parse::at_name(error.without_place(), name.0.first().and_then(|part| part.as_ident()))),
+            } if with_hints.is_empty() => self.table(name, alias.as_ref()).map_err(|error| {
+                super::parse::at_name(error.without_place(), name.0.first().and_then(|part| part.as_ident()))
+            }),
             TableFactor::Derived { subquery, alias, sample: None, .. } => {
                 let rows = self.query(subquery)?;
                 source(self.settle_rows(rows)?, String::new(), alias.as_ref(), None)

@@ -102,8 +102,11 @@ pub fn parse_error(error: ParserError) -> SqlError {
         ParserError::TokenizerError(detail) | ParserError::ParserError(detail) => {
             let found =
                 detail.split_once("found: ").map(|(_, rest)| rest.split(" at Line: ").next().unwrap_or(rest));
-            let place = detail.rsplit_once(" at Line: ").and_then(|(_, place)| place.split_once(", Column: "));
-            let (line, column) = place.and_then(|(line, column)| line.parse().ok().zip(column.parse().ok())).unwrap_or_default();
+            let place =
+                detail.rsplit_once(" at Line: ").and_then(|(_, place)| place.split_once(", Column: "));
+            let (line, column) = place
+                .and_then(|(line, column)| line.parse().ok().zip(column.parse().ok()))
+                .unwrap_or_default();
             match found {
                 Some("EOF") => syntax_error("syntax error at end of input").at(u64::MAX, 1),
                 Some(token) => syntax_error_near(token),

@@ -214,7 +214,9 @@ impl<'a> Binder<'a> {
             _ => Ok(None),
         };
         let (call, result) = match (name, by_name(name)) {
-            ("current_setting", _) if !session.changes_settings() && !exprs.iter().any(plans::reads_columns) => {
+            ("current_setting", _)
+                if !session.changes_settings() && !exprs.iter().any(plans::reads_columns) =>
+            {
                 return self.constant_setting(&exprs);
             }
             (_, Some(known)) => known,
