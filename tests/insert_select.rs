@@ -59,6 +59,17 @@ async fn rows_that_keep_their_affinity_stay_on_their_member() {
         traffic("CREATE TABLE made WITH (affinity = 'id', backups = 0) AS SELECT * FROM source").await
             < 200_000
     );
+    session
+        .run(
+            "CREATE TYPE mood AS ENUM ('calm', 'wild');
+             CREATE TABLE ruled (id BIGINT CHECK (id % 5000 <> 4999), note TEXT, mood mood DEFAULT 'calm',
+                 at TIMESTAMPTZ DEFAULT now(), tag UUID DEFAULT gen_random_uuid()) WITH (affinity = 'id', backups = 0)",
+        )
+        .await;
+    assert!(traffic("INSERT INTO ruled (id, note) SELECT * FROM source").await < 200_000);
+    let filled = "SELECT max(mood), count(DISTINCT at), count(DISTINCT tag) FROM ruled";
+    assert_eq!(session.row(filled).await, "calm|1|4000");
+    assert_eq!(session.failure("INSERT INTO ruled (id) SELECT id + 1000 FROM source").await, "23514");
     let same = "SELECT count(*) FROM source JOIN target USING (id, note) JOIN made USING (id, note)";
     assert_eq!(session.row(same).await, "4000");
 }

@@ -44,11 +44,11 @@ impl Power {
         let (record, data) = (self.record(member), member.data().canonicalize().unwrap());
         let notes = fs::read_to_string(record.join("journal")).unwrap();
         let notes = &notes[..notes.rfind('\n').map_or(0, |last| last + 1)];
-        let (mut lengths, mut folders) = (HashMap::<u64, u64>::new(), HashMap::new());
+        let (mut lengths, mut folders) = (HashMap::<u64, (u64, u64)>::new(), HashMap::new());
         for line in notes.lines() {
             match &line.split('\t').collect::<Vec<_>>()[..] {
-                ["file", inode, length] => {
-                    _ = lengths.insert(inode.parse().unwrap(), length.parse().unwrap())
+                ["file", inode, written, length] => {
+                    _ = lengths.insert(inode.parse().unwrap(), (written.parse().unwrap(), length.parse().unwrap()))
                 }
                 ["folder", path, entries @ ..] => drop(folders.insert(Path::new(*path), entries.to_vec())),
                 _ => panic!("{line}"),
@@ -63,12 +63,14 @@ impl Power {
         let mut journal = File::create(record.join("journal")).unwrap();
         journal.write_all(notes.as_bytes()).unwrap();
         for path in files(&data) {
-            let status = path.metadata().unwrap();
-            let synced = lengths.get(&status.ino()).map_or(0, |&synced| synced.min(status.len()));
-            let length =
-                if rng.random_ratio(1, 3) { rng.random_range(synced..=status.len()) } else { synced };
-            File::options().write(true).open(&path).unwrap().set_len(length).unwrap();
-            writeln!(journal, "file\t{}\t{length}", status.ino()).unwrap();
+            let (status, bytes) = (path.metadata().unwrap(), fs::read(&path).unwrap());
+            let written = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last as u64 + 1);
+            let (synced, length) = lengths.get(&status.ino()).copied().unwrap_or_default();
+            let (synced, length) = (synced.min(written), length.min(status.len()));
+            let kept = if rng.random_ratio(1, 3) { rng.random_range(synced..=written) } else { synced };
+            let (file, length) = (File::options().write(true).open(&path).unwrap(), length.max(kept));
+            file.set_len(kept).and_then(|()| file.set_len(length)).unwrap();
+            writeln!(journal, "file\t{}\t{kept}\t{length}", status.ino()).unwrap();
         }
     }
 }

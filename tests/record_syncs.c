@@ -1,7 +1,8 @@
 // Preloaded into a member, to note what a power cut would leave. `power.rs` reads the notes.
 //
-// $SYNC_RECORD/journal gets "file INODE LENGTH" for each synced file, and "folder PATH NAME INODE ..."
-// for each synced folder, with tabs between. Every file named is also linked as $SYNC_RECORD/INODE.
+// $SYNC_RECORD/journal gets "file INODE WRITTEN LENGTH" for each synced file, where only zeros follow
+// WRITTEN, and "folder PATH NAME INODE ..." for each synced folder, with tabs between. Every file named
+// is also linked as $SYNC_RECORD/INODE.
 
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -23,6 +24,19 @@ static int keep(int folder, const char *name, ino_t inode) {
     return linkat(folder, name, AT_FDCWD, kept, AT_SYMLINK_FOLLOW) == 0 || errno == EEXIST;
 }
 
+static long before_zeros(const char *path, long end) {
+    char block[4096];
+    int file = open(path, O_RDONLY);
+    for (long left = 0; end > 0 && left == 0; end += left) {
+        left = end < (long)sizeof block ? end : (long)sizeof block;
+        end -= left;
+        if (pread(file, block, left, end) != left) abort();
+        while (left > 0 && block[left - 1] == 0) left--;
+    }
+    close(file);
+    return end;
+}
+
 static void describe(int descriptor, FILE *note) {
     char link[64], path[PATH_MAX] = {0};
     struct stat status;
@@ -30,7 +44,8 @@ static void describe(int descriptor, FILE *note) {
     if (fstat(descriptor, &status) != 0 || readlink(link, path, sizeof path - 1) < 0) abort();
     if (!S_ISDIR(status.st_mode)) {
         keep(AT_FDCWD, link, status.st_ino);
-        fprintf(note, "file\t%lu\t%ld\n", (unsigned long)status.st_ino, (long)status.st_size);
+        fprintf(note, "file\t%lu\t%ld\t%ld\n", (unsigned long)status.st_ino, before_zeros(link, status.st_size),
+                (long)status.st_size);
         return;
     }
     DIR *folder = opendir(path);

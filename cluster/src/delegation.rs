@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::{Int64Array, new_null_array};
+use arrow::array::Int64Array;
 use futures::future::try_join_all;
 use futures::{Stream, TryStreamExt};
 use kindred_catalog::codec::Zone;
@@ -24,8 +24,6 @@ use crate::{Cluster, offload, violations};
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Ticket {
     pub(crate) table: Arc<Table>,
-    /// For each visible column, its position in the rows to come. `None` stands for NULL.
-    pub(crate) columns: Vec<Option<usize>>,
     pub(crate) claim: Claim,
     pub(crate) load: LoadId,
     pub(crate) version: CommitVersion,
@@ -42,7 +40,7 @@ pub(crate) struct Receipt {
 }
 
 impl Cluster {
-    /// Appends `chunks` under a ticket from `TableWriter::ticket`, and returns the receipt.
+    /// Appends whole rows under a ticket from `TableWriter::ticket`, and returns the receipt.
     pub async fn append_for(
         &self,
         ticket: &[u8],
@@ -52,17 +50,10 @@ impl Cluster {
         self.wait_applied(ticket.version).await?;
         let (table, zone) = (&ticket.table, Zone::parse(&ticket.zone)?);
         let (mut receipt, mut buffer, mut buffer_bytes) = (Receipt::default(), Vec::new(), 0);
-        while let Some(given) = chunks.try_next().await? {
-            if given.rows == 0 {
+        while let Some(chunk) = chunks.try_next().await? {
+            if chunk.rows == 0 {
                 continue;
             }
-            let columns =
-                table.visible_columns().iter().zip(&ticket.columns).map(|(column, source)| match source {
-                    Some(source) => given.columns[*source].clone(),
-                    None => new_null_array(&column.sql_type.arrow(), given.rows),
-                });
-            let mut chunk = Chunk { columns: columns.collect(), rows: given.rows };
-            self.add_row_ids(table, &mut chunk).await?;
             violations::check_rows(table, &chunk, None, &zone)?;
             self.check_room(Room::ForRows)?;
             if buffer_bytes + chunk.bytes() > BUFFER_BYTES_MAX {
@@ -77,7 +68,7 @@ impl Cluster {
         postcard::to_stdvec(&receipt).map_err(SqlError::internal)
     }
 
-    pub(crate) async fn add_row_ids(&self, table: &Table, rows: &mut Chunk) -> Result<()> {
+    pub async fn add_row_ids(&self, table: &Table, rows: &mut Chunk) -> Result<()> {
         if table.row_id() == Some(rows.columns.len()) {
             rows.columns.push(Arc::new(Int64Array::from_iter_values(self.row_ids(rows.rows).await?)));
         }

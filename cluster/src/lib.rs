@@ -14,6 +14,7 @@ mod delegation;
 mod holder;
 mod keyed;
 mod liveness;
+mod log_files;
 mod log_store;
 mod machine;
 mod maintenance;

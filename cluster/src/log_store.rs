@@ -1,15 +1,14 @@
-//! The log on disk: openraft's storage traits over `raft-log`.
+//! The log on disk: openraft's storage traits over `log_files`.
 //!
-//! Invariant: an entry or a vote is reported as stored only after it is synced. `raft-log` checksums
-//! each record, drops a torn last one, and refuses any other damage.
+//! Invariant: an entry or a vote is reported as stored only after it is synced. Every change is one
+//! frame, and replaying the frames gives the same index again.
 
+use std::collections::VecDeque;
 use std::fmt::Debug;
-use std::fs::{self, File};
 use std::io;
 use std::ops::{Bound, RangeBounds};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use kindred_catalog::Result;
 use kindred_storage::{Disk, files};
@@ -17,22 +16,17 @@ use openraft::storage::{IOFlushed, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
 use openraft::{EntryPayload, LogState, RaftLogReader};
 use parking_lot::Mutex;
-use raft_log::api::raft_log_writer::RaftLogWriter;
-use raft_log::codeq::{Decode, Encode};
-use raft_log::{RaftLog, chunked_wal};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
+use crate::log_files::{LogFiles, Place};
 use crate::record::Types;
 
 /// The log is purged a file at a time.
-const CHUNK_BYTES_MAX: usize = 4 << 20;
+const FILE_BYTES_MAX: u64 = 4 << 20;
 const CACHE_BYTES: usize = 8 << 20;
 /// Entries are sent to a follower about this much at a time.
 pub(crate) const BATCH_BYTES: usize = 2 << 20;
-/// No whole record ends with this many zeros.
-const TORN_ZEROS_MIN: usize = 8;
 /// What an entry costs besides its record.
 const ENTRY_BYTES: usize = 96;
 
@@ -40,49 +34,125 @@ pub(crate) fn entry_bytes(entry: &EntryOf<Types>) -> usize {
     ENTRY_BYTES + if let EntryPayload::Normal(record) = &entry.payload { record.bytes() } else { 0 }
 }
 
+#[derive(Serialize, Deserialize)]
+enum Change {
+    Append(EntryOf<Types>),
+    Mark(Marks),
+    /// Drops the entries from this index on.
+    Truncate(u64),
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Marks {
+    vote: Option<VoteOf<Types>>,
+    purged: Option<LogIdOf<Types>>,
+}
+
+#[derive(Default)]
+struct Index {
+    marks: Marks,
+    /// Consecutive entries.
+    places: VecDeque<(LogIdOf<Types>, Place)>,
+    /// The last of them, which include all that are not synced yet.
+    recent: VecDeque<EntryOf<Types>>,
+    recent_bytes: usize,
+}
+
+impl Index {
+    fn last(&self) -> Option<LogIdOf<Types>> {
+        self.places.back().map(|(id, _)| *id).or(self.marks.purged)
+    }
+
+    fn apply(&mut self, change: Change, place: Place) -> Result<(), String> {
+        match change {
+            Change::Append(entry) => {
+                if self.places.back().is_some_and(|(last, _)| last.index + 1 != entry.log_id.index) {
+                    return Err(format!("entry {} is out of order", entry.log_id.index));
+                }
+                self.places.push_back((entry.log_id, place));
+                self.recent_bytes += entry_bytes(&entry);
+                self.recent.push_back(entry);
+            }
+            Change::Mark(marks) => self.marks = marks,
+            Change::Truncate(from) => {
+                while self.places.pop_back_if(|(id, _)| id.index >= from).is_some() {
+                    self.recent_bytes -= self.recent.pop_back().as_ref().map_or(0, entry_bytes);
+                }
+            }
+        }
+        let first_kept = self.first_kept();
+        while self.places.pop_front_if(|(id, _)| id.index < first_kept).is_some() {}
+        Ok(())
+    }
+
+    fn first_kept(&self) -> u64 {
+        self.marks.purged.map_or(0, |purged| purged.index + 1)
+    }
+
+    fn trim_recent(&mut self, is_synced: impl Fn(Place) -> bool) {
+        while self.places.len().checked_sub(self.recent.len()).is_none_or(|oldest| {
+            self.recent_bytes > CACHE_BYTES && is_synced(self.places[oldest].1)
+        }) {
+            self.recent_bytes -= self.recent.pop_front().as_ref().map_or(0, entry_bytes);
+        }
+    }
+}
+
+struct Log {
+    files: LogFiles,
+    index: Index,
+}
+
+impl Log {
+    fn change(&mut self, change: Change) -> io::Result<()> {
+        let Self { files, index } = self;
+        let summary = || postcard::to_stdvec(&Change::Mark(index.marks)).expect("marks are plain numbers");
+        let place = files.append(&postcard::to_stdvec(&change).map_err(io::Error::other)?, summary);
+        index.apply(change, place).map_err(io::Error::other)?;
+        index.trim_recent(|place| files.is_synced(place));
+        Ok(())
+    }
+
+    /// The entry at a position of `places`.
+    fn entry(&self, position: usize) -> io::Result<EntryOf<Types>> {
+        let Index { places, recent, .. } = &self.index;
+        if let Some(cached) = (position + recent.len()).checked_sub(places.len()) {
+            return Ok(recent[cached].clone());
+        }
+        match postcard::from_bytes(&self.files.read(places[position].1)?) {
+            Ok(Change::Append(entry)) => Ok(entry),
+            _ => Err(io::Error::other("a frame of the log is not the entry that it was")),
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct LogStore {
-    folder: Arc<PathBuf>,
     disk: Arc<Disk>,
     /// How much is kept for a member that is away.
     pub(crate) bytes_max: u64,
     /// `None` once closed.
-    log: Arc<Mutex<Option<RaftLog<OnDisk>>>>,
+    log: Arc<Mutex<Option<Log>>>,
 }
 
 impl LogStore {
     pub(crate) fn open(folder: &Path, disk: Arc<Disk>, bytes_max: u64) -> Result<Self> {
         files::create_folder(folder)?;
-        let open = || {
-            let name = folder.to_str().ok_or_else(|| io::Error::other("its path is not UTF-8"))?;
-            let wal = chunked_wal::Config {
-                chunk_max_size: Some(CHUNK_BYTES_MAX.min(bytes_max as usize / 4)),
-                read_buffer_size: Some(CHUNK_BYTES_MAX),
-                // Writes that arrive during one sync share the next, so there is no need to wait for more.
-                flush_batch_wait: Some(Duration::ZERO),
-                ..chunked_wal::Config::new(name)
-            };
-            let config =
-                raft_log::Config { wal, log_cache_capacity: Some(CACHE_BYTES), log_cache_max_items: None };
-            RaftLog::open(Arc::new(config))
-        };
-        let log = open().or_else(|error| without_zeros(folder, &error, open).ok_or(error));
-        let log = log.map_err(|error| match error.kind() {
-            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
-                files::damaged(&blamed_file(folder, &error.to_string()).unwrap_or(folder.to_owned()), error)
-            }
-            _ => files::io_error("open", folder, &error),
+        let mut index = Index::default();
+        let files = LogFiles::open(folder, FILE_BYTES_MAX.min(bytes_max / 4) as u32, |place, body| {
+            index.apply(postcard::from_bytes(body).map_err(|error| error.to_string())?, place)?;
+            index.trim_recent(|_| true);
+            Ok(())
         })?;
-        Ok(Self {
-            folder: Arc::new(folder.to_owned()),
-            disk,
-            bytes_max,
-            log: Arc::new(Mutex::new(Some(log))),
-        })
+        if index.places.front().is_some_and(|(first, _)| first.index != index.first_kept()) {
+            return Err(files::damaged(folder, format_args!("file {} is missing", files.first_file().max(1) - 1)));
+        }
+        Ok(Self { disk, bytes_max, log: Arc::new(Mutex::new(Some(Log { files, index }))) })
     }
 
     pub(crate) fn close(&self) {
-        self.log.lock().take();
+        let log = self.log.lock().take();
+        drop(log);
     }
 
     /// The index of the last entry purged, and of the last entry.
@@ -92,29 +162,29 @@ impl LogStore {
     }
 
     pub(crate) fn bytes(&self) -> u64 {
-        self.with(|log| Ok(log.on_disk_size())).unwrap_or(0)
+        self.with(|log| Ok(log.files.bytes())).unwrap_or(0)
     }
 
     /// Waits until everything appended so far is on disk.
     pub(crate) async fn sync(&self) -> io::Result<()> {
         let (done, synced) = oneshot::channel();
-        self.with(|log| log.flush(true, Some(Flushed(Box::new(|result| drop(done.send(result)))))))?;
+        self.with(|log| {
+            log.files.when_synced(|result| drop(done.send(result)));
+            Ok(())
+        })?;
         synced.await.map_err(io::Error::other)?
     }
 
     fn state(&self) -> io::Result<LogState<Types>> {
-        self.with(|log| {
-            let last_purged_log_id = log.log_state().purged().map(|id| id.0);
-            let last_log_id = log.log_state().last().map(|id| id.0).max(last_purged_log_id);
-            Ok(LogState { last_purged_log_id, last_log_id })
-        })
+        self.with(|Log { index, .. }| Ok(LogState { last_purged_log_id: index.marks.purged, last_log_id: index.last() }))
     }
 
     pub(crate) fn read(&self, start: u64, end: u64, bytes_max: usize) -> io::Result<Vec<EntryOf<Types>>> {
         self.with(|log| {
             let (mut entries, mut bytes) = (Vec::new(), 0);
-            for read in log.read(start, end.max(start)) {
-                let (_, Coded(entry)) = read?;
+            let position = |index| log.index.places.partition_point(|(id, _)| id.index < index);
+            for position in position(start)..position(end) {
+                let entry = log.entry(position)?;
                 bytes += entry_bytes(&entry);
                 entries.push(entry);
                 if bytes >= bytes_max {
@@ -125,31 +195,14 @@ impl LogStore {
         })
     }
 
-    fn with<T>(&self, work: impl FnOnce(&mut RaftLog<OnDisk>) -> io::Result<T>) -> io::Result<T> {
-        let done = self.log.lock().as_mut().map_or_else(|| Err(io::Error::other("it is closed")), work);
-        done.map_err(|error| io::Error::new(error.kind(), format!("\"{}\": {error}", self.folder.display())))
+    fn with<T>(&self, work: impl FnOnce(&mut Log) -> io::Result<T>) -> io::Result<T> {
+        self.log.lock().as_mut().map_or_else(|| Err(io::Error::other("the log is closed")), work)
     }
-}
 
-/// A power cut can leave part of a record and then zeros, which `raft-log` takes for damage. Tries `open`
-/// with the zeros cut off, and puts them back if that was not the trouble.
-fn without_zeros<T>(folder: &Path, error: &io::Error, open: impl Fn() -> io::Result<T>) -> Option<T> {
-    let path = blamed_file(folder, &error.to_string())?;
-    let (bytes, file) = (fs::read(&path).ok()?, File::options().write(true).open(&path).ok()?);
-    let zeros = bytes.iter().rev().take_while(|&&byte| byte == 0).count();
-    if zeros < TORN_ZEROS_MIN {
-        return None;
+    fn write(&self, work: impl FnOnce(&mut Log) -> io::Result<()>) -> io::Result<()> {
+        self.disk.room();
+        self.with(work)
     }
-    file.set_len((bytes.len() - zeros) as u64).ok()?;
-    open().inspect_err(|_| drop(file.set_len(bytes.len() as u64))).ok()
-}
-
-/// The file that one of `raft-log`'s errors is about. It gives only the number in the file's name.
-fn blamed_file(folder: &Path, error: &str) -> Option<PathBuf> {
-    folder.read_dir().ok()?.flatten().map(|entry| entry.path()).find(|path| {
-        let number = path.file_stem().and_then(|stem| stem.to_str()?.strip_prefix("r-"));
-        number.is_some_and(|number| error.contains(&format!("ChunkId({number})")))
-    })
 }
 
 impl RaftLogReader<Types> for LogStore {
@@ -175,7 +228,7 @@ impl RaftLogReader<Types> for LogStore {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
-        self.with(|log| Ok(log.log_state().vote().map(|vote| vote.0)))
+        self.with(|log| Ok(log.index.marks.vote))
     }
 }
 
@@ -191,8 +244,7 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
-        self.disk.room();
-        self.with(|log| log.save_vote(Coded(*vote)))?;
+        self.write(|log| log.change(Change::Mark(Marks { vote: Some(*vote), ..log.index.marks })))?;
         self.sync().await
     }
 
@@ -200,73 +252,24 @@ impl RaftLogStorage<Types> for LogStore {
     where
         I: IntoIterator<Item = EntryOf<Types>> + Send,
     {
-        self.disk.room();
-        self.with(|log| {
-            log.append(entries.into_iter().map(|entry| (Coded(entry.log_id), Coded(entry))))?;
-            log.flush(true, Some(Flushed(Box::new(|result| flushed.io_completed(result)))))
+        self.write(|log| {
+            entries.into_iter().try_for_each(|entry| log.change(Change::Append(entry)))?;
+            log.files.when_synced(|result| flushed.io_completed(result));
+            Ok(())
         })
     }
 
     async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
-        self.with(|log| log.truncate(last.map_or(0, |last| last.index + 1)).map(drop))
+        self.write(|log| log.change(Change::Truncate(last.map_or(0, |last| last.index + 1))))
     }
 
     async fn purge(&mut self, through: LogIdOf<Types>) -> io::Result<()> {
-        self.with(|log| log.purge(Coded(through)).and_then(|_| log.flush(true, None)))
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct OnDisk;
-
-impl raft_log::Types for OnDisk {
-    type LogId = Coded<LogIdOf<Types>>;
-    type LogPayload = Coded<EntryOf<Types>>;
-    type Vote = Coded<VoteOf<Types>>;
-    type Callback = Flushed;
-    type UserData = Coded<()>;
-
-    fn log_index(id: &Self::LogId) -> u64 {
-        id.0.index
-    }
-
-    fn payload_size(entry: &Self::LogPayload) -> u64 {
-        entry_bytes(&entry.0) as u64
-    }
-}
-
-struct Flushed(Box<dyn FnOnce(io::Result<()>) + Send>);
-
-impl raft_log::Callback for Flushed {
-    fn send(self, result: io::Result<()>) {
-        (self.0)(result);
-    }
-}
-
-/// A value as postcard, after its length and the length's complement. Without that check a damaged
-/// length would pass for a torn last write, and the entries after it would be dropped in silence.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Coded<T>(T);
-
-impl<T: Serialize> Encode for Coded<T> {
-    fn encode<W: io::Write>(&self, mut out: W) -> io::Result<usize> {
-        let bytes = postcard::to_stdvec(&self.0).map_err(io::Error::other)?;
-        let length = u32::try_from(bytes.len()).map_err(io::Error::other)?;
-        let header = length.encode(&mut out)? + (!length).encode(&mut out)?;
-        out.write_all(&bytes).map(|()| header + bytes.len())
-    }
-}
-
-impl<T: DeserializeOwned> Decode for Coded<T> {
-    fn decode<R: io::Read>(mut input: R) -> io::Result<Self> {
-        let length = u32::decode(&mut input)?;
-        if u32::decode(&mut input)? != !length {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "a length fails its check"));
-        }
-        let mut bytes = vec![0; length as usize];
-        input.read_exact(&mut bytes)?;
-        postcard::from_bytes(&bytes)
-            .map(Self)
-            .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+        self.write(|log| {
+            let purged = log.index.marks.purged.filter(|earlier| earlier.index > through.index).or(Some(through));
+            log.change(Change::Mark(Marks { purged, ..log.index.marks }))?;
+            let oldest = log.index.places.front().map_or(log.files.end(), |(_, place)| *place);
+            log.files.remove_before(oldest.file);
+            Ok(())
+        })
     }
 }

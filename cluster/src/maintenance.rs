@@ -93,7 +93,7 @@ impl Cluster {
             members.filter(|&member| self.liveness.lost_for(member).is_none_or(|lost| lost < SNAPSHOT_GRACE));
         let oldest = |member| self.report_of(member).map(|report| report.oldest_snapshot).unwrap_or_default();
         let (store, horizon) = (self.store().clone(), readers.map(oldest).min().unwrap_or_default());
-        offload(true, move || store.compact(horizon)).await
+        offload(true, move || kindred_storage::yielding(|| store.compact(horizon))).await
     }
 
     async fn sweep_transactions(&self) -> Result<()> {

@@ -122,14 +122,13 @@ impl TableWriter {
 
     /// Lets other members add rows to insert, with `Cluster::append_for`. For each visible column,
     /// `columns` says where those rows have it, unless it is NULL.
-    pub fn ticket(&self, columns: Vec<Option<usize>>) -> Result<Vec<u8>> {
+    pub fn ticket(&self) -> Result<Vec<u8>> {
         let (transaction, Target { table, state }) = (&self.statement.transaction, &self.target);
         let mut incarnations: BTreeMap<_, _> =
             state.members.iter().map(|member| (member.id, member.incarnation)).collect();
         incarnations.extend(&transaction.changes.lock().footing.holders);
         let ticket = Ticket {
             table: table.clone(),
-            columns,
             claim: self.statement.claim(self.intent, false),
             load: self.load,
             version: transaction.cluster.applier.versions.latest(),

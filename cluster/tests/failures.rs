@@ -183,25 +183,47 @@ async fn a_torn_log_is_mended_and_damage_stops_the_member_with_the_files_name() 
     let data = members.configs[0].data.clone();
     let log = files_in(&data.join("log")).pop().unwrap();
 
+    // The log's files end in zeros.
+    let written = |bytes: &[u8]| bytes.iter().rposition(|&byte| byte != 0).unwrap() + 1;
     let whole = fs::read(&log).unwrap();
-    fs::write(&log, &whole[..whole.len() - 9]).unwrap();
+    fs::write(&log, &whole[..written(&whole) - 9]).unwrap();
     members.restart(&[0]).await;
     assert_eq!(members.ids("t").await, range(0..BULK + 4));
 
-    // This time the file has its new length, but not all of its last write.
+    // This time the file has its length, but not all of its last write.
     insert(&members[0], "t", [BULK + 4]).await.unwrap();
     members.crash(0).await;
-    let newest = files_in(&data.join("log")).pop().unwrap();
-    let whole = fs::read(&newest).unwrap();
-    fs::write(&newest, [&whole[..whole.len() - 100], &[0; 4096]].concat()).unwrap();
+    let mut whole = fs::read(&log).unwrap();
+    let end = written(&whole);
+    whole[end - 30..end].fill(0);
+    fs::write(&log, whole).unwrap();
+    members.restart(&[0]).await;
+    assert_eq!(members.ids("t").await, range(0..BULK + 4));
+
+    // And this time a later sector reached the disk without an earlier one.
+    insert(&members[0], "t", BULK + 4..BULK + 200).await.unwrap();
+    members.crash(0).await;
+    let mut whole = fs::read(&log).unwrap();
+    let sector = written(&whole) / 512 - 2;
+    whole[sector * 512..][..512].fill(0);
+    fs::write(&log, whole).unwrap();
     members.restart(&[0]).await;
     assert_eq!(members.ids("t").await, range(0..BULK + 4));
     members.crash(0).await;
 
-    for path in [log, files_in(&data.join("rows")).remove(0), data.join("identity")] {
+    let flip_middle: fn(&mut [u8]) = |bytes| bytes[bytes.len() / 2] ^= 0x10;
+    let flip_last_write: fn(&mut [u8]) = |bytes| bytes[bytes.len() - 3] ^= 0x10;
+    let blank_early_sector: fn(&mut [u8]) = |bytes| bytes[512..1024].fill(0);
+    for (path, damage) in [
+        (log.clone(), flip_middle),
+        (log.clone(), flip_last_write),
+        (log, blank_early_sector),
+        (files_in(&data.join("rows")).remove(0), flip_middle),
+        (data.join("identity"), flip_middle),
+    ] {
         let whole = fs::read(&path).unwrap();
         let mut damaged = whole.clone();
-        damaged[whole.len() / 2] ^= 0x10;
+        damage(&mut damaged[..written(&whole)]);
         fs::write(&path, damaged).unwrap();
         let error =
             start(Config { peer_listen: free_address(), ..members.configs[0].clone() }).await.err().unwrap();

@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use datafusion_distributed::grpc::BoxCloneSyncChannel;
-use futures::TryStreamExt;
 use kindred_catalog::{MemberId, PartitionId, ReadView, Result, Table, TableId};
 use kindred_cluster::{Cluster, ClusterState};
 use kindred_planner::{Host, Layout};
 use kindred_storage::Visible;
 
 use crate::context::Batches;
-use crate::dml::of_batch;
+use crate::dml::insert_delegated;
 
 /// A member that has come back answers at once, and a query that lacks one must fail soon.
 const REFRESH_TIMEOUT: Duration = Duration::from_millis(250);
@@ -35,7 +34,7 @@ impl Host for ClusterHost {
     }
 
     async fn insert(&self, ticket: &[u8], rows: Batches) -> Result<Vec<u8>> {
-        self.0.append_for(ticket, rows.map_ok(of_batch)).await
+        insert_delegated(&self.0, ticket, rows).await
     }
 
     fn channel(&self, member: MemberId) -> Result<BoxCloneSyncChannel> {

@@ -7,6 +7,7 @@
 //! runs        on each member, replaces scans, joins and groupings with run-aware operators
 //! ```
 
+mod compress;
 mod exchange;
 mod explain;
 mod host;

@@ -30,6 +30,7 @@ pub use disk::{Disk, Room};
 pub use index::Span;
 pub use layer::Visible;
 pub use named_locks::LockName;
+pub use parallel::yielding;
 pub use pending::Progress;
 pub use refill::{Page, Refill};
 pub use row::Row;

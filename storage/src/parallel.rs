@@ -10,6 +10,19 @@ static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallel
 /// Below this, starting threads costs more than it saves.
 const PARALLEL_BYTES_MIN: usize = 1 << 20;
 
+/// Does `work` on a thread that gets about a tenth of a core which others want too.
+pub fn yielding<R: Send>(work: impl FnOnce() -> R + Send) -> R {
+    std::thread::scope(|scope| {
+        let worker = scope.spawn(|| {
+            // Elsewhere a priority belongs to the whole process.
+            #[cfg(target_os = "linux")]
+            let _ = rustix::process::nice(10);
+            work()
+        });
+        worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
 /// Maps `items`, which hold about `bytes`, in no particular order. Each is dropped as soon as its
 /// result is made, so the two are never all in memory together.
 pub(crate) fn map<T, R: Send>(

@@ -52,7 +52,7 @@ impl Chunk {
     }
 
     /// The rows in `kept`, or with none all of them.
-    pub(crate) fn filter(&self, kept: Option<BooleanBuffer>) -> Result<Self> {
+    pub fn filter(&self, kept: Option<BooleanBuffer>) -> Result<Self> {
         let Some(kept) = kept else { return Ok(self.clone()) };
         let filter = FilterBuilder::new(&BooleanArray::new(kept, None)).optimize().build();
         let columns = self.columns.iter().map(|column| filter.filter(column)).collect::<Result<_, _>>()?;

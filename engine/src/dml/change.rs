@@ -15,6 +15,7 @@ use kindred_planner::sql::BoundQuery;
 use kindred_storage::{Chunk, Intent, LockMode};
 
 use super::chunks::{self, changed, filter, project, without_nulls};
+use super::delegated;
 use super::foreign_keys::{self, Duty, Tracker};
 use super::rules::{TableRules, UniqueRule};
 use crate::context::{Batches, Context};
@@ -159,15 +160,15 @@ impl TableChange {
         query: &BoundQuery,
         given: Vec<Option<usize>>,
     ) -> Result<(usize, Batches)> {
-        if query.rows.is_some() || !self.rules.asks_nothing(&given) {
-            return Ok((0, context.run(query).await?));
-        }
+        let sources = query.rows.is_none().then(|| self.rules.sources_elsewhere(given)).flatten();
+        let Some(sources) = sources else { return Ok((0, context.run(query).await?)) };
         let plan = context.plan(query).await?;
         if !plan.suits_sinks(context.statement.state().partition_map.partition_count()) {
             return Ok((0, context.execute(&plan)));
         }
         let writer = self.rows.writer(&self.origin, &self.rules.table, Fate::Added).await?;
-        let (mut receipts, mut count) = (context.execute(&plan.with_sinks(&writer.ticket(given)?)?), 0);
+        let ticket = delegated::ticket(writer, &self.rules, sources, &self.origin.zone, self.now)?;
+        let (mut receipts, mut count) = (context.execute(&plan.with_sinks(&ticket)?), 0);
         while let Some(batch) = receipts.try_next().await? {
             for receipt in batch.column(0).as_binary::<i32>().iter().flatten() {
                 count += writer.add_receipt(receipt)? as usize;

@@ -30,11 +30,7 @@ pub fn filter(chunk: &Chunk, kept: &BooleanBuffer) -> Result<Chunk> {
     match kept.count_set_bits() {
         0 => Ok(chunk.slice(0, 0)),
         all if all == chunk.rows => Ok(chunk.clone()),
-        rows => {
-            let filter = FilterBuilder::new(&BooleanArray::new(kept.clone(), None)).optimize().build();
-            let columns = chunk.columns.iter().map(|column| filter.filter(column));
-            Ok(Chunk { columns: columns.collect::<Result<_, _>>()?, rows })
-        }
+        _ => chunk.filter(Some(kept.clone())),
     }
 }
 

@@ -7,6 +7,7 @@ mod change;
 mod chunks;
 mod conflicts;
 mod deferred;
+mod delegated;
 mod foreign_keys;
 mod row_locks;
 mod rules;
@@ -28,6 +29,7 @@ use kindred_wire::{Outcome, Rows};
 pub use change::TableChange;
 pub use chunks::of_batch;
 pub use deferred::{Deferred, SetConstraints, check_deferred, refuse_waiting_checks, set_constraints};
+pub use delegated::insert_delegated;
 pub use kindred_planner::sql::writes::{Purpose, RowExpression};
 pub use rules::TableRules;
 

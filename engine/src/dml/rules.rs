@@ -12,7 +12,9 @@ use kindred_catalog::{
 use kindred_cluster::{Statement, violations};
 use kindred_planner::sql::writes::{Purpose, RowExpression};
 use kindred_storage::Chunk;
+use serde::{Deserialize, Serialize};
 
+use super::delegated::Source;
 use super::whole_tables::keep_definition;
 use crate::context::Context;
 
@@ -21,10 +23,7 @@ pub struct TableRules {
     /// The positions of the stored key.
     pub(super) stored_key: Vec<usize>,
     defaults: Vec<DefaultValue>,
-    /// The position of each enum column, its type's name and its labels.
-    labels: Vec<(usize, String, HashSet<String>)>,
-    /// In order of name, as PostgreSQL tests them.
-    checks: Vec<(String, RowExpression)>,
+    pub(super) row_tests: RowTests,
     pub(super) unique_keys: Vec<UniqueRule>,
     /// Its own foreign keys.
     pub(super) references: Vec<Link>,
@@ -91,11 +90,10 @@ impl TableRules {
             Some((at, found.name.clone(), found.labels.iter().cloned().collect()))
         });
         Ok(Arc::new(Self {
-            labels: labels.collect(),
             table: table.clone(),
             stored_key: table.sort_columns(),
             defaults,
-            checks,
+            row_tests: RowTests { labels: labels.collect(), checks },
             unique_keys: unique_keys.collect::<Result<_>>()?,
             references: table
                 .foreign_keys
@@ -115,19 +113,22 @@ impl TableRules {
             DefaultValue::Expression(value) => Some(value),
             DefaultValue::Null | DefaultValue::Sequence(_) => None,
         });
-        defaults.chain(self.checks.iter().map(|(_, condition)| condition)).all(RowExpression::is_reusable)
+        defaults.chain(self.row_tests.checks.iter().map(|(_, condition)| condition)).all(RowExpression::is_reusable)
     }
 
-    /// Whether rows with values for just these columns need nothing but their writer.
-    pub(super) fn asks_nothing(&self, given: &[Option<usize>]) -> bool {
-        self.checks.is_empty()
-            && self.labels.is_empty()
+    /// Where each column's values come from, if rows with the `given` ones need neither the session nor
+    /// other rows, so that any member can finish them.
+    pub(super) fn sources_elsewhere(&self, given: Vec<Option<usize>>) -> Option<Vec<Source>> {
+        let is_self_contained = self.row_tests.checks.iter().all(|(_, condition)| condition.is_reusable())
             && self.unique_keys.is_empty()
-            && self.references.is_empty()
-            && given
-                .iter()
-                .zip(&self.defaults)
-                .all(|(given, default)| given.is_some() || matches!(default, DefaultValue::Null))
+            && self.references.is_empty();
+        let source = |(given, default): (Option<usize>, &DefaultValue)| match (given, default) {
+            (Some(position), _) => Some(Source::Given(position)),
+            (None, DefaultValue::Null) => Some(Source::Null),
+            (None, DefaultValue::Expression(value)) => value.is_reusable().then(|| Source::Default(value.clone())),
+            (None, DefaultValue::Sequence(_)) => None,
+        };
+        is_self_contained.then(|| given.into_iter().zip(&self.defaults).map(source).collect())?
     }
 
     /// Locks the definitions that inserts rely on, so that none can prove stale later.
@@ -171,8 +172,23 @@ impl TableRules {
         Ok(Chunk { columns, rows })
     }
 
+    pub(super) fn check(&self, rows: &Chunk, lines: Option<&[u64]>, zone: &Zone, now: i64) -> Result<()> {
+        self.row_tests.check(&self.table, rows, lines, zone, now)
+    }
+}
+
+/// What a row must pass by itself.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct RowTests {
+    /// The position of each enum column, its type's name and its labels.
+    labels: Vec<(usize, String, HashSet<String>)>,
+    /// In order of name, as PostgreSQL tests them.
+    checks: Vec<(String, RowExpression)>,
+}
+
+impl RowTests {
     /// COPY and the key path read an enum's values as plain text.
-    fn check_labels(&self, rows: &Chunk, lines: Option<&[u64]>) -> Result<()> {
+    fn check_labels(&self, table: &Table, rows: &Chunk, lines: Option<&[u64]>) -> Result<()> {
         for (at, name, labels) in &self.labels {
             let mut texts = rows.columns[*at].as_string::<i32>().iter().enumerate();
             if let Some((row, Some(text))) =
@@ -180,7 +196,7 @@ impl TableRules {
             {
                 return Err(violations::at_line(
                     bad_label(name, text),
-                    &self.table,
+                    table,
                     lines.map(|lines| lines[row]),
                 ));
             }
@@ -189,8 +205,8 @@ impl TableRules {
     }
 
     /// Reports the first row that fails a CHECK, or an earlier one that fails NOT NULL.
-    pub(super) fn check(&self, rows: &Chunk, lines: Option<&[u64]>, zone: &Zone, now: i64) -> Result<()> {
-        self.check_labels(rows, lines)?;
+    pub(super) fn check(&self, table: &Table, rows: &Chunk, lines: Option<&[u64]>, zone: &Zone, now: i64) -> Result<()> {
+        self.check_labels(table, rows, lines)?;
         let mut first: Option<(usize, &str)> = None;
         for (name, condition) in &self.checks {
             let earlier = first.map_or_else(|| rows.clone(), |(row, _)| rows.slice(0, row));
@@ -201,7 +217,6 @@ impl TableRules {
             }
         }
         let Some((row, name)) = first else { return Ok(()) };
-        let table = &self.table;
         violations::check_rows(table, &rows.slice(0, row + 1), lines.map(|lines| &lines[..=row]), zone)?;
         let message = format!("new row for relation \"{}\" violates check constraint \"{name}\"", table.name);
         let error = SqlError::new(SqlState::CHECK_VIOLATION, message);

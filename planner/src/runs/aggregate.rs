@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, UInt32Array};
 use arrow::buffer::BooleanBuffer;
-use arrow::compute::filter;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt32Type};
 use async_trait::async_trait;
 use datafusion::common::Result;
@@ -22,6 +21,7 @@ use tokio::task::coop::consume_budget;
 use super::formula::{Formula, truth};
 use super::piece::{Columns, NONE, Piece, RunList, Runs, pick_all, piece_ranges};
 use super::{Operator, Request};
+use crate::compress::compress;
 use crate::explain::grouping;
 use crate::kernels::{self, Kernel};
 use crate::key_columns::{KeyColumns, source_column};
@@ -269,10 +269,8 @@ impl Function {
         let Some(values) = values.filter(|_| *kernel != Kernel::Count) else {
             return accumulator.merge_batch(&[kernels::count(ends)], group_of_run, rows.group_count);
         };
-        let dense = match counted {
-            Some(counted) => filter(&values, &BooleanArray::new(counted, None))?,
-            None => values.clone(),
-        };
+        let mut dense = values.clone();
+        counted.map(|counted| compress([&mut dense], &counted)).transpose()?;
         match kernel.reduce(&dense, ends, state_type) {
             Some(states) => accumulator.merge_batch(&[states], group_of_run, rows.group_count),
             None => update(accumulator, &[values], passed, &runs.per_row(group_of_run), rows),

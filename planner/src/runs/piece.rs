@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, UInt32Array};
+use arrow::array::{Array, ArrayRef, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
-use arrow::compute::{FilterBuilder, take};
+use arrow::compute::take;
 use datafusion::common::{Result, internal_datafusion_err};
 use tokio::task::coop::consume_budget;
 
+use crate::compress::compress;
 use crate::kernels::ranges;
 
 /// Enough rows to spread the cost of a call, and few enough that results stay in the L2 cache.
@@ -61,10 +62,7 @@ impl Runs {
         if key_count == self.key_count {
             return Ok(self);
         }
-        let filter = FilterBuilder::new(&BooleanArray::new(mask.clone(), None)).optimize().build();
-        for column in self.keys.iter_mut().chain(self.per_key.iter_mut().flatten()) {
-            *column = filter.filter(column)?;
-        }
+        compress(self.keys.iter_mut().chain(self.per_key.iter_mut().flatten()), mask)?;
         let mut numbers = vec![NONE; self.key_count];
         mask.set_indices().zip(0..).for_each(|(key, number)| numbers[key] = number);
         Ok(Self { key_count, pieces: self.pieces.map(|pieces| renumber(pieces, numbers)), ..self })
@@ -118,14 +116,7 @@ impl Piece {
         if mask.count_set_bits() == self.rows() {
             return Ok(self);
         }
-        let mut filter = FilterBuilder::new(&BooleanArray::new(mask.clone(), None));
-        if self.columns.iter().flatten().count() > 1 {
-            filter = filter.optimize();
-        }
-        let filter = filter.build();
-        for column in self.columns.iter_mut().flatten() {
-            *column = filter.filter(column)?;
-        }
+        compress(self.columns.iter_mut().flatten(), mask)?;
         let ends = self.runs.ends_within(mask);
         let mut runs = RunList::default();
         self.runs.keys.iter().zip(ends).for_each(|(&key, end)| runs.push(key, end));

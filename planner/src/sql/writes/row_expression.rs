@@ -1,18 +1,23 @@
 //! Expressions over single rows, such as defaults and checks, which run without a plan.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions, TimestampMicrosecondArray};
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::{Column as PlanColumn, DFSchema};
+use datafusion::execution::TaskContext;
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
+use datafusion::physical_plan::empty::EmptyExec;
+use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::parser::Parser;
+use datafusion_proto::bytes::{physical_plan_from_bytes, physical_plan_to_bytes};
 use kindred_catalog::{Column, Result, SqlError, SqlType, StoredSql, Table};
 use kindred_storage::Chunk;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::semantics::guards::guarded;
 use crate::sql::binder::{Binder, Clause, Origin, Typed};
@@ -38,7 +43,7 @@ pub struct RowExpression {
     is_reusable: bool,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum Input {
     Column(usize),
     Parameter(usize),
@@ -161,6 +166,27 @@ impl RowExpression {
         let options = RecordBatchOptions::new().with_row_count(count);
         let batch = RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?;
         plans::built(self.expr.evaluate(&batch).and_then(|value| value.into_array(rows.rows)))
+    }
+}
+
+/// A reusable expression can travel to another member. It goes as a projection, which carries its schema.
+impl Serialize for RowExpression {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let input = Arc::new(EmptyExec::new(self.schema.clone()));
+        let plan = ProjectionExec::try_new([(self.expr.clone(), String::new())], input);
+        let bytes = plan.and_then(|plan| physical_plan_to_bytes(Arc::new(plan))).map_err(ser::Error::custom)?;
+        (&bytes[..], &self.inputs).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for RowExpression {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        static FUNCTIONS: LazyLock<Arc<TaskContext>> =
+            LazyLock::new(|| crate::semantics::session(Default::default()).build().task_ctx());
+        let (bytes, inputs): (Vec<u8>, _) = Deserialize::deserialize(deserializer)?;
+        let plan = physical_plan_from_bytes(&bytes, &FUNCTIONS).map_err(de::Error::custom)?;
+        let plan = plan.downcast_ref::<ProjectionExec>().ok_or_else(|| de::Error::custom("not a projection"))?;
+        Ok(Self { expr: plan.expr()[0].expr.clone(), schema: plan.input().schema(), inputs, is_reusable: true })
     }
 }
 
