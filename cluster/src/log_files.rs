@@ -184,7 +184,7 @@ impl LogFiles {
             self.extents.push_back(Extent { number, salt, end: FIRST_FRAME });
         }
         let (place, synced) = (self.end(), self.synced.load(Ordering::Acquire));
-        let synced = if synced >> 32 == place.file.into() { synced as u32 } else { 0 };
+        let synced = if synced >> 32 == u64::from(place.file) { synced as u32 } else { 0 };
         let header = Header { length: body.len() as u32, synced, body_checksum: crc32fast::hash(body) };
         let frame = [&header.encode(self.last().salt, place.offset as usize), body, &[END_MARK]].concat();
         self.extents.back_mut().into_iter().for_each(|last| last.end += frame.len() as u32);
@@ -200,7 +200,7 @@ impl LogFiles {
     /// The body of a synced frame.
     pub(crate) fn read(&self, place: Place) -> io::Result<Vec<u8>> {
         let path = path_of(&self.folder, place.file);
-        let damaged = || io::Error::other(files::damaged(&path, "a checksum does not match").message);
+        let damaged = || io::Error::other(files::damaged(&path, "a checksum does not match").message.clone());
         let (file, salt) = (File::open(&path)?, self.extents[(place.file - self.first_file()) as usize].salt);
         let mut frame = vec![0; HEADER_BYTES];
         file.read_exact_at(&mut frame, place.offset.into())?;
@@ -305,7 +305,7 @@ impl Writer {
             }
             health = health.and_then(|()| self.sync());
             for done in waiting {
-                done(health.clone().map_err(|error| io::Error::other(error.message)));
+                done(health.clone().map_err(|error| io::Error::other(error.message.clone())));
             }
         }
     }

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
-use arrow::compute::FilterBuilder;
 use datafusion::common::HashMap;
 use kindred_catalog::Result;
 use kindred_catalog::keys::KeyBytes;
