@@ -44,8 +44,9 @@ def server(prefix: Path) -> Iterator[str]:
             command = [str(prefix / "bin" / program), "-D", "data", *arguments]
             subprocess.run(command, cwd=folder, user=user, check=True, stdout=subprocess.DEVNULL)
 
-        run("initdb", "--username=postgres", "--auth=scram-sha-256", "--pwfile=password", "--locale=C")
-        options = f"-p {port} -k '' -c shared_buffers=2GB -c max_wal_size=8GB"
+        locale = ["--encoding=UTF8", "--locale=C", "--locale-provider=builtin", "--builtin-locale=C.UTF-8"]
+        run("initdb", "--username=postgres", "--auth=scram-sha-256", "--pwfile=password", *locale)
+        options = f"-p {port} -k '' -c shared_buffers=2GB -c max_wal_size=8GB -c timezone=UTC -c jit=off"
         run("pg_ctl", "-w", "-l", "log", "-o", options, "start")
         try:
             yield f"postgresql://postgres:{password}@127.0.0.1:{port}/postgres?sslmode=disable"

@@ -16,6 +16,7 @@ mod key_columns;
 mod leaf;
 mod placement;
 mod planner;
+mod recursion;
 mod runs;
 pub mod semantics;
 mod sorts;

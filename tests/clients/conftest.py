@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from bench import postgres as reference
 from bench.members import Member, cluster
 
 
@@ -18,3 +19,11 @@ def binary() -> Path:
 def members(binary: Path) -> Iterator[list[Member]]:
     with cluster(binary, size=3, threads=1) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def postgres() -> Iterator[str]:
+    """The URL of a PostgreSQL 18. KINDRED_POSTGRES may name a folder that holds bin/postgres."""
+    given = os.environ.get("KINDRED_POSTGRES")
+    with reference.installed(Path(given) if given else None) as prefix, reference.server(prefix) as url:
+        yield url

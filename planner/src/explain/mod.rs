@@ -131,6 +131,7 @@ fn describe(plan: &Plan) -> Option<String> {
         return Some("Append".to_owned());
     }
     match plan.fetch() {
+        _ if plan.is::<crate::recursion::RecursionExec>() => Some(plan.name().to_owned()),
         _ if plan.children().is_empty() => Some("Produce rows that no table stores".to_owned()),
         Some(rows) => Some(format!("Keep the first {}", counted(rows, "row"))),
         None => None,

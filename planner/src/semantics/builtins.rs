@@ -75,6 +75,7 @@ pub(super) static BUILTINS: &[Builtin] = &[
     total("enum_position", |_| DataType::Int32, enums::position),
     total("enum_label", |_| DataType::Utf8, enums::label),
     fallible("only_row", like_first, only_row),
+    fallible("row_count", like_first, super::row_counts::row_counts),
     fallible("exact_spread", |_| DataType::LargeBinary, decimal::spread),
     total("point", |_| moments::STATE, moments::of_points),
     total("statistic", |_| DataType::Float64, moments::statistic),

@@ -28,6 +28,7 @@ mod patterns;
 mod powers;
 mod pushdown;
 mod reducers;
+pub(crate) mod row_counts;
 pub(crate) mod series;
 mod sliding;
 mod text;

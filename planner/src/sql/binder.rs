@@ -9,9 +9,9 @@ use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
+use super::common_tables::CommonTable;
 use super::names::{Named, Names};
 use super::parse::too_complex;
-use super::query::CommonTable;
 use super::subqueries::Subquery;
 use super::windows::Window;
 use super::{BoundQuery, Parameters, Scope, plans};
@@ -289,7 +289,7 @@ impl<'a> Binder<'a> {
 
     pub fn count_plan_copy(&mut self, plan: &LogicalPlan) -> Result<()> {
         plan.expressions().iter().try_for_each(|expr| self.count_copy(expr))?;
-        match plan.inputs().as_slice() {
+        match plans::parts(plan).as_slice() {
             [] if let Some(source) = super::shared::source_of(plan) => self.count_plan_copy(source),
             [] => self.count_relation(),
             inputs => inputs.iter().try_for_each(|input| self.count_plan_copy(input)),

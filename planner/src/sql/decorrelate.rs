@@ -11,7 +11,10 @@
 //!
 //! As there, a filter that equates the outer values with inner ones makes the domain unnecessary.
 
+use std::sync::Arc;
+
 use arrow::datatypes::DataType;
+use datafusion::catalog::TableProvider;
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{
@@ -22,12 +25,14 @@ use kindred_catalog::{Result, SqlError};
 
 use super::binder::Binder;
 use super::plans;
+use super::recursive::reads_round;
+use crate::recursion::{LastRound, Recursion};
 use crate::semantics::function::call;
 
 /// The columns of `outer` that `plan` reads.
 pub(super) fn outer_columns(plan: &LogicalPlan, outer: &DFSchema) -> Vec<Column> {
     let mut columns: Vec<_> =
-        plan.inputs().into_iter().flat_map(|input| outer_columns(input, outer)).collect();
+        plans::parts(plan).into_iter().flat_map(|input| outer_columns(input, outer)).collect();
     let _ = plan.apply_expressions(|expr| {
         plans::contains(expr, |node| {
             if let Expr::OuterReferenceColumn(_, column) = node
@@ -97,7 +102,7 @@ impl Binder<'_> {
         read: Vec<Column>,
         join: impl Fn(&mut Rewrite) -> Result<LogicalPlan>,
     ) -> Result<LogicalPlan> {
-        let mut rewrite = Rewrite { binder: self, outer: &left, read, uses_domain: false };
+        let mut rewrite = Rewrite { binder: self, outer: &left, read, uses_domain: false, rounds: Vec::new() };
         let joined = join(&mut rewrite)?;
         if !rewrite.uses_domain || plans::is_repeatable(source_of(&left, &rewrite.read)) {
             return Ok(joined);
@@ -130,6 +135,8 @@ struct Rewrite<'r, 'a> {
     /// The outer columns. Each list of carrying columns is in the same order.
     read: Vec<Column>,
     uses_domain: bool,
+    /// For each recursion being rewritten, the name of its last round, and that table with the outer values.
+    rounds: Vec<(String, Arc<LastRound>)>,
 }
 
 type Carried = (LogicalPlan, Vec<Column>);
@@ -141,6 +148,7 @@ fn as_exprs(columns: &[Column]) -> impl Iterator<Item = Expr> {
 impl Rewrite<'_, '_> {
     fn is_correlated(&self, plan: &LogicalPlan) -> bool {
         !outer_columns(plan, self.outer.schema()).is_empty()
+            || self.rounds.iter().any(|(name, _)| reads_round(plan, &|table| table.name == *name))
     }
 
     fn fresh_columns(&mut self) -> Vec<Column> {
@@ -244,8 +252,40 @@ impl Rewrite<'_, '_> {
                 }
                 Ok((plans::union(inputs)?, shared))
             }
+            _ if let Some(recursion) = plans::provider::<Recursion>(plan) => self.recursed(plan, recursion),
+            _ if let Some(table) = plans::provider::<LastRound>(plan)
+                && let Some((_, wider)) = self.rounds.iter().find(|(name, _)| *name == table.name) =>
+            {
+                self.scan_instead(plan, wider.clone())
+            }
             _ => Err(SqlError::unsupported("a FULL JOIN that reads an outer query's columns")),
         }
+    }
+
+    /// One recursion serves all the outer values, whose rows carry them from round to round.
+    fn recursed(&mut self, scan: &LogicalPlan, recursion: &Recursion) -> Result<Carried> {
+        let seed = self.carry_last(&recursion.seed)?;
+        let last_round = self.binder.last_round("round", &seed);
+        self.rounds.push((recursion.last_round.name.clone(), last_round.clone()));
+        let step = self.carry_last(&recursion.step)?;
+        self.rounds.pop();
+        let carried = recursion.seed.schema().fields().len()..seed.schema().fields().len();
+        let distinct_by = recursion.distinct_by.as_ref().map(|keys| keys.iter().copied().chain(carried).collect());
+        self.scan_instead(scan, Arc::new(Recursion { seed, step, last_round, distinct_by }))
+    }
+
+    /// The plan's own columns, and then the carrying ones.
+    fn carry_last(&mut self, plan: &LogicalPlan) -> Result<LogicalPlan> {
+        let (rewritten, carried) = self.carry(plan)?;
+        plans::project(rewritten, plans::columns_of(plan).into_iter().chain(as_exprs(&carried)).collect())
+    }
+
+    /// Reads `wider`, whose last columns carry the outer values, under the names of `scan`.
+    fn scan_instead(&mut self, scan: &LogicalPlan, wider: Arc<dyn TableProvider>) -> Result<Carried> {
+        let (wider, carried) = (plans::scan(self.binder.fresh_qualifier("round"), wider)?, self.fresh_columns());
+        let names = [scan.schema().columns(), carried.clone()].concat();
+        let exprs = plans::columns_of(&wider).into_iter().zip(&names).map(|(expr, name)| plans::named(expr, name));
+        Ok((plans::project(wider, exprs.collect())?, carried))
     }
 
     /// The inner value that the filter equates with each outer column, if it has one for all.

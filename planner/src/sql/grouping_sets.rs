@@ -8,6 +8,7 @@ use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use super::binder::{Binder, Clause, Typed};
+use super::calls::Call;
 use super::expressions::without_brackets;
 use super::grouping::{Calls, Key};
 use super::names::{Named, find};
@@ -34,22 +35,24 @@ fn product(sets: Sets, choices: &Sets) -> Result<Sets> {
     Ok(sets.iter().flat_map(|set| choices.iter().map(move |choice| [&set[..], choice].concat())).collect())
 }
 
+fn rollup(lists: Sets) -> Result<Sets> {
+    check_count(lists.len())?;
+    Ok((0..=lists.len()).rev().map(|length| lists[..length].concat()).collect())
+}
+
+fn cube(lists: Sets) -> Result<Sets> {
+    lists.into_iter().try_fold(vec![Vec::new()], |sets, list| product(sets, &vec![list, Vec::new()]))
+}
+
 impl<'a> Binder<'a> {
     pub fn group_by(&mut self, group_by: &'a ast::GroupByExpr, columns: &[Named]) -> Result<Option<Sets>> {
         let ast::GroupByExpr::Expressions(items, _) = group_by else { return Err(syntax_error_near("ALL")) };
         let mut sets = vec![Vec::new()];
         for item in items {
             let choices = match item {
-                ast::Expr::GroupingSets(lists) => self.key_lists(lists, columns)?,
-                ast::Expr::Rollup(lists) => {
-                    check_count(lists.len())?;
-                    let lists = self.key_lists(lists, columns)?;
-                    (0..=lists.len()).rev().map(|length| lists[..length].concat()).collect()
-                }
-                ast::Expr::Cube(lists) => {
-                    let with_or_without = |sets, list| product(sets, &vec![list, Vec::new()]);
-                    self.key_lists(lists, columns)?.into_iter().try_fold(vec![Vec::new()], with_or_without)?
-                }
+                ast::Expr::GroupingSets(lists) => self.listed_sets(lists, columns)?,
+                ast::Expr::Rollup(lists) => rollup(self.key_lists(lists, columns)?)?,
+                ast::Expr::Cube(lists) => cube(self.key_lists(lists, columns)?)?,
                 ast::Expr::Tuple(list) => self.key_lists(std::slice::from_ref(list), columns)?,
                 _ => vec![vec![self.group_key(item, columns)?]],
             };
@@ -62,6 +65,30 @@ impl<'a> Binder<'a> {
         Ok((!items.is_empty()).then_some(sets))
     }
 
+    /// Inside `GROUPING SETS`, the parser reads `ROLLUP` and `CUBE` as functions.
+    fn listed_sets(&mut self, lists: &'a [Vec<ast::Expr>], columns: &[Named]) -> Result<Sets> {
+        let mut sets = Vec::new();
+        for list in lists {
+            let nested = match &list[..] {
+                [ast::Expr::Function(call)] => Some((qualified_name(&call.name)?.1, &call.args)),
+                _ => None,
+            };
+            match nested {
+                Some((name, ast::FunctionArguments::List(items))) if name == "rollup" || name == "cube" => {
+                    let mut lists = Vec::new();
+                    for item in Call::of_arguments(&items.args)?.arguments {
+                        let keys = if let ast::Expr::Tuple(keys) = item { keys } else { std::slice::from_ref(item) };
+                        lists.push(keys.iter().map(|key| self.group_key(key, columns)).collect::<Result<_>>()?);
+                    }
+                    sets.extend(if name == "cube" { cube(lists) } else { rollup(lists) }?);
+                }
+                _ => sets.extend(self.key_lists(std::slice::from_ref(list), columns)?),
+            }
+            check_count(sets.len())?;
+        }
+        Ok(sets)
+    }
+
     fn key_lists(&mut self, lists: &'a [Vec<ast::Expr>], columns: &[Named]) -> Result<Sets> {
         lists.iter().map(|list| list.iter().map(|expr| self.group_key(expr, columns)).collect()).collect()
     }
@@ -70,9 +97,6 @@ impl<'a> Binder<'a> {
         // Here an input column wins over an output of the same name.
         let is_input = match without_brackets(expr) {
             ast::Expr::Identifier(name) => find(&self.level().names.columns, &identifier(name))?.is_some(),
-            ast::Expr::Function(call) if ["rollup", "cube"].contains(&&*qualified_name(&call.name)?.1) => {
-                return Err(SqlError::unsupported("ROLLUP or CUBE inside GROUPING SETS"));
-            }
             _ => false,
         };
         let outputs = if is_input { &[] } else { columns };

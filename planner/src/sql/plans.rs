@@ -7,7 +7,7 @@ use arrow::datatypes::DataType;
 use datafusion::catalog::TableProvider;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, NullEquality, ScalarValue, TableReference, UnnestOptions};
-use datafusion::datasource::provider_as_source;
+use datafusion::datasource::{DefaultTableSource, provider_as_source};
 use datafusion::error::DataFusionError;
 use datafusion::execution::context::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
@@ -20,14 +20,13 @@ use datafusion::logical_expr::{
 use datafusion::physical_expr::create_physical_expr;
 use kindred_catalog::{Result, SqlType};
 
+use crate::recursion::Recursion;
 use crate::semantics::guards::balanced;
+pub(super) use crate::semantics::row_counts::ROWS_MAX;
 use crate::semantics::to_sql_error;
 
 /// The optimizer strings a filter's conditions into a chain, so those past this many stay as one.
 const CONDITIONS_MAX: usize = 24;
-
-/// No table is this long, and the optimizer adds counts of rows together.
-pub(super) const ROWS_MAX: i64 = i64::MAX >> 16;
 
 pub(super) fn built<T>(result: Result<T, DataFusionError>) -> Result<T> {
     result.map_err(to_sql_error)
@@ -110,6 +109,17 @@ pub(super) fn scan(qualifier: String, provider: Arc<dyn TableProvider>) -> Resul
     let builder =
         LogicalPlanBuilder::scan(TableReference::bare(qualifier), provider_as_source(provider), None);
     built(builder.and_then(LogicalPlanBuilder::build))
+}
+
+/// What the plan scans, if it is a scan of a `T`.
+pub(super) fn provider<T: TableProvider>(plan: &LogicalPlan) -> Option<&T> {
+    let LogicalPlan::TableScan(scan) = plan else { return None };
+    scan.source.downcast_ref::<DefaultTableSource>()?.table_provider.downcast_ref()
+}
+
+/// The plan's inputs, or the seed and step of the recursion that it scans.
+pub(super) fn parts(plan: &LogicalPlan) -> Vec<&LogicalPlan> {
+    provider::<Recursion>(plan).map_or_else(|| plan.inputs(), |recursion| vec![&recursion.seed, &recursion.step])
 }
 
 pub(super) fn project(input: LogicalPlan, exprs: Vec<Expr>) -> Result<LogicalPlan> {
@@ -215,11 +225,12 @@ pub(super) fn unnest(input: LogicalPlan, list: Column) -> Result<LogicalPlan> {
 
 fn any_expression(plan: &LogicalPlan, test: &impl Fn(&Expr) -> bool) -> bool {
     plan.expressions().iter().any(|expr| contains(expr, test))
-        || plan.inputs().iter().any(|input| any_expression(input, test))
+        || parts(plan).iter().any(|input| any_expression(input, test))
 }
 
+/// Or the last round of an enclosing recursion, which changes as an outer query's values do.
 pub(super) fn reads_outer_query(plan: &LogicalPlan) -> bool {
-    any_expression(plan, &|node| matches!(node, Expr::OuterReferenceColumn(..)))
+    any_expression(plan, &|node| matches!(node, Expr::OuterReferenceColumn(..))) || super::recursive::reads_round(plan, &|_| true)
 }
 
 pub(super) fn has_volatile(plan: &LogicalPlan) -> bool {
@@ -242,5 +253,5 @@ pub(super) fn is_repeatable(plan: &LogicalPlan) -> bool {
     };
     !matches!(plan, LogicalPlan::Limit(_))
         && !plan.expressions().iter().any(|expr| contains(expr, varies))
-        && plan.inputs().into_iter().all(is_repeatable)
+        && parts(plan).into_iter().all(is_repeatable)
 }

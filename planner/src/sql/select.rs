@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, LogicalPlan, SortExpr, lit};
 use datafusion::sql::sqlparser::ast;
-use kindred_catalog::{Result, SqlError, SqlState, SqlType};
+use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::binder::{Binder, Clause, Origin, Rows, Typed};
 use super::coercion::sort_key;
@@ -49,6 +49,7 @@ impl<'a> Binder<'a> {
         self.level().input_order = plans::order_of(&plan);
         self.define_windows(&select.named_window)?;
         let mut columns = self.outputs(&select.projection)?;
+        super::recursive::check_use(&plan, !self.level().aggregates.is_empty(), false)?;
         if let Some(condition) = &select.selection {
             let condition =
                 self.in_clause(Clause::Other("WHERE"), |binder| binder.condition(condition, "WHERE"))?;
@@ -291,23 +292,6 @@ impl<'a> Binder<'a> {
             ));
         }
         Ok(values)
-    }
-
-    /// A count for `LIMIT` or `OFFSET`.
-    pub fn row_count(
-        &mut self,
-        expr: &'a ast::Expr,
-        clause: &'static str,
-        negative: SqlState,
-    ) -> Result<Option<i64>> {
-        let bind = |binder: &mut Self| {
-            let count = binder.expression(expr)?;
-            binder.constant_count(count, SqlType::BigInt, clause)
-        };
-        match self.in_level(Default::default(), Clause::Other(clause), bind)?.0 {
-            Some(..0) => Err(SqlError::new(negative, format!("{clause} must not be negative"))),
-            count => Ok(count.map(|count| count.min(plans::ROWS_MAX))),
-        }
     }
 }
 

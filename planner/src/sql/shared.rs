@@ -11,7 +11,7 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::datasource::{DefaultTableSource, TableType};
+use datafusion::datasource::TableType;
 use datafusion::error::{DataFusionError, Result as EngineResult};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan};
@@ -37,9 +37,7 @@ pub(super) struct Shared {
 
 /// The plan whose rows a scan reads, if they are shared.
 pub(super) fn source_of(scan: &LogicalPlan) -> Option<&LogicalPlan> {
-    let LogicalPlan::TableScan(scan) = scan else { return None };
-    let provider = &scan.source.downcast_ref::<DefaultTableSource>()?.table_provider;
-    Some(&provider.downcast_ref::<Shared>()?.plan)
+    Some(&plans::provider::<Shared>(scan)?.plan)
 }
 
 impl Binder<'_> {
