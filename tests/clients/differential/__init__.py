@@ -1,0 +1,1 @@
+"""Seeded random tables and queries, each of which has exactly one right answer."""
