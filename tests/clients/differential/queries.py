@@ -106,9 +106,8 @@ class Queries:
         outputs = ", ".join(f"{one.sql} AS c{at}" for at, one in enumerate(values))
         if kind == "first":
             order = ", ".join(["c0", *([self.total_order(columns[1:])] if columns[1:] else [])])
-            inner = f"(SELECT {outputs} {tail}) t{next(self.numbers)}"
-            sql = f"SELECT * FROM (SELECT DISTINCT ON (c0) * FROM {inner} ORDER BY {order}) t{next(self.numbers)}"
-            return Rows(sql, columns, source.rows)
+            firsts = f"SELECT DISTINCT ON (c0) * FROM (SELECT {outputs} {tail}) every ORDER BY {order}"
+            return Rows(f"SELECT * FROM ({firsts}) firsts", columns, source.rows)
         return Rows(f"SELECT {'DISTINCT ' * (kind == 'distinct')}{outputs} {tail}", columns, source.rows)
 
     def perhaps_computed(self, scope: Expressions, column: Column) -> Column:
@@ -201,12 +200,13 @@ class Queries:
         self.named = named
         first, second = (Expressions(self.random, rows.columns).of("int", 0) for rows in (seed, other))
         previous = [Column(f"{name}.c0", "int")]
+        union = self.random.choice(["UNION", "UNION ALL"])
         start = f" WHERE {self.link(seed.columns, outer)}" if outer else ""
         join = (
             f"{self.random.choice(['JOIN', 'LEFT JOIN'])} {other.sql} ON {self.link(previous, other.columns)}"
         )
         sql = (
-            f"SELECT {first}::BIGINT AS c0, 0 AS c1 FROM {seed.sql}{start} UNION{self.random.choice(['', ' ALL'])} "
+            f"SELECT {first}::BIGINT AS c0, 0 AS c1 FROM {seed.sql}{start} {union} "
             f"SELECT {second}::BIGINT, {name}.c1 + 1 FROM {name} {join} WHERE {name}.c1 < 2"
         )
         return Rows(sql, [Column("c0", "int"), Column("c1", "int")], 60)
