@@ -48,7 +48,8 @@ impl Power {
         for line in notes.lines() {
             match &line.split('\t').collect::<Vec<_>>()[..] {
                 ["file", inode, written, length] => {
-                    _ = lengths.insert(inode.parse().unwrap(), (written.parse().unwrap(), length.parse().unwrap()))
+                    _ = lengths
+                        .insert(inode.parse().unwrap(), (written.parse().unwrap(), length.parse().unwrap()))
                 }
                 ["folder", path, entries @ ..] => drop(folders.insert(Path::new(*path), entries.to_vec())),
                 _ => panic!("{line}"),

@@ -180,7 +180,10 @@ impl LogFiles {
     pub(crate) fn append(&mut self, body: &[u8], summary: impl FnOnce() -> Vec<u8>) -> Place {
         if self.last().end >= self.file_bytes_max {
             let (number, salt) = (self.last().number + 1, rand::random());
-            self.send(Job::Start(number, Heading { salt, previous_end: self.last().end, summary: summary() }));
+            self.send(Job::Start(
+                number,
+                Heading { salt, previous_end: self.last().end, summary: summary() },
+            ));
             self.extents.push_back(Extent { number, salt, end: FIRST_FRAME });
         }
         let (place, synced) = (self.end(), self.synced.load(Ordering::Acquire));
@@ -216,7 +219,8 @@ impl LogFiles {
         let folder = self.folder.clone();
         self.when_synced(move |synced| {
             let paths = files::list(&folder).into_iter().flatten();
-            let needless = paths.filter(|path| synced.is_ok() && number_of(path).is_some_and(|own| own < file));
+            let needless =
+                paths.filter(|path| synced.is_ok() && number_of(path).is_some_and(|own| own < file));
             needless.for_each(|path| files::remove(&path));
         });
     }
@@ -282,7 +286,8 @@ struct Writer {
 
 impl Writer {
     fn open(folder: &Path, end: Place, file_bytes_max: u32, synced: Arc<AtomicU64>) -> io::Result<Self> {
-        let (file, file_bytes) = (File::options().write(true).open(path_of(folder, end.file))?, end.offset.into());
+        let (file, file_bytes) =
+            (File::options().write(true).open(path_of(folder, end.file))?, end.offset.into());
         // Drops a torn write, and saves whatever a killed process left in the cache.
         file.set_len(file_bytes)?;
         file.sync_all()?;
@@ -298,7 +303,9 @@ impl Writer {
             let mut waiting = Vec::new();
             for job in std::iter::once(first).chain(queue.try_iter()) {
                 match job {
-                    Job::Start(number, heading) => health = health.and_then(|()| self.start(number, &heading)),
+                    Job::Start(number, heading) => {
+                        health = health.and_then(|()| self.start(number, &heading))
+                    }
                     Job::Write(frame) => self.unwritten.extend(frame),
                     Job::Then(done) => waiting.push(done),
                 }

@@ -90,9 +90,12 @@ impl Index {
     }
 
     fn trim_recent(&mut self, is_synced: impl Fn(Place) -> bool) {
-        while self.places.len().checked_sub(self.recent.len()).is_none_or(|oldest| {
-            self.recent_bytes > CACHE_BYTES && is_synced(self.places[oldest].1)
-        }) {
+        while self
+            .places
+            .len()
+            .checked_sub(self.recent.len())
+            .is_none_or(|oldest| self.recent_bytes > CACHE_BYTES && is_synced(self.places[oldest].1))
+        {
             self.recent_bytes -= self.recent.pop_front().as_ref().map_or(0, entry_bytes);
         }
     }
@@ -145,7 +148,10 @@ impl LogStore {
             Ok(())
         })?;
         if index.places.front().is_some_and(|(first, _)| first.index != index.first_kept()) {
-            return Err(files::damaged(folder, format_args!("file {} is missing", files.first_file().max(1) - 1)));
+            return Err(files::damaged(
+                folder,
+                format_args!("file {} is missing", files.first_file().max(1) - 1),
+            ));
         }
         Ok(Self { disk, bytes_max, log: Arc::new(Mutex::new(Some(Log { files, index }))) })
     }
@@ -176,7 +182,9 @@ impl LogStore {
     }
 
     fn state(&self) -> io::Result<LogState<Types>> {
-        self.with(|Log { index, .. }| Ok(LogState { last_purged_log_id: index.marks.purged, last_log_id: index.last() }))
+        self.with(|Log { index, .. }| {
+            Ok(LogState { last_purged_log_id: index.marks.purged, last_log_id: index.last() })
+        })
     }
 
     pub(crate) fn read(&self, start: u64, end: u64, bytes_max: usize) -> io::Result<Vec<EntryOf<Types>>> {
@@ -265,7 +273,8 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn purge(&mut self, through: LogIdOf<Types>) -> io::Result<()> {
         self.write(|log| {
-            let purged = log.index.marks.purged.filter(|earlier| earlier.index > through.index).or(Some(through));
+            let purged =
+                log.index.marks.purged.filter(|earlier| earlier.index > through.index).or(Some(through));
             log.change(Change::Mark(Marks { purged, ..log.index.marks }))?;
             let oldest = log.index.places.front().map_or(log.files.end(), |(_, place)| *place);
             log.files.remove_before(oldest.file);

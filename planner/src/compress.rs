@@ -5,7 +5,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, BooleanArray, PrimitiveArray, downcast_primitive_array};
+use arrow::array::{
+    Array, ArrayRef, ArrowPrimitiveType, BooleanArray, PrimitiveArray, downcast_primitive_array,
+};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::FilterBuilder;
 use arrow::datatypes::ArrowNativeType;
@@ -48,7 +50,10 @@ fn packed<T: ArrowPrimitiveType>(column: &PrimitiveArray<T>, words: &[u64], kept
 
 fn pack<T: ArrowNativeType>(values: &[T], words: &[u64], kept: usize) -> Vec<T> {
     #[cfg(target_arch = "x86_64")]
-    if matches!(size_of::<T>(), 4 | 8) && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("popcnt") {
+    if matches!(size_of::<T>(), 4 | 8)
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("popcnt")
+    {
         // SAFETY: the processor has just been asked for these features.
         return unsafe { pack_with_avx512(values, words, kept) };
     }

@@ -64,7 +64,13 @@ impl TableProvider for LastRound {
         TableType::Temporary
     }
 
-    async fn scan(&self, _: &dyn Session, projection: Option<&Vec<usize>>, _: &[Expr], _: Option<usize>) -> Result<Plan> {
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Plan> {
         let columns = chosen(&self.schema, projection);
         let schema = Arc::new(self.schema.project(&columns)?);
         Ok(Held::plan(Source::Round(self.name.clone(), columns), schema, Vec::new()))
@@ -88,7 +94,8 @@ impl TableProvider for Recursion {
         _: &[Expr],
         _: Option<usize>,
     ) -> Result<Plan> {
-        let (name, mut inputs) = (&self.last_round.name, vec![session.create_physical_plan(&self.seed).await?]);
+        let (name, mut inputs) =
+            (&self.last_round.name, vec![session.create_physical_plan(&self.seed).await?]);
         let step = session.create_physical_plan(&self.step).await?.transform_down(|part| {
             if reads_round(&part, name) {
                 return Ok(Transformed::no(part));
@@ -257,7 +264,8 @@ impl Rounds {
         let step = match self.step.clone() {
             Some(step) => step,
             None => {
-                let inputs = self.exec.inputs[1..].iter().map(|input| collect(input.clone(), self.context.clone()));
+                let inputs =
+                    self.exec.inputs[1..].iter().map(|input| collect(input.clone(), self.context.clone()));
                 let inputs = try_join_all(inputs).await?;
                 let rows = |source: &Source| match source {
                     Source::Input(number) => Ok(Some(inputs[number - 1].clone())),
@@ -268,7 +276,9 @@ impl Rounds {
         };
         let found = std::mem::take(&mut self.found);
         let rows = |source: &Source| match source {
-            Source::Round(_, columns) => found.iter().map(|batch| Ok(batch.project(columns)?)).collect::<Result<_>>().map(Some),
+            Source::Round(_, columns) => {
+                found.iter().map(|batch| Ok(batch.project(columns)?)).collect::<Result<_>>().map(Some)
+            }
             Source::Input(_) => Ok(None),
         };
         self.running = execute_stream(refilled(&step, &rows, true)?, self.context.clone())?;
@@ -283,7 +293,8 @@ fn refilled(
     keeps_tables: bool,
 ) -> Result<Plan> {
     if let Some(Held { source, schema, .. }) = Held::of(plan) {
-        return Ok(rows(source)?.map_or_else(|| plan.clone(), |rows| Held::plan(source.clone(), schema.clone(), rows)));
+        return Ok(rows(source)?
+            .map_or_else(|| plan.clone(), |rows| Held::plan(source.clone(), schema.clone(), rows)));
     }
     let inputs = plan.children().into_iter().map(|input| refilled(input, rows, keeps_tables));
     let fresh = replace_children_if_necessary(plan.clone(), inputs.collect::<Result<_>>()?)?;

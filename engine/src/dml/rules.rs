@@ -113,7 +113,9 @@ impl TableRules {
             DefaultValue::Expression(value) => Some(value),
             DefaultValue::Null | DefaultValue::Sequence(_) => None,
         });
-        defaults.chain(self.row_tests.checks.iter().map(|(_, condition)| condition)).all(RowExpression::is_reusable)
+        defaults
+            .chain(self.row_tests.checks.iter().map(|(_, condition)| condition))
+            .all(RowExpression::is_reusable)
     }
 
     /// Where each column's values come from, if rows with the `given` ones need neither the session nor
@@ -125,7 +127,9 @@ impl TableRules {
         let source = |(given, default): (Option<usize>, &DefaultValue)| match (given, default) {
             (Some(position), _) => Some(Source::Given(position)),
             (None, DefaultValue::Null) => Some(Source::Null),
-            (None, DefaultValue::Expression(value)) => value.is_reusable().then(|| Source::Default(value.clone())),
+            (None, DefaultValue::Expression(value)) => {
+                value.is_reusable().then(|| Source::Default(value.clone()))
+            }
             (None, DefaultValue::Sequence(_)) => None,
         };
         is_self_contained.then(|| given.into_iter().zip(&self.defaults).map(source).collect())?
@@ -194,18 +198,21 @@ impl RowTests {
             if let Some((row, Some(text))) =
                 texts.find(|(_, text)| text.is_some_and(|text| !labels.contains(text)))
             {
-                return Err(violations::at_line(
-                    bad_label(name, text),
-                    table,
-                    lines.map(|lines| lines[row]),
-                ));
+                return Err(violations::at_line(bad_label(name, text), table, lines.map(|lines| lines[row])));
             }
         }
         Ok(())
     }
 
     /// Reports the first row that fails a CHECK, or an earlier one that fails NOT NULL.
-    pub(super) fn check(&self, table: &Table, rows: &Chunk, lines: Option<&[u64]>, zone: &Zone, now: i64) -> Result<()> {
+    pub(super) fn check(
+        &self,
+        table: &Table,
+        rows: &Chunk,
+        lines: Option<&[u64]>,
+        zone: &Zone,
+        now: i64,
+    ) -> Result<()> {
         self.check_labels(table, rows, lines)?;
         let mut first: Option<(usize, &str)> = None;
         for (name, condition) in &self.checks {

@@ -63,7 +63,9 @@ fn in_binding_order(with: &ast::With) -> Result<Vec<&ast::Cte>> {
             others.all(|(_, other)| count_uses(&waiting[*at].query, &identifier(&other.alias.name)) == 0)
         };
         let next = (0..waiting.len()).find(is_ready);
-        ordered.push(waiting.remove(next.ok_or_else(|| SqlError::unsupported("mutual recursion between WITH items"))?));
+        ordered.push(
+            waiting.remove(next.ok_or_else(|| SqlError::unsupported("mutual recursion between WITH items"))?),
+        );
     }
     Ok([ordered, waiting].concat())
 }

@@ -102,7 +102,8 @@ impl Binder<'_> {
         read: Vec<Column>,
         join: impl Fn(&mut Rewrite) -> Result<LogicalPlan>,
     ) -> Result<LogicalPlan> {
-        let mut rewrite = Rewrite { binder: self, outer: &left, read, uses_domain: false, rounds: Vec::new() };
+        let mut rewrite =
+            Rewrite { binder: self, outer: &left, read, uses_domain: false, rounds: Vec::new() };
         let joined = join(&mut rewrite)?;
         if !rewrite.uses_domain || plans::is_repeatable(source_of(&left, &rewrite.read)) {
             return Ok(joined);
@@ -270,7 +271,8 @@ impl Rewrite<'_, '_> {
         let step = self.carry_last(&recursion.step)?;
         self.rounds.pop();
         let carried = recursion.seed.schema().fields().len()..seed.schema().fields().len();
-        let distinct_by = recursion.distinct_by.as_ref().map(|keys| keys.iter().copied().chain(carried).collect());
+        let distinct_by =
+            recursion.distinct_by.as_ref().map(|keys| keys.iter().copied().chain(carried).collect());
         self.scan_instead(scan, Arc::new(Recursion { seed, step, last_round, distinct_by }))
     }
 
@@ -282,9 +284,11 @@ impl Rewrite<'_, '_> {
 
     /// Reads `wider`, whose last columns carry the outer values, under the names of `scan`.
     fn scan_instead(&mut self, scan: &LogicalPlan, wider: Arc<dyn TableProvider>) -> Result<Carried> {
-        let (wider, carried) = (plans::scan(self.binder.fresh_qualifier("round"), wider)?, self.fresh_columns());
+        let (wider, carried) =
+            (plans::scan(self.binder.fresh_qualifier("round"), wider)?, self.fresh_columns());
         let names = [scan.schema().columns(), carried.clone()].concat();
-        let exprs = plans::columns_of(&wider).into_iter().zip(&names).map(|(expr, name)| plans::named(expr, name));
+        let exprs =
+            plans::columns_of(&wider).into_iter().zip(&names).map(|(expr, name)| plans::named(expr, name));
         Ok((plans::project(wider, exprs.collect())?, carried))
     }
 

@@ -77,8 +77,11 @@ impl<'a> Binder<'a> {
                 Some((name, ast::FunctionArguments::List(items))) if name == "rollup" || name == "cube" => {
                     let mut lists = Vec::new();
                     for item in Call::of_arguments(&items.args)?.arguments {
-                        let keys = if let ast::Expr::Tuple(keys) = item { keys } else { std::slice::from_ref(item) };
-                        lists.push(keys.iter().map(|key| self.group_key(key, columns)).collect::<Result<_>>()?);
+                        let keys =
+                            if let ast::Expr::Tuple(keys) = item { keys } else { std::slice::from_ref(item) };
+                        lists.push(
+                            keys.iter().map(|key| self.group_key(key, columns)).collect::<Result<_>>()?,
+                        );
                     }
                     sets.extend(if name == "cube" { cube(lists) } else { rollup(lists) }?);
                 }

@@ -40,9 +40,12 @@ impl<'a> Limits<'a> {
             Some(fetch) if fetch.with_ties && query.order_by.is_none() => {
                 Err(syntax_error("WITH TIES cannot be specified without ORDER BY clause"))
             }
-            Some(ast::Fetch { quantity, with_ties, .. }) => {
-                Ok(Self { skip, fetch: quantity.as_ref(), fetches_one: quantity.is_none(), has_ties: *with_ties })
-            }
+            Some(ast::Fetch { quantity, with_ties, .. }) => Ok(Self {
+                skip,
+                fetch: quantity.as_ref(),
+                fetches_one: quantity.is_none(),
+                has_ties: *with_ties,
+            }),
         }
     }
 }
@@ -53,7 +56,8 @@ impl<'a> Binder<'a> {
         let limits = Limits::of(query)?;
         let bind = |binder: &mut Self| {
             let skip = binder.row_count(limits.skip, "OFFSET")?;
-            let fetch = if limits.fetches_one { lit(1_i64) } else { binder.row_count(limits.fetch, "LIMIT")? };
+            let fetch =
+                if limits.fetches_one { lit(1_i64) } else { binder.row_count(limits.fetch, "LIMIT")? };
             if limits.has_ties && fetch.as_literal().is_some_and(ScalarValue::is_null) {
                 let message = "row count cannot be null in FETCH FIRST ... WITH TIES clause";
                 return Err(SqlError::new(SqlState::INVALID_ROW_COUNT_IN_LIMIT, message));
@@ -64,9 +68,15 @@ impl<'a> Binder<'a> {
                 return Ok((rows, skip, fetch));
             }
             if !query.locks.is_empty() {
-                return Err(SqlError::unsupported("locking rows under WITH TIES or a limit that is not constant"));
+                return Err(SqlError::unsupported(
+                    "locking rows under WITH TIES or a limit that is not constant",
+                ));
             }
-            Ok((Rows { plan: binder.by_number(rows.plan, skip, fetch, limits.has_ties)?, ..rows }, None, None))
+            Ok((
+                Rows { plan: binder.by_number(rows.plan, skip, fetch, limits.has_ties)?, ..rows },
+                None,
+                None,
+            ))
         };
         let (rows, skip, fetch) = self.in_level(Names::default(), Clause::Output, bind)?.0;
         if !query.locks.is_empty() {
@@ -92,8 +102,15 @@ impl<'a> Binder<'a> {
         })
     }
 
-    fn by_number(&mut self, plan: LogicalPlan, skip: Expr, fetch: Expr, has_ties: bool) -> Result<LogicalPlan> {
-        if matches!(&plan, LogicalPlan::Projection(outputs) if matches!(*outputs.input, LogicalPlan::Sort(_))) {
+    fn by_number(
+        &mut self,
+        plan: LogicalPlan,
+        skip: Expr,
+        fetch: Expr,
+        has_ties: bool,
+    ) -> Result<LogicalPlan> {
+        if matches!(&plan, LogicalPlan::Projection(outputs) if matches!(*outputs.input, LogicalPlan::Sort(_)))
+        {
             return Err(SqlError::unsupported("a function of the session under this kind of limit"));
         }
         let (order, number, place) = (plans::order_of(&plan), self.fresh("row_number"), self.fresh("rank"));

@@ -119,7 +119,8 @@ pub(super) fn provider<T: TableProvider>(plan: &LogicalPlan) -> Option<&T> {
 
 /// The plan's inputs, or the seed and step of the recursion that it scans.
 pub(super) fn parts(plan: &LogicalPlan) -> Vec<&LogicalPlan> {
-    provider::<Recursion>(plan).map_or_else(|| plan.inputs(), |recursion| vec![&recursion.seed, &recursion.step])
+    provider::<Recursion>(plan)
+        .map_or_else(|| plan.inputs(), |recursion| vec![&recursion.seed, &recursion.step])
 }
 
 pub(super) fn project(input: LogicalPlan, exprs: Vec<Expr>) -> Result<LogicalPlan> {
@@ -230,7 +231,8 @@ fn any_expression(plan: &LogicalPlan, test: &impl Fn(&Expr) -> bool) -> bool {
 
 /// Or the last round of an enclosing recursion, which changes as an outer query's values do.
 pub(super) fn reads_outer_query(plan: &LogicalPlan) -> bool {
-    any_expression(plan, &|node| matches!(node, Expr::OuterReferenceColumn(..))) || super::recursive::reads_round(plan, &|_| true)
+    any_expression(plan, &|node| matches!(node, Expr::OuterReferenceColumn(..)))
+        || super::recursive::reads_round(plan, &|_| true)
 }
 
 pub(super) fn has_volatile(plan: &LogicalPlan) -> bool {

@@ -33,7 +33,8 @@ impl<'a> Binder<'a> {
         };
         let mut body = &*query.body;
         while let ast::SetExpr::Query(inner) = body
-            && (&inner.with, &inner.order_by, &inner.limit_clause, &inner.fetch) == (&None, &None, &None, &None)
+            && (&inner.with, &inner.order_by, &inner.limit_clause, &inner.fetch)
+                == (&None, &None, &None, &None)
             && inner.locks.is_empty()
         {
             body = &inner.body;
@@ -49,7 +50,9 @@ impl<'a> Binder<'a> {
         let names = Names { relations: Vec::new(), columns: columns.clone(), schema: plan.schema().clone() };
         let (keys, _) =
             self.in_level(names, Clause::Other("ORDER BY"), |binder| binder.order_keys(order_by, &columns))?;
-        if !matches!(body, ast::SetExpr::Values(_)) && keys.iter().any(|key| columns.iter().all(|column| column.value.expr != key.value.expr)) {
+        if !matches!(body, ast::SetExpr::Values(_))
+            && keys.iter().any(|key| columns.iter().all(|column| column.value.expr != key.value.expr))
+        {
             return Err(SqlError::unsupported("ordering this query by anything but its output columns"));
         }
         Ok(Rows { plan: plans::sort(plan, self.sort_exprs(&keys)), columns })

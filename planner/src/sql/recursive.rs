@@ -60,15 +60,21 @@ impl<'a> Binder<'a> {
     pub fn recursive_rows(&mut self, definition: &'a ast::Cte) -> Result<Rows> {
         let (name, mut query) = (identifier(&definition.alias.name), &*definition.query);
         while let SetExpr::Query(inner) = &*query.body
-            && (&query.with, &query.order_by, &query.limit_clause, &query.fetch) == (&None, &None, &None, &None)
+            && (&query.with, &query.order_by, &query.limit_clause, &query.fetch)
+                == (&None, &None, &None, &None)
         {
             query = inner;
         }
-        let SetExpr::SetOperation { left, op: SetOperator::Union, set_quantifier, right } = &*query.body else {
+        let SetExpr::SetOperation { left, op: SetOperator::Union, set_quantifier, right } = &*query.body
+        else {
             let form = "non-recursive-term UNION [ALL] recursive-term";
             return Err(invalid(format!("recursive query \"{name}\" does not have the form {form}")));
         };
-        if query.order_by.is_some() || query.limit_clause.is_some() || query.fetch.is_some() || !query.locks.is_empty() {
+        if query.order_by.is_some()
+            || query.limit_clause.is_some()
+            || query.fetch.is_some()
+            || !query.locks.is_empty()
+        {
             return Err(SqlError::unsupported("ORDER BY, LIMIT or FOR UPDATE in a recursive query"));
         }
         if count_uses(&**left, &name) > 0 {
@@ -105,7 +111,8 @@ impl<'a> Binder<'a> {
             return Err(syntax_error("each UNION query must have the same number of columns"));
         }
         for (number, (first, later)) in (1..).zip(columns.iter().zip(&step.columns)) {
-            let overall = self.unify("UNION", vec![first.value.clone(), later.value.clone()])?.1.sql_type.base();
+            let overall =
+                self.unify("UNION", vec![first.value.clone(), later.value.clone()])?.1.sql_type.base();
             if overall != first.value.sql_type {
                 let message = format!(
                     "recursive query \"{name}\" column {number} has type {} in non-recursive term but type {overall} overall",
@@ -131,7 +138,12 @@ impl<'a> Binder<'a> {
     }
 
     /// The values in the types of `columns`, and then any keys. Also returns where each value's key is.
-    fn round(&mut self, rows: Rows, columns: &[Named], is_distinct: bool) -> Result<(LogicalPlan, Vec<usize>)> {
+    fn round(
+        &mut self,
+        rows: Rows,
+        columns: &[Named],
+        is_distinct: bool,
+    ) -> Result<(LogicalPlan, Vec<usize>)> {
         let (mut values, mut keys) = (Vec::new(), Vec::new());
         for (given, wanted) in rows.columns.into_iter().zip(columns) {
             let value = self.convert(given.value, wanted.value.sql_type)?;
@@ -148,7 +160,12 @@ impl<'a> Binder<'a> {
     }
 
     /// `depth` query levels enclose the recursion.
-    pub fn read_last_round(&mut self, name: &str, table: Arc<LastRound>, depth: usize) -> Result<LogicalPlan> {
+    pub fn read_last_round(
+        &mut self,
+        name: &str,
+        table: Arc<LastRound>,
+        depth: usize,
+    ) -> Result<LogicalPlan> {
         if self.levels[depth..].iter().any(|level| level.clause != Clause::Other("FROM")) {
             return Err(misplaced(name, "within a subquery"));
         }

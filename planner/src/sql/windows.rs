@@ -71,9 +71,15 @@ impl<'a> Binder<'a> {
     }
 
     /// Adds a column that ranks the rows from 1, as unsigned integers.
-    pub fn rank_rows(&mut self, plan: LogicalPlan, order_by: Vec<SortExpr>, place: &Column) -> Result<LogicalPlan> {
+    pub fn rank_rows(
+        &mut self,
+        plan: LogicalPlan,
+        order_by: Vec<SortExpr>,
+        place: &Column,
+    ) -> Result<LogicalPlan> {
         let frame = WindowFrame::new((!order_by.is_empty()).then_some(false));
-        let call = WindowFunction { fun: rank::rank_udwf().into(), params: parameters(Vec::new(), order_by, frame) };
+        let call =
+            WindowFunction { fun: rank::rank_udwf().into(), params: parameters(Vec::new(), order_by, frame) };
         self.add_windows(plan, vec![(call.into(), place.clone())])
     }
 

@@ -174,7 +174,8 @@ impl Serialize for RowExpression {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let input = Arc::new(EmptyExec::new(self.schema.clone()));
         let plan = ProjectionExec::try_new([(self.expr.clone(), String::new())], input);
-        let bytes = plan.and_then(|plan| physical_plan_to_bytes(Arc::new(plan))).map_err(ser::Error::custom)?;
+        let bytes =
+            plan.and_then(|plan| physical_plan_to_bytes(Arc::new(plan))).map_err(ser::Error::custom)?;
         (&bytes[..], &self.inputs).serialize(serializer)
     }
 }
@@ -185,8 +186,14 @@ impl<'de> Deserialize<'de> for RowExpression {
             LazyLock::new(|| crate::semantics::session(Default::default()).build().task_ctx());
         let (bytes, inputs): (Vec<u8>, _) = Deserialize::deserialize(deserializer)?;
         let plan = physical_plan_from_bytes(&bytes, &FUNCTIONS).map_err(de::Error::custom)?;
-        let plan = plan.downcast_ref::<ProjectionExec>().ok_or_else(|| de::Error::custom("not a projection"))?;
-        Ok(Self { expr: plan.expr()[0].expr.clone(), schema: plan.input().schema(), inputs, is_reusable: true })
+        let plan =
+            plan.downcast_ref::<ProjectionExec>().ok_or_else(|| de::Error::custom("not a projection"))?;
+        Ok(Self {
+            expr: plan.expr()[0].expr.clone(),
+            schema: plan.input().schema(),
+            inputs,
+            is_reusable: true,
+        })
     }
 }
 
