@@ -7,6 +7,7 @@
 //! runs        on each member, replaces scans, joins and groupings with run-aware operators
 //! ```
 
+mod compress;
 mod exchange;
 mod explain;
 mod host;
@@ -15,6 +16,7 @@ mod key_columns;
 mod leaf;
 mod placement;
 mod planner;
+mod recursion;
 mod runs;
 pub mod semantics;
 mod sorts;
