@@ -8,7 +8,7 @@ use bigdecimal::{BigDecimal, ToPrimitive};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::codec::calendar::MICROSECONDS_PER_DAY;
-use crate::keys::{canonical_float, unsupported_key, widened};
+use crate::keys::{KeyEncoder, canonical_float, widened};
 use crate::numeric::Numeric;
 use crate::{PartitionId, Result};
 
@@ -17,6 +17,7 @@ const WHOLE: u8 = 1;
 const FLOAT: u8 = 2;
 const DECIMAL: u8 = 3;
 const BYTES: u8 = 4;
+const KEY: u8 = 5;
 
 /// The partition of each row of `columns`, of which there must be at least one.
 pub fn partitions_of(columns: &[ArrayRef], partition_count: u16) -> Result<Vec<PartitionId>> {
@@ -82,7 +83,21 @@ fn value_writer(column: &ArrayRef) -> Result<ValueWriter<'_>> {
             let values = column.as_fixed_size_binary();
             Box::new(|row, out| write_bytes(BYTES, values.value(row), out))
         }
-        ref other => return Err(unsupported_key(other)),
+        DataType::LargeUtf8 => {
+            let values = column.as_string::<i64>();
+            Box::new(|row, out| write_bytes(BYTES, values.value(row).trim_end_matches(' ').as_bytes(), out))
+        }
+        DataType::Binary => {
+            let values = column.as_binary::<i32>();
+            Box::new(|row, out| write_bytes(BYTES, values.value(row), out))
+        }
+        _ => {
+            let keys = KeyEncoder::new(std::slice::from_ref(column))?;
+            Box::new(move |row, out| {
+                out.push(KEY);
+                keys.write(row, out);
+            })
+        }
     })
 }
 

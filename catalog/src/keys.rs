@@ -6,16 +6,18 @@
 use std::cmp::Ordering;
 
 use arrow::array::{
-    Array, ArrayRef, ArrowPrimitiveType, AsArray, FixedSizeBinaryArray, LargeBinaryArray, StringArray,
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, BinaryArray, FixedSizeBinaryArray, LargeBinaryArray, LargeStringArray, StringArray,
 };
-use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
+use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
-    TimeUnit, TimestampMicrosecondType,
+    IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, Time64MicrosecondType, TimeUnit, TimestampMicrosecondType, UInt32Type,
 };
 
-use crate::{Result, SqlError, numeric};
+use crate::codec::calendar::MICROSECONDS_PER_DAY;
+use crate::{Result, SqlError, json, numeric};
 
+const END: u8 = 0;
 const PRESENT: u8 = 1;
 const NULL: u8 = 2;
 
@@ -35,6 +37,61 @@ enum Part {
     Numeric(LargeBinaryArray),
     Text(StringArray),
     Uuid(FixedSizeBinaryArray),
+    Rare(Box<RarePart>),
+}
+
+/// Kept apart, so that the loop over the usual types stays small.
+#[derive(Clone, Debug)]
+enum RarePart {
+    Oid(ScalarBuffer<u32>),
+    Interval(ScalarBuffer<IntervalMonthDayNano>),
+    Char(LargeStringArray),
+    Bytea(BinaryArray),
+    Jsonb(StringArray),
+    Array(OffsetBuffer<i32>, KeyEncoder),
+}
+
+impl RarePart {
+    fn new(column: &ArrayRef) -> Result<Self> {
+        Ok(match column.data_type() {
+            DataType::UInt32 => Self::Oid(column.as_primitive::<UInt32Type>().values().clone()),
+            DataType::Interval(IntervalUnit::MonthDayNano) => {
+                Self::Interval(column.as_primitive::<IntervalMonthDayNanoType>().values().clone())
+            }
+            DataType::LargeUtf8 => Self::Char(column.as_string().clone()),
+            DataType::Binary => Self::Bytea(column.as_binary().clone()),
+            DataType::Struct(fields) if *fields == json::jsonb_fields() => Self::Jsonb(json::texts(column).clone()),
+            DataType::List(_) => {
+                let lists = column.as_list::<i32>();
+                Self::Array(lists.offsets().clone(), KeyEncoder::new(std::slice::from_ref(lists.values()))?)
+            }
+            other => return Err(unsupported_key(other)),
+        })
+    }
+
+    #[inline(never)]
+    fn spell(&self, row: usize, out: &mut impl Sink) {
+        match self {
+            Self::Oid(values) => out.put(&(i64::from(values[row]) ^ i64::MIN).to_be_bytes()),
+            Self::Interval(values) => out.put(&(interval_span(values[row]) ^ i128::MIN).to_be_bytes()),
+            Self::Char(values) => {
+                out.put(values.value(row).trim_end_matches(' ').as_bytes());
+                out.put(&[END]);
+            }
+            Self::Bytea(values) => {
+                for stretch in values.value(row).split_inclusive(|&byte| byte == END) {
+                    out.put(stretch);
+                    out.put(if stretch.ends_with(&[END]) { &[PRESENT] } else { &[] });
+                }
+                out.put(&[END, END]);
+            }
+            Self::Jsonb(values) => out.put(&json::key(values.value(row))),
+            Self::Array(offsets, items) => {
+                (offsets[row]..offsets[row + 1]).for_each(|item| items.spell(item as usize, out));
+                out.put(&[END]);
+            }
+        }
+    }
 }
 
 impl KeyEncoder {
@@ -58,7 +115,8 @@ impl KeyEncoder {
                 DataType::LargeBinary => Part::Numeric(column.as_binary().clone()),
                 DataType::Utf8 => Part::Text(column.as_string().clone()),
                 DataType::FixedSizeBinary(_) => Part::Uuid(column.as_fixed_size_binary().clone()),
-                other => return Err(unsupported_key(other)),
+                DataType::Time64(TimeUnit::Microsecond) => Part::Long(buffer::<Time64MicrosecondType>(column)),
+                _ => Part::Rare(Box::new(RarePart::new(column)?)),
             };
             Ok((part, column.nulls().cloned()))
         };
@@ -102,10 +160,11 @@ impl KeyEncoder {
                 Part::Decimal(values) => out.put(&(values[row] ^ i128::MIN).to_be_bytes()),
                 Part::Numeric(values) => out.put(numeric::key(values.value(row))),
                 Part::Uuid(values) => out.put(values.value(row)),
+                Part::Rare(part) => part.spell(row, out),
                 // Text never holds a zero byte, so one ends it.
                 Part::Text(values) => {
                     out.put(values.value(row).as_bytes());
-                    out.put(&[0]);
+                    out.put(&[END]);
                 }
             }
         }
@@ -186,7 +245,9 @@ pub(crate) fn widened(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
         DataType::Int16 => widen(column.as_primitive::<Int16Type>().values()),
         DataType::Int32 => widen(column.as_primitive::<Int32Type>().values()),
         DataType::Date32 => widen(column.as_primitive::<Date32Type>().values()),
+        DataType::UInt32 => widen(column.as_primitive::<UInt32Type>().values()),
         DataType::Int64 => column.as_primitive::<Int64Type>().values().clone(),
+        DataType::Time64(TimeUnit::Microsecond) => column.as_primitive::<Time64MicrosecondType>().values().clone(),
         DataType::Timestamp(TimeUnit::Microsecond, _) => {
             column.as_primitive::<TimestampMicrosecondType>().values().clone()
         }
@@ -194,12 +255,25 @@ pub(crate) fn widened(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
     })
 }
 
+/// The microseconds by which intervals compare, at 30 days a month.
+pub fn interval_span(span: IntervalMonthDayNano) -> i128 {
+    (i128::from(span.months) * 30 + i128::from(span.days)) * i128::from(MICROSECONDS_PER_DAY)
+        + i128::from(span.nanoseconds / 1000)
+}
+
+/// Whether equal values are identical, and ordered alike by Arrow. Not so `0` and `-0`, or `1.0` and `1.00`.
+pub fn has_one_spelling(data_type: &DataType) -> bool {
+    !data_type.is_floating()
+        && !data_type.is_nested()
+        && !matches!(data_type, DataType::LargeBinary | DataType::LargeUtf8 | DataType::Interval(_))
+}
+
 /// The one representative of the floats that SQL calls equal to `value`.
 pub(crate) fn canonical_float(value: f64) -> f64 {
     if value.is_nan() { f64::from_bits(0x7ff8 << 48) } else { value + 0.0 }
 }
 
-pub(crate) fn unsupported_key(data_type: &DataType) -> SqlError {
+fn unsupported_key(data_type: &DataType) -> SqlError {
     let name = crate::SqlType::from_arrow(data_type).map_or("unknown", |sql_type| sql_type.name());
     SqlError::unsupported(format_args!("a key or affinity of type {name}"))
 }

@@ -7,6 +7,7 @@ pub mod codec;
 mod constraints;
 mod error;
 mod ids;
+pub mod json;
 pub mod keys;
 pub mod numeric;
 mod objects;
@@ -25,4 +26,4 @@ pub use objects::{
 };
 pub use partition_map::PartitionMap;
 pub use table::{Column, OnCommit, Placement, PrimaryKey, Table};
-pub use types::SqlType;
+pub use types::{Clock, Element, Reg, SqlType};

@@ -1,16 +1,18 @@
 //! One row as bytes: the form of small writes in messages, in the log and at the head of a copy.
 //!
 //! Each value is a byte that says whether it is present, then its Arrow bytes. Values of varying
-//! length have that length first, in 32 bits. All numbers are little-endian.
+//! length have that length first, in 32 bits. An array is its count of items and then each item, as a
+//! value of varying length. All numbers are little-endian.
 
 use arrow::array::{
     Array, ArrayData, ArrayRef, AsArray, BooleanBufferBuilder, NullBufferBuilder, make_array,
 };
-use arrow::buffer::{Buffer, MutableBuffer};
+use arrow::buffer::{Buffer, MutableBuffer, OffsetBuffer};
 use arrow::datatypes::DataType;
 use bytes::Bytes;
+use kindred_catalog::codec::array::list_column;
 use kindred_catalog::keys::KeyEncoder;
-use kindred_catalog::{PartitionId, Result, SqlError, Table};
+use kindred_catalog::{PartitionId, Result, SqlError, Table, json};
 use serde::{Deserialize, Serialize};
 
 use crate::Chunk;
@@ -88,10 +90,25 @@ impl RowEncoder {
                 _ if !is_present => {}
                 (Some((width, bytes)), _) => out.extend_from_slice(&bytes[row * width..][..*width]),
                 (None, DataType::Boolean) => out.push(column.as_boolean().value(row).into()),
-                (None, DataType::Utf8) => sized(column.as_string::<i32>().value(row).as_bytes()),
+                (None, DataType::Utf8 | DataType::Struct(_)) => sized(json::texts(column).value(row).as_bytes()),
+                (None, DataType::LargeUtf8) => sized(column.as_string::<i64>().value(row).as_bytes()),
+                (None, DataType::Binary) => sized(column.as_binary::<i32>().value(row)),
+                (None, DataType::List(_)) => write_items(column.as_list::<i32>().value(row), out),
                 (None, _) => sized(column.as_binary::<i64>().value(row)),
             }
         }
+    }
+}
+
+fn write_items(items: ArrayRef, out: &mut Vec<u8>) {
+    out.extend_from_slice(&(items.len() as u32).to_le_bytes());
+    let encoder = RowEncoder::new(std::slice::from_ref(&items));
+    for item in 0..items.len() {
+        let start = out.len() + 4;
+        out.resize(start, 0);
+        encoder.write(item, out);
+        let length = (out.len() - start) as u32;
+        out[start - 4..start].copy_from_slice(&length.to_le_bytes());
     }
 }
 
@@ -100,12 +117,29 @@ fn decode_column(data_type: DataType, rows: &mut [&[u8]]) -> Result<ArrayRef> {
     fn take<'a>(row: &mut &'a [u8], length: usize) -> Result<&'a [u8]> {
         row.split_off(..length).ok_or_else(|| SqlError::internal("a row ends too soon"))
     }
+    fn take_length(row: &mut &[u8]) -> Result<usize> {
+        Ok(take(row, 4)?.first_chunk().copied().map_or(0, u32::from_le_bytes) as usize)
+    }
+    if let DataType::Struct(_) = data_type {
+        return decode_column(DataType::Utf8, rows).map(json::jsonb_column);
+    }
     let (count, mut nulls) = (rows.len(), NullBufferBuilder::new(rows.len()));
     let mut is_present = |row: &mut &[u8]| {
         let is_present = take(row, 1)? != [0];
         nulls.append(is_present);
         Ok::<_, SqlError>(is_present)
     };
+    if let DataType::List(item) = &data_type {
+        let (mut offsets, mut items) = (vec![0], Vec::new());
+        for row in rows {
+            for _ in 0..if is_present(row)? { take_length(row)? } else { 0 } {
+                items.push(take_length(row).and_then(|length| take(row, length))?);
+            }
+            offsets.push(items.len() as i32);
+        }
+        let items = decode_column(item.data_type().clone(), &mut items)?;
+        return Ok(list_column(items, OffsetBuffer::new(offsets.into()), nulls.finish()));
+    }
     let buffers = if let Some(width) = width_of(&data_type) {
         let mut values = MutableBuffer::new(count * width);
         for row in rows {
@@ -126,13 +160,13 @@ fn decode_column(data_type: DataType, rows: &mut [&[u8]]) -> Result<ArrayRef> {
         let (mut offsets, mut values) = (vec![0], Vec::new());
         for row in rows {
             if is_present(row)? {
-                let length = take(row, 4)?.first_chunk().copied().map_or(0, u32::from_le_bytes);
-                values.extend_from_slice(take(row, length as usize)?);
+                let length = take_length(row)?;
+                values.extend_from_slice(take(row, length)?);
             }
             offsets.push(values.len() as i64);
         }
         let offsets = match data_type {
-            DataType::Utf8 => offsets.iter().map(|&offset| offset as i32).collect(),
+            DataType::Utf8 | DataType::Binary => offsets.iter().map(|&offset| offset as i32).collect(),
             _ => Buffer::from_vec(offsets),
         };
         vec![offsets, Buffer::from_vec(values)]

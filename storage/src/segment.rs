@@ -155,7 +155,9 @@ fn one_row_runs(rows: usize) -> ScalarBuffer<u32> {
 /// Counts each allocation once, however many of the arrays point into it.
 fn allocated_bytes<'a>(arrays: impl Iterator<Item = &'a ArrayRef>) -> usize {
     let mut allocations = HashMap::new();
-    for data in arrays.map(|array| array.to_data()) {
+    let mut unseen: Vec<_> = arrays.map(|array| array.to_data()).collect();
+    while let Some(data) = unseen.pop() {
+        unseen.extend_from_slice(data.child_data());
         for buffer in buffers_of(&data) {
             allocations.insert(buffer.data_ptr(), buffer.capacity());
         }

@@ -26,8 +26,6 @@ use crate::{Flow, violation};
 const STATEMENTS_MAX: usize = 100_000;
 const PORTALS_MAX: usize = 10_000;
 
-/// Types that clients declare for text: `name` and `bpchar`.
-const TEXT_LIKE_OIDS: [u32; 2] = [19, 1042];
 /// Leaves a parameter's type to the server: none, and `unknown`.
 const UNDECLARED_OIDS: [u32; 2] = [0, 705];
 
@@ -116,10 +114,7 @@ impl Connection<'_> {
         // A client may declare, and then bind, parameters that the statement never uses.
         let unused = declared.iter().skip(description.parameters.len());
         description.parameters.extend(unused.map(|sql_type| sql_type.unwrap_or(SqlType::Text)));
-        let oid_of = |(index, sql_type): (usize, &SqlType)| {
-            oids.get(index).copied().filter(|oid| TEXT_LIKE_OIDS.contains(oid)).unwrap_or(sql_type.oid())
-        };
-        let parameter_oids = description.parameters.iter().enumerate().map(oid_of).collect();
+        let parameter_oids = description.parameters.iter().map(|sql_type| sql_type.oid()).collect();
         self.named.statements.insert(name, Arc::new(Prepared { statement, description, parameter_oids }));
         self.outbox.push(&ParseComplete::new());
         Ok(())
@@ -322,7 +317,6 @@ fn make_room<T>(
 
 fn declared_type(oid: u32) -> Result<Option<SqlType>> {
     match SqlType::from_oid(oid) {
-        None if TEXT_LIKE_OIDS.contains(&oid) => Ok(Some(SqlType::Text)),
         None if !UNDECLARED_OIDS.contains(&oid) => {
             Err(SqlError::unsupported(format_args!("a parameter of the type with OID {oid}")))
         }

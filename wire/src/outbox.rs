@@ -90,7 +90,7 @@ impl Outbox {
 
     pub fn describe_rows(&mut self, columns: &[(String, SqlType)], formats: &Formats) {
         let describe = |(index, (name, sql_type)): (usize, &(String, SqlType))| {
-            let (size, format) = (size_of(*sql_type), formats.is_binary(index).into());
+            let (size, format) = (sql_type.size(), formats.is_binary(index).into());
             FieldDescription::new(name.clone(), 0, 0, sql_type.oid(), size, sql_type.modifier(), format)
         };
         self.push(&RowDescription::new(columns.iter().enumerate().map(describe).collect()));
@@ -120,16 +120,4 @@ fn fields_of(severity: &str, error: &SqlError) -> Vec<(u8, String)> {
     ];
     // A zero byte would end the field, and let quoted text pass for another.
     fields.into_iter().filter_map(|(code, text)| Some((code, text?.replace('\0', "\\0")))).collect()
-}
-
-/// PostgreSQL's `typlen`.
-fn size_of(sql_type: SqlType) -> i16 {
-    match sql_type {
-        SqlType::Boolean => 1,
-        SqlType::SmallInt => 2,
-        SqlType::Integer | SqlType::Real | SqlType::Date => 4,
-        SqlType::BigInt | SqlType::Double | SqlType::Timestamp | SqlType::TimestampTz => 8,
-        SqlType::Interval | SqlType::Uuid => 16,
-        SqlType::Numeric(_) | SqlType::Text | SqlType::Varchar(_) | SqlType::Enum(_) => -1,
-    }
 }

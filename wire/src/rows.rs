@@ -5,7 +5,7 @@ use std::ops::Range;
 use arrow::array::RecordBatch;
 use futures::stream::{BoxStream, Fuse, StreamExt};
 use kindred_catalog::codec::{ColumnWriter, Zone};
-use kindred_catalog::{Result, SqlError, SqlState};
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use crate::outbox::FLUSH_BYTES;
 use crate::session::Rows;
@@ -39,6 +39,7 @@ impl Formats {
 pub(crate) struct Cursor {
     batches: Fuse<BoxStream<'static, Result<RecordBatch>>>,
     tag: Option<String>,
+    types: Vec<SqlType>,
     formats: Formats,
     zone: Zone,
     /// The columns of the current batch, each with whether it is binary, and the rows still to send.
@@ -48,7 +49,8 @@ pub(crate) struct Cursor {
 
 impl Cursor {
     pub fn new(rows: Rows, formats: Formats, zone: Zone) -> Self {
-        Self { batches: rows.batches.fuse(), tag: rows.tag, formats, zone, columns: Vec::new(), unsent: 0..0 }
+        let types = rows.columns.iter().map(|&(_, sql_type)| sql_type).collect();
+        Self { batches: rows.batches.fuse(), tag: rows.tag, types, formats, zone, columns: Vec::new(), unsent: 0..0 }
     }
 
     pub fn tag(&self, rows: u64) -> String {
@@ -60,9 +62,9 @@ impl Cursor {
         while self.unsent.is_empty() {
             self.columns.clear();
             let Some(batch) = self.batches.next().await.transpose()? else { return Ok(false) };
-            for (index, column) in batch.columns().iter().enumerate() {
+            for (index, (column, &sql_type)) in batch.columns().iter().zip(&self.types).enumerate() {
                 self.columns
-                    .push((ColumnWriter::new(column, self.zone.clone())?, self.formats.is_binary(index)));
+                    .push((ColumnWriter::typed(column, sql_type, self.zone.clone())?, self.formats.is_binary(index)));
             }
             self.unsent = 0..batch.num_rows();
             tokio::task::consume_budget().await;

@@ -4,21 +4,26 @@ use std::mem::take;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, BooleanArray, FixedSizeBinaryArray, LargeBinaryArray, NullBufferBuilder, PrimitiveArray,
+    ArrayRef, BinaryBuilder, BooleanArray, FixedSizeBinaryArray, LargeBinaryArray, LargeStringBuilder, NullBufferBuilder, PrimitiveArray,
     StringArray,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
-    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, TimestampMicrosecondType,
+    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, Time64MicrosecondType, TimestampMicrosecondType, UInt32Type,
 };
 use uuid::Uuid;
 
-use super::calendar::{DATES, MICROSECONDS_PER_DAY, POSTGRES_EPOCH_DAYS, TIMESTAMPS};
+use super::array::ArrayBuilder;
+use super::bytes::{char_byte, char_text};
+use super::calendar::{self, DATES, MICROSECONDS_PER_DAY, POSTGRES_EPOCH_DAYS, TIMESTAMPS};
 use super::datetime::{self, Context};
 use super::{Zone, decimal, float, integer, interval, invalid_encoding, invalid_syntax, text_of, trim};
 use crate::numeric::Literal;
-use crate::{Result, SqlError, SqlState, SqlType};
+use crate::{Result, SqlError, SqlState, SqlType, json};
+
+const NAME_BYTES_MAX: usize = 63;
+pub(super) const JSONB_VERSION: u8 = 1;
 
 /// Builds a column from values as clients send them. A value that is refused leaves no trace.
 pub struct ColumnBuilder {
@@ -42,6 +47,11 @@ enum Values {
     Timestamp { values: Vec<i64>, with_zone: bool },
     Interval(Vec<IntervalMonthDayNano>),
     Uuid(Vec<[u8; 16]>),
+    Char(LargeStringBuilder, Option<u32>),
+    Bytea(BinaryBuilder),
+    Time(Vec<i64>),
+    Oid(Vec<u32>),
+    Array(Box<ArrayBuilder>),
 }
 
 impl ColumnBuilder {
@@ -69,7 +79,7 @@ impl ColumnBuilder {
             SqlType::Varchar(Some(length)) => {
                 Values::Text { bytes: bytes(), offsets: offsets(capacity), characters_max: length as usize }
             }
-            SqlType::Text | SqlType::Varchar(None) | SqlType::Enum(_) => {
+            SqlType::Text | SqlType::Varchar(None) | SqlType::Enum(_) | SqlType::InternalChar | SqlType::Name | SqlType::Json | SqlType::Jsonb | SqlType::Void => {
                 Values::Text { bytes: bytes(), offsets: offsets(capacity), characters_max: usize::MAX }
             }
             SqlType::Date => Values::Date(Vec::with_capacity(capacity)),
@@ -79,6 +89,19 @@ impl ColumnBuilder {
             },
             SqlType::Interval => Values::Interval(Vec::with_capacity(capacity)),
             SqlType::Uuid => Values::Uuid(Vec::with_capacity(capacity)),
+            SqlType::Char(length) => Values::Char(LargeStringBuilder::with_capacity(capacity, capacity * 8), length),
+            SqlType::Bytea => Values::Bytea(BinaryBuilder::with_capacity(capacity, capacity * 8)),
+            SqlType::Time => Values::Time(Vec::with_capacity(capacity)),
+            SqlType::Rounded(..) => Self::new(sql_type.base(), zone.clone(), capacity).values,
+            SqlType::Oid | SqlType::Reg(_) => Values::Oid(Vec::with_capacity(capacity)),
+            SqlType::Array(_) | SqlType::Int2Vector | SqlType::OidVector => {
+                let item = sql_type.element().unwrap_or(SqlType::Text);
+                let mut items = Self::new(item, zone.clone(), capacity);
+                if let SqlType::Numeric(modifier) = item {
+                    items.values = Values::Numeric { bytes: bytes(), offsets: offsets(capacity), modifier };
+                }
+                Values::Array(Box::new(ArrayBuilder::new(sql_type, items)))
+            }
         };
         Self {
             sql_type,
@@ -91,6 +114,9 @@ impl ColumnBuilder {
     /// Gives `now`, `today`, `tomorrow` and `yesterday` a meaning; without it they are refused.
     pub fn at(mut self, now_microseconds: i64) -> Self {
         self.context.now = Some(now_microseconds);
+        if let Values::Array(arrays) = &mut self.values {
+            arrays.items.context.now = self.context.now;
+        }
         self
     }
 
@@ -111,14 +137,40 @@ impl ColumnBuilder {
                 offsets.push(bytes.len() as i64);
             }
             Values::Text { bytes, offsets, characters_max } => {
-                let text =
-                    if text.len() > *characters_max { fit_length(text, *characters_max)? } else { text };
-                if text.bytes().fold(false, |found, byte| found | (byte == 0)) {
-                    return Err(invalid_encoding(&[0]));
-                }
+                let rewritten;
+                let text = match self.sql_type {
+                    _ if text.len() > *characters_max => fit_length(text, *characters_max, self.sql_type)?,
+                    SqlType::Name => &text[..text.floor_char_boundary(NAME_BYTES_MAX)],
+                    SqlType::Void => "",
+                    SqlType::Json => json::check(text).map(|()| text)?,
+                    SqlType::Jsonb => {
+                        rewritten = json::normalize(text)?;
+                        &rewritten
+                    }
+                    SqlType::InternalChar => {
+                        rewritten = char_text(char_byte(text));
+                        &rewritten
+                    }
+                    _ => text,
+                };
+                refuse_zero(text)?;
                 offsets.push(i32::try_from(bytes.len() + text.len()).map_err(|_| too_much_text())?);
                 bytes.extend_from_slice(text.as_bytes());
             }
+            Values::Char(values, length) => {
+                refuse_zero(text)?;
+                match length.map(|length| length as usize) {
+                    Some(length) => {
+                        let text = fit_length(text, length, self.sql_type)?;
+                        values.append_value([text, &" ".repeat(length - text.chars().count())].concat());
+                    }
+                    None => values.append_value(text),
+                }
+            }
+            Values::Bytea(_) => return self.push_binary(&super::bytes::parse(text)?),
+            Values::Time(values) => values.push(datetime::parse_time(text, &self.context)?),
+            Values::Oid(values) => values.push(integer::parse_oid(text)?),
+            Values::Array(arrays) => arrays.push_text(text)?,
             Values::Date(values) => values.push(datetime::parse_date(text, &self.context)?),
             Values::Timestamp { values, with_zone } => {
                 values.push(datetime::parse_timestamp(text, &self.context, *with_zone)?)
@@ -149,7 +201,26 @@ impl ColumnBuilder {
                 decimal::read_binary(binary)?.encode(*modifier, bytes)?;
                 offsets.push(bytes.len() as i64);
             }
-            Values::Text { .. } => return self.push_text(text_of(binary)?),
+            Values::Text { .. } | Values::Char(..) => {
+                return match (self.sql_type, binary) {
+                    (SqlType::InternalChar, _) => self.push_text(&char_text(u8::from_be_bytes(exactly(binary)?))),
+                    (SqlType::Jsonb, [JSONB_VERSION, text @ ..]) => self.push_text(text_of(text)?),
+                    (SqlType::Jsonb, _) => {
+                        Err(SqlError::new(SqlState::INVALID_BINARY_REPRESENTATION, "unsupported jsonb version number"))
+                    }
+                    _ => self.push_text(text_of(binary)?),
+                };
+            }
+            Values::Bytea(values) => {
+                i32::try_from(values.values_slice().len() + binary.len()).map_err(|_| too_much_text())?;
+                values.append_value(binary);
+            }
+            Values::Time(values) => values.push(match i64::from_be_bytes(exactly(binary)?) {
+                time @ 0..=MICROSECONDS_PER_DAY => time,
+                _ => return Err(out_of_range("time")),
+            }),
+            Values::Oid(values) => values.push(u32::from_be_bytes(exactly(binary)?)),
+            Values::Array(arrays) => arrays.push_binary(binary)?,
             Values::Date(values) => values.push(match i32::from_be_bytes(exactly(binary)?) {
                 infinite @ (i32::MIN | i32::MAX) => infinite,
                 days => Some(i64::from(days) + POSTGRES_EPOCH_DAYS)
@@ -180,7 +251,11 @@ impl ColumnBuilder {
             Values::Boolean(values) => values.push(false),
             Values::SmallInt(values) => values.push(0),
             Values::Integer(values) | Values::Date(values) => values.push(0),
-            Values::BigInt(values) | Values::Timestamp { values, .. } => values.push(0),
+            Values::BigInt(values) | Values::Timestamp { values, .. } | Values::Time(values) => values.push(0),
+            Values::Char(values, _) => values.append_null(),
+            Values::Bytea(values) => values.append_null(),
+            Values::Oid(values) => values.push(0),
+            Values::Array(arrays) => arrays.push_null(),
             Values::Real(values) => values.push(0.0),
             Values::Double(values) => values.push(0.0),
             Values::Decimal { values, .. } => values.push(0),
@@ -202,6 +277,9 @@ impl ColumnBuilder {
             Arc::new(PrimitiveArray::<T>::new(take(values).into(), nulls).with_data_type(of.arrow()))
         }
         let (nulls, of) = (self.nulls.finish(), self.sql_type);
+        if let (SqlType::Rounded(_, digits), Values::Timestamp { values, .. } | Values::Time(values)) = (of, &mut self.values) {
+            values.iter_mut().for_each(|value| *value = calendar::round(*value, digits, of.base() != SqlType::Time));
+        }
         match &mut self.values {
             Values::Boolean(values) => Arc::new(BooleanArray::new(take(values).into(), nulls)),
             Values::SmallInt(values) => primitive::<Int16Type>(values, nulls, of),
@@ -216,8 +294,14 @@ impl ColumnBuilder {
             }
             Values::Text { bytes, offsets, .. } => {
                 let offsets = OffsetBuffer::new(std::mem::replace(offsets, vec![0]).into());
-                Arc::new(StringArray::new(offsets, take(bytes).into(), nulls))
+                let texts = Arc::new(StringArray::new(offsets, take(bytes).into(), nulls));
+                if of == SqlType::Jsonb { json::jsonb_column(texts) } else { texts }
             }
+            Values::Char(values, _) => Arc::new(values.finish()),
+            Values::Bytea(values) => Arc::new(values.finish()),
+            Values::Time(values) => primitive::<Time64MicrosecondType>(values, nulls, of),
+            Values::Oid(values) => primitive::<UInt32Type>(values, nulls, of),
+            Values::Array(arrays) => arrays.finish(nulls),
             Values::Date(values) => primitive::<Date32Type>(values, nulls, of),
             Values::Timestamp { values, .. } => primitive::<TimestampMicrosecondType>(values, nulls, of),
             Values::Interval(values) => primitive::<IntervalMonthDayNanoType>(values, nulls, of),
@@ -226,6 +310,11 @@ impl ColumnBuilder {
             }
         }
     }
+}
+
+#[inline]
+fn refuse_zero(text: &str) -> Result<()> {
+    if text.bytes().fold(false, |found, byte| found | (byte == 0)) { Err(invalid_encoding(&[0])) } else { Ok(()) }
 }
 
 fn exactly<const N: usize>(binary: &[u8]) -> Result<[u8; N]> {
@@ -266,17 +355,17 @@ fn parse_uuid(text: &str) -> Option<[u8; 16]> {
 }
 
 /// Spaces beyond the length are dropped, as the SQL standard says; anything else is an error.
-fn fit_length(text: &str, characters_max: usize) -> Result<&str> {
+fn fit_length(text: &str, characters_max: usize, sql_type: SqlType) -> Result<&str> {
     let end = text.char_indices().nth(characters_max).map_or(text.len(), |(end, _)| end);
     if text[end..].bytes().all(|byte| byte == b' ') {
         return Ok(&text[..end]);
     }
-    let message = format!("value too long for type character varying({characters_max})");
+    let message = format!("value too long for type {sql_type}");
     Err(SqlError::new(SqlState::STRING_DATA_RIGHT_TRUNCATION, message))
 }
 
 #[cold]
-fn too_much_text() -> SqlError {
+pub(super) fn too_much_text() -> SqlError {
     SqlError::new(
         SqlState::PROGRAM_LIMIT_EXCEEDED,
         "a batch cannot hold more than 2 GiB of text in one column",

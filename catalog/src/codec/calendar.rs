@@ -51,6 +51,16 @@ pub const fn days_in_month(year: i64, month: i64) -> i64 {
     }
 }
 
+/// Keeps `digits` digits after the point. As in PostgreSQL, a timestamp's half goes away from the year 2000.
+pub fn round(microseconds: i64, digits: u8, is_timestamp: bool) -> i64 {
+    if microseconds == i64::MIN || microseconds == i64::MAX {
+        return microseconds;
+    }
+    let step = 10_i64.pow(6_u32.saturating_sub(digits.into()));
+    let is_early = is_timestamp && microseconds < POSTGRES_EPOCH_DAYS * MICROSECONDS_PER_DAY;
+    (microseconds + (step - i64::from(is_early)) / 2).div_euclid(step) * step
+}
+
 pub(super) fn write_date(days: i32, out: &mut Vec<u8>) {
     match days {
         i32::MIN => out.extend_from_slice(b"-infinity"),

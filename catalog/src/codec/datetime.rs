@@ -45,6 +45,26 @@ pub(super) fn parse_timestamp(text: &str, context: &Context, with_zone: bool) ->
     }
 }
 
+/// A date or a zone in the text is checked and then ignored.
+pub(super) fn parse_time(text: &str, context: &Context) -> Result<i64> {
+    let decode = || {
+        let (fields, mut decoder) = (Fields::split(text)?, Decoder::default());
+        match fields.as_slice() {
+            [Field::Joined(_), _, ..] => {}
+            [Field::Word(word)] if keyword(word) == Some(Keyword::Now) => {}
+            _ => decoder.set_days(0)?,
+        }
+        fields.as_slice().iter().try_for_each(|&field| decoder.field(field, context))?;
+        match (decoder.time, decoder.finish(context)?) {
+            (Some((_, rest)), Moment::Finite { time, .. }) => {
+                (time <= MICROSECONDS_PER_DAY && rest <= MICROSECONDS_PER_HOUR).then_some(time).ok_or(Fault::Overflow)
+            }
+            _ => Err(Fault::Syntax),
+        }
+    };
+    decode().map_err(|fault| explain(fault, "time", text))
+}
+
 enum Moment {
     Finite { days: i64, time: i64, offset: Option<i32> },
     Infinite(i64),

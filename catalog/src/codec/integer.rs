@@ -14,6 +14,14 @@ pub(super) fn parse<T: TryFrom<i64>>(text: &str, sql_type: SqlType) -> Result<T>
     T::try_from(value).map_err(|_| out_of_range(text, sql_type))
 }
 
+/// As in PostgreSQL, a negative number stands for the OID with the same bits.
+pub(super) fn parse_oid(text: &str) -> Result<u32> {
+    match parse::<i64>(text, SqlType::Oid)? {
+        value @ -0x8000_0000..=0xffff_ffff => Ok(value as u32),
+        _ => Err(out_of_range(text, SqlType::Oid)),
+    }
+}
+
 #[cold]
 fn parse_any_spelling(text: &str, sql_type: SqlType) -> Result<i64> {
     let (sign, unsigned) = match trim(text).as_bytes() {

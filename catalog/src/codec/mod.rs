@@ -7,7 +7,9 @@
 //! Dates count days, and timestamps microseconds, from 1970-01-01. The least and greatest integers
 //! stand for `-infinity` and `infinity`.
 
+pub mod array;
 mod builder;
+pub mod bytes;
 pub mod calendar;
 mod datetime;
 mod decimal;
@@ -24,6 +26,8 @@ pub use zone::Zone;
 
 use crate::{Result, SqlError, SqlState};
 
+/// The most bytes in one text value, as in PostgreSQL.
+pub const TEXT_BYTES_MAX: usize = (1 << 30) - 5;
 /// The most characters of a bad value that a message repeats.
 const QUOTED_CHARACTERS_MAX: usize = 200;
 

@@ -1,19 +1,21 @@
 //! PostgreSQL's output functions, reading from an Arrow column.
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, FixedSizeBinaryArray, LargeBinaryArray, StringArray,
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, FixedSizeBinaryArray, LargeBinaryArray, LargeStringArray, StringArray,
 };
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
     Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, TimeUnit,
-    TimestampMicrosecondType,
+    Time64MicrosecondType, TimestampMicrosecondType, UInt32Type,
 };
 use uuid::Uuid;
 
+use super::array::ArrayWriter;
+use super::builder::JSONB_VERSION;
 use super::calendar::{self, MICROSECONDS_PER_DAY, POSTGRES_EPOCH_DAYS};
-use super::{Zone, decimal, float, interval};
-use crate::{Result, SqlError, numeric};
+use super::{Zone, bytes, decimal, float, interval};
+use crate::{Result, SqlError, SqlType, json, numeric};
 
 /// Writes a column's values as clients read them. Rows given to it must not be NULL.
 pub struct ColumnWriter {
@@ -35,11 +37,23 @@ enum Values {
     Timestamp(ScalarBuffer<i64>, Option<Zone>),
     Interval(ScalarBuffer<IntervalMonthDayNano>),
     Uuid(FixedSizeBinaryArray),
+    Char(LargeStringArray),
+    InternalChar(StringArray),
+    Jsonb(StringArray),
+    Bytea(BinaryArray),
+    Time(ScalarBuffer<i64>),
+    Oid(ScalarBuffer<u32>),
+    Array(Box<ArrayWriter>),
 }
 
 impl ColumnWriter {
-    /// `zone` is the one in which `TIMESTAMPTZ` values are shown.
+    /// For the plainest type that the column can hold, which serves to show any value.
     pub fn new(column: &ArrayRef, zone: Zone) -> Result<Self> {
+        Self::typed(column, SqlType::from_arrow(column.data_type()).unwrap_or(SqlType::Text), zone)
+    }
+
+    /// `zone` is the one in which `TIMESTAMPTZ` values are shown.
+    pub fn typed(column: &ArrayRef, sql_type: SqlType, zone: Zone) -> Result<Self> {
         fn buffer<T: ArrowPrimitiveType>(column: &ArrayRef) -> ScalarBuffer<T::Native> {
             column.as_primitive::<T>().values().clone()
         }
@@ -54,8 +68,20 @@ impl ColumnWriter {
                 Values::Decimal(buffer::<Decimal128Type>(column), scale.unsigned_abs().into())
             }
             DataType::LargeBinary => Values::Numeric(column.as_binary().clone()),
+            DataType::Utf8 if sql_type == SqlType::InternalChar => Values::InternalChar(column.as_string().clone()),
+            DataType::LargeUtf8 => Values::Char(column.as_string().clone()),
+            DataType::Struct(fields) if *fields == json::jsonb_fields() => Values::Jsonb(json::texts(column).clone()),
+            DataType::Binary => Values::Bytea(column.as_binary().clone()),
+            DataType::Time64(TimeUnit::Microsecond) => Values::Time(buffer::<Time64MicrosecondType>(column)),
+            DataType::UInt32 => Values::Oid(buffer::<UInt32Type>(column)),
+            DataType::List(_) if let Some(item) = sql_type.element() => Values::Array(Box::new(ArrayWriter {
+                items: Self::typed(column.as_list::<i32>().values(), item, zone)?,
+                offsets: column.as_list().offsets().clone(),
+                item_oid: item.oid(),
+                is_vector: !sql_type.is_array(),
+            })),
             DataType::Utf8 => Values::Text(column.as_string().clone()),
-            DataType::Null | DataType::Utf8View | DataType::LargeUtf8 => {
+            DataType::Null | DataType::Utf8View => {
                 return Self::new(&arrow::compute::cast(column, &DataType::Utf8)?, zone);
             }
             DataType::Date32 => Values::Date(buffer::<Date32Type>(column)),
@@ -85,12 +111,19 @@ impl ColumnWriter {
             Values::SmallInt(values) => integer(values[row].into()),
             Values::Integer(values) => integer(values[row].into()),
             Values::BigInt(values) => integer(values[row]),
+            Values::Oid(values) => integer(values[row].into()),
             Values::Boolean(values) => out.push(if values.value(row) { b't' } else { b'f' }),
             Values::Real(values) => float::write(values[row], out),
             Values::Double(values) => float::write(values[row], out),
             Values::Decimal(values, scale) => decimal::write_text(values[row], *scale, out),
             Values::Numeric(values) => numeric::write_text(values.value(row), out),
-            Values::Text(values) => out.extend_from_slice(values.value(row).as_bytes()),
+            Values::Text(values) | Values::InternalChar(values) | Values::Jsonb(values) => {
+                out.extend_from_slice(values.value(row).as_bytes())
+            }
+            Values::Char(values) => out.extend_from_slice(values.value(row).as_bytes()),
+            Values::Bytea(values) => bytes::write(values.value(row), out),
+            Values::Time(values) => calendar::write_time(values[row].unsigned_abs(), out),
+            Values::Array(arrays) => arrays.write_text(row, out),
             Values::Date(values) => calendar::write_date(values[row], out),
             Values::Timestamp(values, zone) => calendar::write_timestamp(values[row], zone.as_ref(), out),
             Values::Interval(values) => interval::write_text(values[row], out),
@@ -107,7 +140,16 @@ impl ColumnWriter {
             Values::Boolean(values) => out.push(values.value(row).into()),
             Values::SmallInt(values) => out.extend_from_slice(&values[row].to_be_bytes()),
             Values::Integer(values) => out.extend_from_slice(&values[row].to_be_bytes()),
-            Values::BigInt(values) => out.extend_from_slice(&values[row].to_be_bytes()),
+            Values::BigInt(values) | Values::Time(values) => out.extend_from_slice(&values[row].to_be_bytes()),
+            Values::Oid(values) => out.extend_from_slice(&values[row].to_be_bytes()),
+            Values::Char(values) => out.extend_from_slice(values.value(row).as_bytes()),
+            Values::InternalChar(values) => out.push(bytes::char_byte(values.value(row))),
+            Values::Jsonb(values) => {
+                out.push(JSONB_VERSION);
+                out.extend_from_slice(values.value(row).as_bytes());
+            }
+            Values::Bytea(values) => out.extend_from_slice(values.value(row)),
+            Values::Array(arrays) => arrays.write_binary(row, out),
             Values::Real(values) => out.extend_from_slice(&values[row].to_be_bytes()),
             Values::Double(values) => out.extend_from_slice(&values[row].to_be_bytes()),
             Values::Decimal(values, scale) => decimal::write_binary(values[row], *scale, out),

@@ -18,6 +18,7 @@ use datafusion::logical_expr::{
     Aggregate, BinaryExpr, Expr, FetchType, Filter, Join, JoinType, Limit, LogicalPlan, Operator, SkipType,
     binary_expr, lit,
 };
+use kindred_catalog::keys::has_one_spelling;
 use kindred_catalog::{Result, SqlError};
 
 use super::binder::Binder;
@@ -47,7 +48,7 @@ pub(super) fn outer_columns(plan: &LogicalPlan, outer: &DFSchema) -> Vec<Column>
 /// Whether equal values of the column can differ, as `1.0` and `1.00` or a day and 24 hours do.
 pub(super) fn has_spellings(schema: &DFSchema, column: &Column) -> bool {
     let field = schema.qualified_field_from_column(column);
-    field.is_ok_and(|(_, field)| matches!(field.data_type(), DataType::LargeBinary | DataType::Interval(_)))
+    field.is_ok_and(|(_, field)| !field.data_type().is_floating() && !has_one_spelling(field.data_type()))
 }
 
 /// The plan without the joins of earlier subqueries, which leave the values of `columns` as they are.

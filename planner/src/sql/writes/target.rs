@@ -8,6 +8,7 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::{Column as PlanColumn, ScalarValue};
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::sql::sqlparser::ast::{self, AssignmentTarget, FunctionArg, FunctionArgExpr, TableFactor};
+use kindred_catalog::keys::has_one_spelling;
 use kindred_catalog::{Column, ColumnDefault, Identity, Result, SqlError, SqlState, SqlType, Table};
 
 use super::spelling::Marker;
@@ -90,9 +91,7 @@ pub fn rows_among(
 ) -> Result<BoundQuery> {
     let plan = scan_whole(relations, table, "child".to_owned())?;
     let (all, mut conditions) = (plans::columns_of(&plan), Vec::new());
-    // Equal floats and numerics can differ in their bytes.
-    let is_exact = |of: &DataType| !of.is_floating() && *of != DataType::LargeBinary;
-    for (column, values) in among.iter().filter(|(_, values)| is_exact(values.data_type())) {
+    for (column, values) in among.iter().filter(|(_, values)| has_one_spelling(values.data_type())) {
         let values = (0..values.len()).map(|row| ScalarValue::try_from_array(values, row).map(lit));
         let mut values: Vec<_> = plans::built(values.collect())?;
         let column = all[*column].clone();
