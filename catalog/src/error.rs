@@ -23,10 +23,13 @@ macro_rules! states {
 states! {
     SUCCESSFUL_COMPLETION = b"00000",
     WARNING = b"01000",
+    PRIVILEGE_NOT_REVOKED = b"01006",
+    PRIVILEGE_NOT_GRANTED = b"01007",
     CONNECTION_FAILURE = b"08006",
     TRANSACTION_RESOLUTION_UNKNOWN = b"08007",
     PROTOCOL_VIOLATION = b"08P01",
     FEATURE_NOT_SUPPORTED = b"0A000",
+    INVALID_GRANT_OPERATION = b"0LP01",
     CARDINALITY_VIOLATION = b"21000",
     DATA_EXCEPTION = b"22000",
     STRING_DATA_RIGHT_TRUNCATION = b"22001",
@@ -186,6 +189,11 @@ impl SqlError {
 
     pub fn detail(mut self, detail: impl Into<String>) -> Self {
         self.0.detail = Some(detail.into());
+        self
+    }
+
+    pub fn without_detail(mut self) -> Self {
+        self.0.detail = None;
         self
     }
 
