@@ -53,6 +53,8 @@ pub enum SqlType {
     /// An OID that stands for the name of an object.
     Reg(Reg),
     Void,
+    /// A row as a value, which exists only inside a statement. The binder knows its fields by this number.
+    Record(Option<u32>),
     /// Has one dimension, which counts from 1.
     Array(Element),
     /// This and `OidVector` are arrays that count from 0.
@@ -118,7 +120,7 @@ macro_rules! entry {
 
 impl SqlType {
     /// Every type but the arrays, without modifiers. Of those that share an Arrow type, the plainest is first.
-    const SCALARS: [Self; 31] = [
+    const SCALARS: [Self; 32] = [
         Self::Boolean,
         Self::SmallInt,
         Self::Integer,
@@ -148,6 +150,7 @@ impl SqlType {
         Self::Reg(Reg::Namespace),
         Self::Reg(Reg::Role),
         Self::Void,
+        Self::Record(None),
         Self::Int2Vector,
         Self::OidVector,
     ];
@@ -195,6 +198,7 @@ impl SqlType {
             Self::Reg(Reg::Namespace) => entry!(4089, 4090, 4, "regnamespace", "regnamespace"),
             Self::Reg(Reg::Role) => entry!(4096, 4097, 4, "regrole", "regrole"),
             Self::Void => entry!(2278, 0, 4, "void", "void"),
+            Self::Record(_) => entry!(2249, 2287, -1, "record", "record"),
             Self::Int2Vector => entry!(22, 0, -1, "int2vector", "int2vector"),
             Self::OidVector => entry!(30, 0, -1, "oidvector", "oidvector"),
             Self::Array(Element::BuiltIn { oid, .. }) => {
@@ -269,6 +273,7 @@ impl SqlType {
             Self::Numeric(Some((precision, scale))) => ((precision as i32) << 16 | scale as i32) + HEADER_BYTES,
             Self::Varchar(Some(length)) | Self::Char(Some(length)) => length as i32 + HEADER_BYTES,
             Self::Rounded(_, digits) => digits as i32,
+            Self::Record(Some(shape)) => shape as i32,
             Self::Array(Element::BuiltIn { modifier, .. }) => modifier,
             _ => -1,
         }
@@ -284,6 +289,7 @@ impl SqlType {
         match (self, u32::try_from(modifier.saturating_sub(HEADER_BYTES)).ok()) {
             (Self::Numeric(_), bits) => Self::Numeric(bits.map(|bits| ((bits >> 16) as u16, bits as u16))),
             (Self::Varchar(_), length) => Self::Varchar(length),
+            (Self::Record(None), _) => Self::Record(u32::try_from(modifier).ok()),
             (Self::Char(_), length) => Self::Char(length),
             (Self::Time | Self::Rounded(Clock::Time, _), _) => rounded(Clock::Time, Self::Time),
             (Self::Timestamp | Self::Rounded(Clock::Timestamp, _), _) => rounded(Clock::Timestamp, Self::Timestamp),
@@ -310,7 +316,7 @@ impl SqlType {
             }
             // See `crate::numeric` for the bytes.
             Self::Numeric(_) => DataType::LargeBinary,
-            Self::Text | Self::Varchar(_) | Self::Enum(_) | Self::InternalChar | Self::Name | Self::Json | Self::Void => {
+            Self::Text | Self::Varchar(_) | Self::Enum(_) | Self::InternalChar | Self::Name | Self::Json | Self::Void | Self::Record(_) => {
                 DataType::Utf8
             }
             Self::Char(_) => DataType::LargeUtf8,
@@ -380,6 +386,8 @@ impl fmt::Display for SqlType {
         match self {
             Self::Numeric(Some((precision, scale))) => write!(f, "{name}({precision},{scale})"),
             Self::Varchar(Some(length)) | Self::Char(Some(length)) => write!(f, "{name}({length})"),
+            // Without a length, `character` would mean `character(1)`.
+            Self::Char(None) => f.write_str("bpchar"),
             Self::Rounded(_, digits) => f.write_str(&name.replacen(' ', &format!("({digits}) "), 1)),
             Self::Array(element) => write!(f, "{}[]", element.sql_type()),
             _ => f.write_str(name),

@@ -79,7 +79,7 @@ impl ColumnBuilder {
             SqlType::Varchar(Some(length)) => {
                 Values::Text { bytes: bytes(), offsets: offsets(capacity), characters_max: length as usize }
             }
-            SqlType::Text | SqlType::Varchar(None) | SqlType::Enum(_) | SqlType::InternalChar | SqlType::Name | SqlType::Json | SqlType::Jsonb | SqlType::Void => {
+            SqlType::Text | SqlType::Varchar(None) | SqlType::Enum(_) | SqlType::InternalChar | SqlType::Name | SqlType::Json | SqlType::Jsonb | SqlType::Void | SqlType::Record(_) => {
                 Values::Text { bytes: bytes(), offsets: offsets(capacity), characters_max: usize::MAX }
             }
             SqlType::Date => Values::Date(Vec::with_capacity(capacity)),
@@ -142,6 +142,7 @@ impl ColumnBuilder {
                     _ if text.len() > *characters_max => fit_length(text, *characters_max, self.sql_type)?,
                     SqlType::Name => &text[..text.floor_char_boundary(NAME_BYTES_MAX)],
                     SqlType::Void => "",
+SqlType::Record(_) => return Err(SqlError::unsupported("input of a record")),
                     SqlType::Json => json::check(text).map(|()| text)?,
                     SqlType::Jsonb => {
                         rewritten = json::normalize(text)?;

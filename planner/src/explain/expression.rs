@@ -40,7 +40,7 @@ fn text(expr: &Expr, is_operand: bool) -> String {
         let operator = Arithmetic::ALL.into_iter().find(|op| op.name() == call.name());
         return match (operator.map_or(call.name(), |op| op.symbol()), call.args()) {
             (KEY, [value]) => text(value, is_operand),
-            ("cast", [value, ..]) if let Some(to) = SqlType::from_arrow(call.return_type()) => {
+            ("cast" | "recast", [value, ..]) if let Some(to) = SqlType::from_arrow(call.return_type()) => {
                 format!("{}::{to}", text(value, true))
             }
             (symbol, [left, right]) if !symbol.starts_with(char::is_alphabetic) => infix(left, symbol, right),

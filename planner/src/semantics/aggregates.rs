@@ -15,7 +15,7 @@ use super::reducers::{Reducer, Reduction};
 use super::sliding::{Running, Sliding};
 
 static AGGREGATES: LazyLock<Vec<Arc<AggregateUDF>>> = LazyLock::new(|| {
-    let ours = [Reduction::Sum, Reduction::Min, Reduction::Max, Reduction::Any, Reduction::Moments].map(
+    let ours = [Reduction::Sum, Reduction::Min, Reduction::Max, Reduction::Any, Reduction::Moments, Reduction::BitAnd, Reduction::BitOr, Reduction::BitXor].map(
         |reduction| {
             Arc::new(Aggregate { reduction, signature: Signature::any(1, Volatility::Immutable) }.into())
         },

@@ -308,7 +308,7 @@ fn fill(operands: Operands) -> Result<ArrayRef> {
     })
 }
 
-/// Finishes `array_agg`. Takes a list of values and one of whether each counts, or a constant. For each
+/// Finishes `array_agg`. Takes a list of values and one that is NULL where a value does not count, or a constant. For each
 /// sort key there follow a list, whether it descends, and whether NULLs come first. A group's lists line up.
 fn sort_by_lists(operands: Operands) -> Result<ArrayRef> {
     let lists = Lists::new(&operands.values[0])?;
@@ -320,7 +320,7 @@ fn sort_by_lists(operands: Operands) -> Result<ArrayRef> {
     };
     let keys = (2..operands.values.len()).step_by(3).map(key).collect::<Result<Vec<_>>>()?;
     gather(&[&lists.items], operands.rows, |row, out| {
-        let counts = |&at: &usize| counted.as_ref().is_none_or(|counted| counted.items.as_boolean().value(at));
+        let counts = |&at: &usize| counted.as_ref().is_none_or(|counted| counted.items.is_valid(at));
         let start = out.len();
         out.extend(lists.range(row)?.filter(counts).map(|at| (0, at)));
         out[start..].sort_by(|&(_, left), &(_, right)| {

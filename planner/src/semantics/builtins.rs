@@ -1,6 +1,6 @@
 //! The functions that the binder itself calls, which take many types or see NULLs.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, ArrayRef, AsArray, Int32Array, StringBuilder};
 use arrow::compute::kernels::zip::zip;
@@ -12,7 +12,7 @@ use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::arithmetic::{self, Arithmetic, result_type};
 use super::function::Operands;
-use super::{casts, comparison, decimal, enums, moments, ordered_sets, series};
+use super::{arrays, json, recast, casts, comparison, decimal, enums, moments, ordered_sets, series};
 
 pub(super) struct Builtin {
     pub name: &'static str,
@@ -21,7 +21,7 @@ pub(super) struct Builtin {
     pub invoke: fn(Operands) -> Result<ArrayRef>,
 }
 
-const fn fallible(
+pub(super) const fn fallible(
     name: &'static str,
     result: fn(&[DataType]) -> DataType,
     invoke: fn(Operands) -> Result<ArrayRef>,
@@ -29,7 +29,7 @@ const fn fallible(
     Builtin { name, can_fail: true, result, invoke }
 }
 
-const fn total(
+pub(super) const fn total(
     name: &'static str,
     result: fn(&[DataType]) -> DataType,
     invoke: fn(Operands) -> Result<ArrayRef>,
@@ -47,7 +47,10 @@ macro_rules! operator {
     };
 }
 
-pub(super) static BUILTINS: &[Builtin] = &[
+pub(super) static ALL: LazyLock<Vec<&Builtin>> =
+    LazyLock::new(|| [BUILTINS, arrays::BUILTINS, json::BUILTINS].into_iter().flatten().collect());
+
+static BUILTINS: &[Builtin] = &[
     operator!(Add),
     operator!(Subtract),
     operator!(Multiply),
@@ -57,8 +60,7 @@ pub(super) static BUILTINS: &[Builtin] = &[
     fallible("absolute", like_first, |operands| arithmetic::change_sign(&operands.array(0)?, true)),
     // The second operand is a NULL of the type to cast to.
     fallible("cast", |types| types[1].clone(), casts::cast),
-    fallible("fit_length", like_first, casts::fit_length),
-    fallible("fit_digits", like_first, casts::fit_digits),
+    fallible("recast", |types| types[1].clone(), recast::recast),
     total(
         comparison::KEY,
         |types| comparison::key_type(&types[0]),
@@ -72,8 +74,13 @@ pub(super) static BUILTINS: &[Builtin] = &[
     total("type_name", |_| DataType::Utf8, |operands| operands.array(1)),
     total("partition_of", |_| DataType::Int32, partition_of),
     fallible("enum_value", like_first, enums::value),
-    total("enum_position", |_| DataType::Int32, enums::position),
-    total("enum_label", |_| DataType::Utf8, enums::label),
+    total("enum_position", |types| enums::holding(&types[0], DataType::Int32), enums::position),
+    total("enum_label", |types| enums::holding(&types[0], DataType::Utf8), enums::label),
+    fallible("unordered", like_first, |operands| {
+        let message = format!("could not identify an ordering operator for type {}", operands.sql_type(1)?);
+        let is_json = operands.sql_type(1)?.name().starts_with("json");
+        Err(SqlError::new(if is_json { SqlState::UNDEFINED_FUNCTION } else { SqlState::FEATURE_NOT_SUPPORTED }, message))
+    }),
     fallible("only_row", like_first, only_row),
     fallible("exact_spread", |_| DataType::LargeBinary, decimal::spread),
     total("point", |_| moments::STATE, moments::of_points),
@@ -85,7 +92,7 @@ pub(super) static BUILTINS: &[Builtin] = &[
     fallible("series", series::list_type, series::list),
 ];
 
-fn like_first(types: &[DataType]) -> DataType {
+pub(super) fn like_first(types: &[DataType]) -> DataType {
     types[0].clone()
 }
 

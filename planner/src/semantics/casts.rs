@@ -9,9 +9,8 @@ use arrow::datatypes::{
     TimestampMicrosecondType,
 };
 use bigdecimal::{RoundingMode, ToPrimitive};
-use datafusion::common::ScalarValue;
 use kindred_catalog::codec::calendar::{MICROSECONDS_PER_DAY, TIMESTAMPS};
-use kindred_catalog::codec::{ColumnBuilder, ColumnWriter, Zone};
+use kindred_catalog::codec::{ColumnBuilder, Zone};
 use kindred_catalog::numeric::{Numeric, field_overflow};
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
@@ -21,55 +20,43 @@ use super::function::Operands;
 
 /// Takes a value, a NULL of the type to cast it to, and perhaps the name of a time zone.
 pub(super) fn cast(operands: Operands) -> Result<ArrayRef> {
+    by_arrow_type(&operands.array(0)?, operands.result, operands.zone(2)?)
+}
+
+pub(super) fn by_arrow_type(values: &ArrayRef, result: &DataType, zone: Zone) -> Result<ArrayRef> {
     use SqlType::*;
-    let values = operands.array(0)?;
-    let zone = match operands.constant(2) {
-        Some(ScalarValue::Utf8(Some(name))) => Zone::parse(name)?,
-        _ => Zone::UTC,
-    };
     let sql_type = |data_type| {
         SqlType::from_arrow(data_type)
             .ok_or_else(|| SqlError::internal(format_args!("no cast for {data_type}")))
     };
-    let (from, to) = (sql_type(values.data_type())?, sql_type(operands.result)?);
+    let (from, to) = (sql_type(values.data_type())?, sql_type(result)?);
     match (from, to) {
         (Boolean, _) | (Integer, Boolean) | (SmallInt | Integer | BigInt, Real | Double) | (Real, Double) => {
-            Ok(arrow_cast(&values, operands.result)?)
+            Ok(arrow_cast(values, result)?)
         }
-        (Text, _) | (_, Text) => through_text(&values, to, zone),
-        (_, SmallInt) => to_integer::<Int16Type>(&values, to),
-        (_, Integer) => to_integer::<Int32Type>(&values, to),
-        (_, BigInt) => to_integer::<Int64Type>(&values, to),
+        (Text, _) | (_, Text) => through_text(values, to, zone),
+        (_, SmallInt) => to_integer::<Int16Type>(values, to),
+        (_, Integer) => to_integer::<Int32Type>(values, to),
+        (_, BigInt) => to_integer::<Int64Type>(values, to),
         (Double, Real) => {
             Ok(Arc::new(values.as_primitive::<Float64Type>().try_unary::<_, Float32Type, _>(to_real)?))
         }
-        (Real | Double, Numeric(_)) => from_float(&values, to),
-        (Numeric(Some(_)), Double) if let Some(doubles) = exact_doubles(&values) => Ok(doubles),
-        (_, Real | Double) => through_text(&values, to, zone),
-        (_, Numeric(Some((precision, scale)))) => to_fixed_scale(&values, precision, scale),
+        (Real | Double, Numeric(_)) => from_float(values, to),
+        (Numeric(Some(_)), Double) if let Some(doubles) = exact_doubles(values) => Ok(doubles),
+        (_, Real | Double) => through_text(values, to, zone),
+        (_, Numeric(Some((precision, scale)))) => to_fixed_scale(values, precision, scale),
         (_, Numeric(None)) => {
-            let numerics = Numerics::new(&values);
+            let numerics = Numerics::new(values);
             decimal::column_of(
                 (0..values.len()).map(|row| Ok(values.is_valid(row).then(|| numerics.value(row)))),
             )
         }
-        _ => between_moments(&values, from, to, &zone),
+        _ => between_moments(values, from, to, &zone),
     }
 }
 
 fn through_text(values: &ArrayRef, to: SqlType, zone: Zone) -> Result<ArrayRef> {
-    let writer = ColumnWriter::new(values, zone.clone())?;
-    let (mut builder, mut text) = (ColumnBuilder::new(to, zone, values.len()), Vec::new());
-    for row in 0..values.len() {
-        if writer.is_null(row) {
-            builder.push_null();
-        } else {
-            text.clear();
-            writer.write_text(row, &mut text);
-            builder.push_text(&String::from_utf8_lossy(&text))?;
-        }
-    }
-    Ok(builder.finish())
+    super::recast::through_text(values, SqlType::Text, to, false, &zone)
 }
 
 /// Computes a value for each row that is not NULL.
@@ -187,34 +174,6 @@ fn between_moments(values: &ArrayRef, from: SqlType, to: SqlType, zone: &Zone) -
         SqlType::Timestamp => by_row::<TimestampMicrosecondType>(values, to, local),
         _ => by_row::<TimestampMicrosecondType>(values, to, |row| zone.to_instant(local(row)?)),
     }
-}
-
-/// Takes text, the length of a `VARCHAR(n)`, and whether to cut what is too long.
-pub(super) fn fit_length(operands: Operands) -> Result<ArrayRef> {
-    let (Some(&ScalarValue::Int32(Some(length))), Some(&ScalarValue::Boolean(Some(cuts)))) =
-        (operands.constant(1), operands.constant(2))
-    else {
-        return Err(SqlError::internal("fit_length needs a length"));
-    };
-    let mut builder = ColumnBuilder::new(SqlType::Varchar(Some(length as u32)), Zone::UTC, operands.rows);
-    for text in operands.array(0)?.as_string::<i32>() {
-        match text.map(|text| (text, text.char_indices().nth(length as usize))) {
-            Some((text, Some((end, _)))) if cuts => builder.push_text(&text[..end])?,
-            Some((text, _)) => builder.push_text(text)?,
-            None => builder.push_null(),
-        }
-    }
-    Ok(builder.finish())
-}
-
-/// Takes a `NUMERIC`, then a precision and scale that are too wide for 128 bits.
-pub(super) fn fit_digits(operands: Operands) -> Result<ArrayRef> {
-    let (Some(&ScalarValue::Int32(Some(precision))), Some(&ScalarValue::Int32(Some(scale)))) =
-        (operands.constant(1), operands.constant(2))
-    else {
-        return Err(SqlError::internal("fit_digits needs a precision and scale"));
-    };
-    through_text(&operands.array(0)?, SqlType::Numeric(Some((precision as u16, scale as u16))), Zone::UTC)
 }
 
 /// Appends to a text column, whose offsets have 32 bits.

@@ -1,9 +1,9 @@
 //! Sort keys, for the types whose values SQL compares otherwise than Arrow does: `-0` equals `0`,
-//! `1.0` equals `1.00`, and a month equals 30 days.
+//! `1.0` equals `1.00`, a month equals 30 days, and the padding of a `CHAR(n)` does not count.
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, LargeBinaryArray};
+use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, BinaryBuilder, LargeBinaryArray, LargeStringArray};
 use arrow::compute::kernels::cmp::{eq, gt, lt};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{is_null, nullif, or_kleene};
@@ -12,6 +12,7 @@ use arrow::datatypes::{
     IntervalMonthDayNanoType,
 };
 use datafusion::logical_expr::Expr;
+use kindred_catalog::keys::{KeyEncoder, has_one_spelling};
 use kindred_catalog::{Result, numeric};
 
 use super::datetime::interval_span;
@@ -22,18 +23,14 @@ pub(crate) const KEY: &str = "sort_key";
 
 /// The sort key of `expr`, or `expr` itself as the error if its type needs none.
 pub(crate) fn key(expr: Expr, data_type: &DataType) -> Result<Expr, Box<Expr>> {
-    match data_type {
-        DataType::Float32 | DataType::Float64 | DataType::LargeBinary | DataType::Interval(_) => {
-            Ok(call(KEY, vec![expr]))
-        }
-        _ => Err(Box::new(expr)),
-    }
+    if has_one_spelling(data_type) { Err(Box::new(expr)) } else { Ok(call(KEY, vec![expr])) }
 }
 
 /// A key that keeps its value's type also keeps its partition.
 pub(super) fn key_type(data_type: &DataType) -> DataType {
     match data_type {
         DataType::Interval(_) => DataType::Decimal128(DECIMAL128_MAX_PRECISION, 0),
+        _ if data_type.is_nested() => DataType::Binary,
         _ => data_type.clone(),
     }
 }
@@ -58,6 +55,19 @@ pub(crate) fn keys(values: &ArrayRef) -> ArrayRef {
             let spans =
                 values.as_primitive::<IntervalMonthDayNanoType>().unary::<_, Decimal128Type>(interval_span);
             Arc::new(spans.with_data_type(key_type(values.data_type())))
+        }
+        DataType::LargeUtf8 => {
+            let trimmed = values.as_string::<i64>().iter().map(|text| Some(text?.trim_end_matches(' ')));
+            Arc::new(trimmed.collect::<LargeStringArray>())
+        }
+        nested if nested.is_nested() && let Ok(encoder) = KeyEncoder::new(std::slice::from_ref(values)) => {
+            let (mut keys, mut bytes) = (BinaryBuilder::new(), Vec::new());
+            for row in 0..values.len() {
+                bytes.clear();
+                encoder.write(row, &mut bytes);
+                keys.append_option(values.is_valid(row).then_some(&bytes));
+            }
+            Arc::new(keys.finish())
         }
         _ => values.clone(),
     }

@@ -6,6 +6,7 @@ use kindred_catalog::codec::calendar::{
     DATES, MICROSECONDS_PER_DAY, MICROSECONDS_PER_SECOND, TIMESTAMPS, civil_from_days, days_from_civil,
     days_in_month,
 };
+pub(crate) use kindred_catalog::keys::interval_span;
 use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::arithmetic::division_by_zero;
@@ -125,12 +126,6 @@ pub(super) fn interval(
         (Ok(months), Ok(days), Ok(nanoseconds)) => Ok(Span::new(months, days, nanoseconds)),
         _ => Err(interval_overflow()),
     }
-}
-
-/// The microseconds by which intervals compare, at 30 days a month.
-pub(crate) fn interval_span(span: Span) -> i128 {
-    (i128::from(span.months) * 30 + i128::from(span.days)) * i128::from(DAY)
-        + i128::from(span.nanoseconds / 1000)
 }
 
 fn negate(span: Span) -> Result<Span> {

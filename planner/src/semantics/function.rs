@@ -13,14 +13,14 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 
-use super::builtins::{BUILTINS, Builtin};
+use super::builtins::{self, Builtin};
 use super::overloads::{self, Overload};
 use super::{to_engine_error, to_sql_error};
 
 const SPELLED_NODES_MAX: usize = 32;
 
 static FUNCTIONS: LazyLock<HashMap<&'static str, Arc<ScalarUDF>>> = LazyLock::new(|| {
-    let builtins = BUILTINS.iter().enumerate().map(|(position, builtin)| {
+    let builtins = builtins::ALL.iter().enumerate().map(|(position, builtin)| {
         Function::new(builtin.name, Some(position), builtin.can_fail, Volatility::Immutable)
     });
     let overloaded = overloads::names().map(|name| {
@@ -81,7 +81,7 @@ impl Operands<'_> {
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Function {
     name: &'static str,
-    /// Its position in `BUILTINS`. Any other function is in the table of overloads.
+    /// Its position in `builtins::ALL`. Any other function is in the table of overloads.
     builtin: Option<usize>,
     can_fail: bool,
     signature: Signature,
@@ -93,7 +93,7 @@ impl Function {
     }
 
     fn builtin(&self) -> Option<&'static Builtin> {
-        self.builtin.map(|position| &BUILTINS[position])
+        self.builtin.map(|position| builtins::ALL[position])
     }
 
     fn overload(&self, arguments: &[DataType]) -> Result<&'static Overload> {

@@ -7,19 +7,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, FixedSizeBinaryBuilder, LargeBinaryBuilder, PrimitiveBuilder,
+    Array, ArrayRef, AsArray, BinaryArray, BinaryBuilder, LargeStringArray, NullBufferBuilder, BooleanArray, FixedSizeBinaryBuilder, LargeBinaryBuilder, PrimitiveBuilder,
     StringArray, StringBuilder,
 };
-use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::buffer::{NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::datatypes::{self, ArrowPrimitiveType};
 use datafusion::logical_expr::ColumnarValue;
-use kindred_catalog::codec::Zone;
-use kindred_catalog::{Result, SqlError, SqlState, SqlType, numeric};
+use kindred_catalog::codec::array::list_column;
+use kindred_catalog::codec::{TEXT_BYTES_MAX, Zone};
+use kindred_catalog::{Result, SqlError, SqlState, SqlType, json, numeric};
 
+use super::arrays::{Lists, check_items};
 use super::decimal::Numerics;
-
-/// The most bytes in one text value, as in PostgreSQL.
-const TEXT_BYTES_MAX: usize = (1 << 30) - 5;
 
 /// A column of one SQL type, opened for reading.
 pub(super) trait Kind: Sized {
@@ -108,6 +107,8 @@ primitive_kinds! {
     BigInt: Int64Type, std::convert::identity;
     Real: Float32Type, std::convert::identity;
     Double: Float64Type, super::arithmetic::canonical;
+    Oid: UInt32Type, std::convert::identity;
+    Time: Time64MicrosecondType, std::convert::identity;
     Date: Date32Type, std::convert::identity;
     Timestamp: TimestampMicrosecondType, std::convert::identity;
     TimestampTz: TimestampMicrosecondType, std::convert::identity;
@@ -168,6 +169,115 @@ impl<V: AsRef<str>> Build<V> for Text {
             builder.append_option(text);
         }
         Ok(Arc::new(builder.finish()))
+    }
+}
+
+/// Kinds that are read and built as text.
+macro_rules! text_kinds {
+    ($($kind:ident: $finish:expr;)*) => {$(
+        pub(super) struct $kind(StringArray);
+
+        impl Kind for $kind {
+            const TYPE: SqlType = SqlType::$kind;
+            type Value<'a> = &'a str;
+
+            fn open(array: &ArrayRef) -> Result<Self> {
+                Ok(Self(json::texts(array).clone()))
+            }
+
+            fn get(&self, row: usize) -> Result<&str> {
+                Ok(self.0.value(row))
+            }
+        }
+
+        impl<V: AsRef<str>> Build<V> for $kind {
+            fn build(rows: usize, value: impl FnMut(usize) -> Result<Option<V>>) -> Result<ArrayRef> {
+                Text::build(rows, value).map($finish)
+            }
+        }
+    )*};
+}
+
+text_kinds! {
+    Json: std::convert::identity;
+    Jsonb: json::jsonb_column;
+}
+
+/// A `CHAR(n)`, with its padding.
+pub(super) struct Char(LargeStringArray);
+
+impl Kind for Char {
+    const TYPE: SqlType = SqlType::Char(None);
+    type Value<'a> = &'a str;
+
+    fn open(array: &ArrayRef) -> Result<Self> {
+        Ok(Self(array.as_string().clone()))
+    }
+
+    fn get(&self, row: usize) -> Result<&str> {
+        Ok(self.0.value(row))
+    }
+}
+
+pub(super) struct Bytea(BinaryArray);
+
+impl Kind for Bytea {
+    const TYPE: SqlType = SqlType::Bytea;
+    type Value<'a> = &'a [u8];
+
+    fn open(array: &ArrayRef) -> Result<Self> {
+        Ok(Self(array.as_binary().clone()))
+    }
+
+    fn get(&self, row: usize) -> Result<&[u8]> {
+        Ok(self.0.value(row))
+    }
+}
+
+impl<V: AsRef<[u8]>> Build<V> for Bytea {
+    fn build(rows: usize, mut value: impl FnMut(usize) -> Result<Option<V>>) -> Result<ArrayRef> {
+        let mut builder = BinaryBuilder::with_capacity(rows, rows * 8);
+        for row in 0..rows {
+            let bytes = value(row)?;
+            check_length(builder.values_slice().len() + bytes.as_ref().map_or(0, |bytes| bytes.as_ref().len()))?;
+            builder.append_option(bytes);
+        }
+        Ok(Arc::new(builder.finish()))
+    }
+}
+
+pub(super) struct ArrayOf<K>(Lists, K);
+
+impl<K: Kind> Kind for ArrayOf<K> {
+    const TYPE: SqlType = K::TYPE.array();
+    type Value<'a>
+        = Vec<Option<K::Value<'a>>>
+    where
+        K: 'a;
+
+    fn open(array: &ArrayRef) -> Result<Self> {
+        let lists = Lists::new(&array.clone().into())?;
+        K::open(&lists.items).map(|items| Self(lists, items))
+    }
+
+    fn get(&self, row: usize) -> Result<Self::Value<'_>> {
+        let item = |at| self.0.items.is_valid(at).then(|| self.1.get(at)).transpose();
+        self.0.range(row).unwrap_or_default().map(item).collect()
+    }
+}
+
+impl<V, K: Build<V>> Build<Vec<Option<V>>> for ArrayOf<K> {
+    fn build(rows: usize, mut value: impl FnMut(usize) -> Result<Option<Vec<Option<V>>>>) -> Result<ArrayRef> {
+        let (mut items, mut offsets, mut nulls) = (Vec::new(), vec![0], NullBufferBuilder::new(rows));
+        for row in 0..rows {
+            let array = value(row)?;
+            nulls.append(array.is_some());
+            items.extend(array.into_iter().flatten());
+            check_items(items.len())?;
+            offsets.push(items.len() as i32);
+        }
+        let items = K::build(items.len(), |at| Ok(items[at].take()))?;
+        Ok(list_column(items, OffsetBuffer::new(offsets.into()), nulls.finish()))
     }
 }
 

@@ -7,6 +7,7 @@
 
 pub(crate) mod aggregates;
 pub(crate) mod arithmetic;
+mod arrays;
 mod builtins;
 pub(crate) mod casts;
 pub(crate) mod comparison;
@@ -18,6 +19,8 @@ mod errors;
 mod extract;
 pub(crate) mod function;
 pub(crate) mod guards;
+mod json;
+mod json_edits;
 mod kinds;
 mod math;
 mod moments;
@@ -27,6 +30,7 @@ pub(crate) mod overloads;
 mod patterns;
 mod powers;
 mod pushdown;
+pub(crate) mod recast;
 mod reducers;
 pub(crate) mod series;
 mod sliding;

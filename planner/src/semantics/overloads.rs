@@ -8,7 +8,7 @@ use arrow::datatypes::DataType;
 use datafusion::logical_expr::ColumnarValue;
 use kindred_catalog::{Result, SqlType};
 
-use super::{date_format, datetime, extract, math, number_format, patterns, text};
+use super::{arrays, date_format, datetime, extract, json, json_edits, math, number_format, patterns, text};
 
 pub(crate) struct Overload {
     pub name: &'static str,
@@ -25,10 +25,10 @@ pub(crate) struct Overload {
 /// `kinds`. A formula may use `?`. Where a result can be NULL, write `-> Kind => option;`. Before
 /// the name, `total` says that it cannot fail and `volatile` that each call may differ.
 macro_rules! overloads {
-    ($($($mark:ident)? $name:literal($($argument:ident: $kind:ty),*) -> $result:ident $sign:tt $formula:expr;)*) => {
+    ($($($mark:ident)? $name:literal($($argument:ident: $kind:ty),*) -> $result:ident $(<$item:ident>)? $(= $formula:expr)? $(=> $option:expr)?;)*) => {
         &[$($crate::semantics::overloads::Overload {
             name: $name,
-            result: <$result as $crate::semantics::kinds::Kind>::TYPE,
+            result: <$result $(<$item>)? as $crate::semantics::kinds::Kind>::TYPE,
             takes_zone: false $(|| <$kind as $crate::semantics::kinds::Kind>::IS_SESSION_ZONE)*,
             is_volatile: overloads!(@is_volatile $($mark)?),
             can_fail: overloads!(@can_fail $($mark)?),
@@ -36,18 +36,16 @@ macro_rules! overloads {
             kernel: |_arguments, rows| {
                 let mut _rest = _arguments.iter();
                 $(let $argument = $crate::semantics::kinds::Argument::<$kind>::new(_rest.next())?;)*
-                <$result as $crate::semantics::kinds::Build<_>>::build(rows, |_row| {
+                <$result $(<$item>)? as $crate::semantics::kinds::Build<_>>::build(rows, |_row| {
                     $(if $argument.is_null(_row) {
                         return Ok(None);
                     })*
                     $(let $argument = $argument.get(_row)?;)*
-                    Ok(overloads!(@optional $sign $formula))
+                    Ok($(Some($formula))? $($option)?)
                 })
             },
         }),*]
     };
-    (@optional = $formula:expr) => { Some($formula) };
-    (@optional => $formula:expr) => { $formula };
     (@is_volatile volatile) => { true };
     (@is_volatile $(total)?) => { false };
     (@can_fail total) => { false };
@@ -61,6 +59,11 @@ static BY_NAME: LazyLock<HashMap<&str, Vec<&Overload>>> = LazyLock::new(|| {
         number_format::OVERLOADS,
         datetime::OVERLOADS,
         extract::OVERLOADS,
+        arrays::OVERLOADS,
+ json::JSON_READERS,
+ json::JSONB_READERS,
+ json::OVERLOADS,
+ json_edits::OVERLOADS,
         math::OVERLOADS,
         patterns::OVERLOADS,
         text::OVERLOADS,
@@ -111,6 +114,11 @@ pub(crate) fn usual_name(name: &str) -> &str {
         "pow" | "^" => "power",
         "char_length" | "character_length" => "length",
         "^@" => "starts_with",
+        "jsonb_exists" => "?",
+"jsonb_exists_any" => "?|",
+"jsonb_exists_all" => "?&",
+"jsonb_contains" => "@>",
+"jsonb_contained" => "<@",
         "uuidv4" => "gen_random_uuid",
         _ => name,
     }

@@ -38,6 +38,32 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "regexp_replace"(text: Text, pattern: Text, new: Text, flags: Text) -> Text = replace(text, pattern, new, flags)?;
 };
 
+/// Applies an operator of `LIKE` or of regular expressions, such as `!~~*`, to one pair.
+pub(super) fn matches(text: &str, operator: &str, pattern: &str) -> Result<bool> {
+    let lowered = |text: &str| text.chars().map(super::text::lower).collect::<String>();
+    let like = |text: &str, pattern: &str| {
+        let (checked, mut regex) = (like_pattern(pattern, Some('\\'))?, String::from("^"));
+        let mut rest = checked.chars();
+        while let Some(character) = rest.next() {
+            match character {
+                '%' => regex.push_str(".*"),
+                '_' => regex.push('.'),
+                '\\' => regex.extend(['\\', rest.next().unwrap_or(character)]),
+                _ => regex.extend(character.is_ascii_punctuation().then_some('\\').into_iter().chain([character])),
+            }
+        }
+        Ok::<_, SqlError>(compile(&(regex + "$"), "")?.first.is_match(text))
+    };
+    let is_match = match operator.trim_start_matches('!') {
+        "~" => compile(pattern, "")?.first.is_match(text),
+        "~*" => compile(pattern, "i")?.first.is_match(text),
+        "~~" => like(text, pattern)?,
+        "~~*" => like(&lowered(text), &lowered(pattern))?,
+        _ => return Err(SqlError::unsupported(format_args!("{operator} with ANY or ALL"))),
+    };
+    Ok(is_match != operator.starts_with('!'))
+}
+
 fn escape_character(escape: &str) -> Result<Option<char>> {
     if escape.chars().count() > 1 {
         return Err(SqlError::new(SqlState::INVALID_ESCAPE_SEQUENCE, "invalid escape string")

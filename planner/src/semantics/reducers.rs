@@ -4,22 +4,24 @@
 //! So adding rows and merging states are one and the same step.
 
 use std::cmp::Ordering;
+use std::ops::{BitAnd, BitOr, BitXor};
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, LargeBinaryArray, PrimitiveArray,
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, LargeBinaryArray, PrimitiveArray, UInt32Array, new_empty_array, new_null_array,
 };
 use arrow::buffer::{BooleanBuffer, NullBuffer};
-use arrow::compute::{CastOptions, cast_with_options};
+use arrow::compute::{CastOptions, cast_with_options, concat, take};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type,
-    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, TimestampMicrosecondType,
+    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, Time64MicrosecondType, TimestampMicrosecondType, UInt32Type,
 };
 use datafusion::common::Result;
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
 use kindred_catalog::{SqlError, SqlState, SqlType, numeric};
 
 use super::arithmetic::{Arithmetic, Machine, out_of_range};
+use super::comparison::keys;
 use super::datetime::interval_span;
 use super::decimal::{self, Numerics, Value};
 use super::moments::Moments;
@@ -33,11 +35,14 @@ pub(super) enum Reduction {
     Any,
     /// Merges the states of `moments`.
     Moments,
+    BitAnd,
+    BitOr,
+    BitXor,
 }
 
 impl Reduction {
     pub fn name(self) -> &'static str {
-        ["sum", "min", "max", "any_value", "moments"][self as usize]
+        ["sum", "min", "max", "any_value", "moments", "bit_and", "bit_or", "bit_xor"][self as usize]
     }
 
     /// Whether a value replaces the one held, given how it compares. As in PostgreSQL, the later
@@ -46,7 +51,7 @@ impl Reduction {
         match self {
             Self::Min => order.is_le(),
             Self::Max => order.is_ge(),
-            Self::Sum | Self::Any | Self::Moments => false,
+            _ => false,
         }
     }
 }
@@ -85,6 +90,16 @@ impl Reducer {
             }
             (Reduction::Sum, _) => self.with(NumericSums(Vec::new())),
             (Reduction::Moments, _) => self.with(MergedMoments(Vec::new())),
+            (Reduction::BitAnd | Reduction::BitOr | Reduction::BitXor, state) => match state {
+                DataType::Int16 => self.bitwise::<Int16Type, _>(),
+                DataType::Int32 => self.bitwise::<Int32Type, _>(),
+                _ => self.bitwise::<Int64Type, _>(),
+            },
+            (_, DataType::UInt32) => self.chosen::<UInt32Type>(plainly),
+            (_, DataType::Time64(_)) => self.chosen::<Time64MicrosecondType>(plainly),
+            (reduction, state) if state.is_nested() => {
+                self.with(ChosenValues { reduction, data_type: state.clone(), values: Vec::new(), bytes: 0 })
+            }
             (_, DataType::Boolean) => self.chosen::<Int8Type>(plainly),
             (_, DataType::Int16) => self.chosen::<Int16Type>(plainly),
             (_, DataType::Int32) => self.chosen::<Int32Type>(plainly),
@@ -101,7 +116,11 @@ impl Reducer {
             }
             (reduction, state) => self.with(ChosenBytes {
                 reduction,
-                is_numeric: *state == DataType::LargeBinary,
+                key: match state {
+    DataType::LargeBinary => numeric::key,
+    DataType::LargeUtf8 => |text| &text[..text.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)],
+    _ => |bytes| bytes,
+},
                 values: Vec::new(),
                 bytes: 0,
             }),
@@ -118,6 +137,20 @@ impl Reducer {
     ) -> Box<dyn GroupsAccumulator> {
         let data_type = if self.state == DataType::Boolean { T::DATA_TYPE } else { self.state.clone() };
         self.with(FixedWidth::<T, _> { combine, data_type, values: Vec::new(), seen: Vec::new() })
+    }
+
+    fn bitwise<T: ArrowPrimitiveType<Native = N>, N>(&self) -> Box<dyn GroupsAccumulator>
+    where
+        N: BitAnd<Output = N> + BitOr<Output = N> + BitXor<Output = N>,
+    {
+        let reduction = self.reduction;
+        self.fixed::<T>(move |held, value| {
+            Ok(match reduction {
+                Reduction::BitAnd => held & value,
+                Reduction::BitOr => held | value,
+                _ => held ^ value,
+            })
+        })
     }
 
     fn chosen<T: ArrowPrimitiveType>(
@@ -318,10 +351,10 @@ impl States for MergedMoments {
     }
 }
 
-/// Text, `UUID` and `NUMERIC`, which all compare by their bytes.
+/// Text, `BYTEA`, `UUID` and `NUMERIC`, which all compare by their bytes.
 struct ChosenBytes {
     reduction: Reduction,
-    is_numeric: bool,
+    key: fn(&[u8]) -> &[u8],
     values: Vec<Option<Vec<u8>>>,
     bytes: usize,
 }
@@ -331,7 +364,7 @@ impl States for ChosenBytes {
         self.values.resize(rows.group_count, None);
         let values = converted(values, &DataType::LargeBinary)?;
         let values = values.as_binary::<i64>();
-        let key: fn(&[u8]) -> &[u8] = if self.is_numeric { numeric::key } else { |bytes| bytes };
+        let key = self.key;
         rows.each(|row, group| {
             let (value, held) = (values.value(row), &mut self.values[group]);
             if held.as_ref().is_none_or(|held| self.reduction.replaces(key(value).cmp(key(held)))) {
@@ -351,5 +384,47 @@ impl States for ChosenBytes {
 
     fn bytes(&self) -> usize {
         self.bytes + self.values.capacity() * size_of::<Option<Vec<u8>>>()
+    }
+}
+
+/// Arrays and `JSONB`. Each group holds its sort key, and its value as a column of one row.
+struct ChosenValues {
+    reduction: Reduction,
+    data_type: DataType,
+    values: Vec<Option<(Vec<u8>, ArrayRef)>>,
+    bytes: usize,
+}
+
+impl ChosenValues {
+    fn size_of(held: &Option<(Vec<u8>, ArrayRef)>) -> usize {
+        held.as_ref().map_or(0, |(key, value)| key.len() + value.get_array_memory_size())
+    }
+}
+
+impl States for ChosenValues {
+    fn merge(&mut self, values: &ArrayRef, rows: Rows) -> Result<()> {
+        self.values.resize(rows.group_count, None);
+        let keys = (self.reduction != Reduction::Any).then(|| keys(values));
+        rows.each(|row, group| {
+            let key = keys.as_ref().map_or(&[][..], |keys| keys.as_binary::<i32>().value(row));
+            let held = &mut self.values[group];
+            if held.as_ref().is_none_or(|(held, _)| self.reduction.replaces(key.cmp(held))) {
+                self.bytes -= Self::size_of(held);
+                *held = Some((key.to_vec(), take(values, &UInt32Array::from(vec![row as u32]), None)?));
+                self.bytes += Self::size_of(held);
+            }
+            Ok(())
+        })
+    }
+
+    fn emit(&mut self, groups: EmitTo) -> Result<ArrayRef> {
+        let (held, null) = (groups.take_needed(&mut self.values), new_null_array(&self.data_type, 1));
+        self.bytes -= held.iter().map(Self::size_of).sum::<usize>();
+        let values: Vec<_> = held.iter().map(|held| held.as_ref().map_or(&null, |(_, value)| value).as_ref()).collect();
+        Ok(if values.is_empty() { new_empty_array(&self.data_type) } else { concat(&values)? })
+    }
+
+    fn bytes(&self) -> usize {
+        self.bytes + self.values.capacity() * size_of::<Option<(Vec<u8>, ArrayRef)>>()
     }
 }

@@ -7,13 +7,14 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 use md5::{Digest, Md5};
 
 use super::arithmetic::out_of_range;
-use super::kinds::{BigInt, Boolean, Integer, Text, check_length};
+use super::kinds::{BigInt, Boolean, Char, Integer, Text, check_length};
 use super::overloads::{Overload, overloads};
 
 pub(super) static OVERLOADS: &[Overload] = overloads! {
     total "||"(left: Text, right: Text) -> Text = [left, right].concat();
     total "length"(text: Text) -> Integer = text.chars().count() as i32;
     total "octet_length"(text: Text) -> Integer = text.len() as i32;
+    total "octet_length"(text: Char) -> Integer = text.len() as i32;
     "bit_length"(text: Text) -> Integer =
         i32::try_from(text.len() * 8).map_err(|_| out_of_range(SqlType::Integer))?;
     total "lower"(text: Text) -> Text =
@@ -68,7 +69,14 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     };
 };
 
-fn lower(character: char) -> char {
+/// The text that an array's input function reads as these items.
+pub(super) fn array_literal(items: &[Option<impl AsRef<str>>]) -> String {
+    let spell = |item: &str| format!("\"{}\"", item.replace('\\', "\\\\").replace('"', "\\\""));
+    let items = items.iter().map(|item| item.as_ref().map_or("NULL".to_owned(), |item| spell(item.as_ref())));
+    format!("{{{}}}", items.collect::<Vec<_>>().join(","))
+}
+
+pub(super) fn lower(character: char) -> char {
     character.to_lowercase().next().unwrap_or(character)
 }
 

@@ -10,7 +10,7 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use super::binder::{Binder, Clause, Typed};
 use super::calls::{Call, ambiguous_function, no_function, wrong_object};
-use super::coercion::{Category, Context, category, sort_key};
+use super::coercion::{Category, Context, category, is_integer, sort_key};
 use super::plans;
 use crate::semantics::aggregates::{self, sum_type};
 use crate::semantics::arithmetic::Arithmetic;
@@ -19,7 +19,8 @@ use crate::semantics::function::call;
 /// Sums of wider decimals could pass 38 digits within a few million rows.
 const SUMMED_DIGITS_MAX: u16 = 31;
 
-const PLAIN: &str = "count sum avg min max any_value bool_and bool_or every string_agg";
+const PLAIN: &str = "count sum avg min max any_value bool_and bool_or every string_agg array_agg bit_and bit_or bit_xor \
+    json_agg jsonb_agg json_object_agg jsonb_object_agg";
 const OF_PAIRS: &str = "corr covar_pop covar_samp regr_avgx regr_avgy regr_count regr_intercept regr_r2 regr_slope \
     regr_sxx regr_sxy regr_syy";
 
@@ -69,7 +70,7 @@ pub(super) struct Input {
     pub filter: Option<Expr>,
     pub window: Option<WindowFunctionParams>,
     distinct: bool,
-    /// The order in which `string_agg` joins them.
+    /// The order in which `string_agg` and its kin list them.
     order_by: Vec<SortExpr>,
 }
 
@@ -135,7 +136,7 @@ impl<'a> Binder<'a> {
             self.skip_repeats(&arguments, &mut input)?;
             return self.aggregate(name, true, Vec::new(), &input);
         }
-        if name == "string_agg" {
+        if name.ends_with("_agg") {
             input.order_by =
                 if order.is_empty() { self.level().input_order.clone() } else { self.sort_exprs(&order) };
         }
@@ -145,8 +146,8 @@ impl<'a> Binder<'a> {
                 "min" | "max" | "any_value" | "bool_and" | "bool_or" | "every" => {}
                 _ => self.skip_repeats(&arguments, &mut input)?,
             }
-            if name == "string_agg" && order.is_empty() {
-                input.order_by = vec![first.expr.clone().sort(true, false)];
+            if name.ends_with("_agg") && order.is_empty() {
+                input.order_by = vec![self.ordering(first.expr.clone(), first.sql_type).sort(true, false)];
             }
         }
         self.aggregate(name, call.star, arguments, &input)
@@ -189,17 +190,32 @@ impl<'a> Binder<'a> {
             ("avg", 1, Some(Category::Number | Category::Interval)) => {
                 self.average(arguments.remove(0), input)
             }
-            ("min" | "max", 1, Some(Category::Boolean | Category::Uuid)) => {
+            ("min" | "max", 1, Some(Category::Boolean | Category::Uuid | Category::Other(SqlType::Json | SqlType::Jsonb | SqlType::Void))) => {
                 Err(no_function(name, &arguments))
             }
-            ("min" | "max", 1, Some(Category::Enum(_))) => {
+            ("min" | "max", 1, _) if super::records::is_record(arguments[0].sql_type) => {
+                Err(SqlError::unsupported("comparing records"))
+            }
+            ("bit_and" | "bit_or" | "bit_xor", 1, _) if is_integer(arguments[0].sql_type) => {
+                let value = arguments.remove(0);
+                Ok(self.reduce(name, value.expr, value.sql_type, input))
+            }
+            ("array_agg", 1, None) => Err(ambiguous_function(name, &arguments)),
+            ("array_agg", 1, _) => self.array_agg(arguments.remove(0), input),
+            _ if let Some(result) = self.json_aggregate(name, &arguments, input)? => Ok(result),
+            ("min" | "max", 1, _) if arguments[0].sql_type.enum_id().is_some() => {
                 let Typed { expr, sql_type, .. } = arguments.remove(0);
                 self.by_position(vec![expr], sql_type, |binder, at| binder.aggregate(name, false, at, input))
             }
             ("min" | "max" | "any_value", 1, _) => {
                 let value = self.settled(arguments.remove(0))?;
-                let is_text = category(value.sql_type) == Category::Text && name != "any_value";
-                Ok(self.reduce(name, value.expr, if is_text { SqlType::Text } else { value.sql_type }, input))
+                let result = match value.sql_type {
+                    own if name == "any_value" => own,
+                    SqlType::Varchar(_) | SqlType::Name | SqlType::InternalChar => SqlType::Text,
+                    SqlType::Reg(_) => SqlType::Oid,
+                    own => own,
+                };
+                Ok(self.reduce(name, value.expr, result, input))
             }
             ("bool_and" | "every" | "bool_or", 1, None | Some(Category::Boolean)) => {
                 let value = self.convert(arguments.remove(0), SqlType::Boolean)?;
@@ -334,7 +350,21 @@ impl<'a> Binder<'a> {
         Ok(Typed::new(call("exact_spread", operands), SqlType::Numeric(None)))
     }
 
-    fn string_agg(&mut self, value: Typed, separator: Typed, input: &Input) -> Result<Typed> {
+    /// NULL for no rows.
+    pub fn array_agg(&mut self, value: Typed, input: &Input) -> Result<Typed> {
+        let item = value.sql_type.base();
+        let (sql_type, value) = (super::arrays::array_of(item)?, self.convert(value, item)?);
+        // A window's filter makes NULLs of the rows that it rejects, and here NULLs count.
+        let counted = input.filter.clone().filter(|_| input.window.is_some());
+        let mut listed = |expr| Expr::Column(self.result_column(aggregates::named("array_agg"), vec![expr], input));
+        let mut operands = vec![listed(value), counted.map_or(lit(true), |test| listed(test.is_true()))];
+        for key in &input.order_by {
+            operands.extend([listed(key.expr.clone()), lit(!key.asc), lit(key.nulls_first)]);
+        }
+        Ok(Typed::new(call("array_agg", operands), sql_type))
+    }
+
+    pub fn string_agg(&mut self, value: Typed, separator: Typed, input: &Input) -> Result<Typed> {
         let (value, separator) =
             (self.convert(value, SqlType::Text)?, self.convert(separator, SqlType::Text)?);
         let mut listed =

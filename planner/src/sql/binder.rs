@@ -121,8 +121,8 @@ pub(super) struct Level<'a> {
     pub subqueries: Vec<Subquery>,
     /// The scalar subqueries of the select list and its kin, so that a repeated one is the same value.
     pub scalars: Vec<(&'a ast::Query, Typed)>,
-    /// The rows of a `generate_series` in the select list.
-    pub series: Option<LogicalPlan>,
+    /// The calls of functions that return rows.
+    pub sets: Vec<super::set_functions::Set>,
     /// The order of a sorted subquery in `FROM`, which `string_agg` keeps.
     pub input_order: Vec<SortExpr>,
     pub named_windows: Vec<(String, Window<'a>)>,
@@ -139,6 +139,10 @@ pub(super) struct Binder<'a> {
     pub writes: super::writes::Writes<'a>,
     /// What turns sums, counts and lists into the results of aggregates. Each is NULL for no rows.
     pub final_steps: HashSet<Expr>,
+    /// The fields of each type of record.
+    pub records: Vec<Vec<(String, SqlType)>>,
+    /// The columns that an outer join pads with NULLs.
+    pub padded: HashSet<Column>,
     qualifiers: HashSet<String>,
     names_made: usize,
     depth: usize,
@@ -156,6 +160,8 @@ impl<'a> Binder<'a> {
             float_sums: HashSet::new(),
             writes: Default::default(),
             final_steps: HashSet::new(),
+records: Vec::new(),
+padded: HashSet::new(),
             qualifiers: HashSet::new(),
             names_made: 0,
             depth: 0,
@@ -194,6 +200,7 @@ impl<'a> Binder<'a> {
         for (position, Named { name, value }) in rows.columns.into_iter().enumerate() {
             let (expr, sql_type) = match target {
                 Some(target) => (self.assign(value, &target[position])?, target[position].sql_type),
+                None if super::records::is_record(value.sql_type) => (self.record_text(value)?, SqlType::Text),
                 None => {
                     let sql_type = value.visible_type();
                     (self.convert(value, sql_type)?, sql_type)
@@ -211,6 +218,7 @@ impl<'a> Binder<'a> {
     /// Swaps the names made and the limits used up, to and from the binder of a view.
     pub fn trade_counts(&mut self, other: &mut Binder<'_>) {
         swap(&mut self.float_sums, &mut other.float_sums);
+        swap(&mut self.records, &mut other.records);
         swap(&mut self.qualifiers, &mut other.qualifiers);
         swap(&mut self.names_made, &mut other.names_made);
         swap(&mut self.depth, &mut other.depth);
@@ -253,7 +261,7 @@ impl<'a> Binder<'a> {
             groupings: Vec::new(),
             subqueries: Vec::new(),
             scalars: Vec::new(),
-            series: None,
+            sets: Vec::new(),
             input_order: Vec::new(),
             named_windows: Vec::new(),
         });

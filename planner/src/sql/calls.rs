@@ -11,12 +11,12 @@ use super::expressions::choose;
 use super::operators::{ambiguous_operator, no_operator, operand_type};
 use super::parse::{qualified_name, syntax_error_near};
 use super::plans::{self, fold};
-use super::{aggregates, identifier, type_names, windows};
+use super::{aggregates, identifier, set_functions, type_names, windows};
 use crate::semantics::arithmetic::Arithmetic;
 use crate::semantics::function::{call, can_fail};
 use crate::semantics::overloads::{self, Overload};
 
-const ARGUMENTS_MAX: usize = 100;
+pub(super) const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
 const UNBUILT: &str = "acosd acosh array* asind asinh atan2d atand atanh bit_* casefold \
@@ -53,6 +53,15 @@ pub(super) fn ambiguous_function(name: &str, arguments: &[Typed]) -> SqlError {
 
 pub(super) fn wrong_object(message: String) -> SqlError {
     SqlError::new(SqlState::WRONG_OBJECT_TYPE, message)
+}
+
+/// With its schema, unless that is `pg_catalog`.
+pub(super) fn function_name(name: &ast::ObjectName) -> Result<String> {
+    let (schema, name) = qualified_name(name)?;
+    Ok(match schema.as_deref() {
+        None | Some("pg_catalog") => name,
+        Some(schema) => format!("{schema}.{name}"),
+    })
 }
 
 /// The parts of a call that follow its name.
@@ -109,11 +118,7 @@ impl<'a> Call<'a> {
 
 impl<'a> Binder<'a> {
     pub fn call(&mut self, function: &'a ast::Function) -> Result<Typed> {
-        let (schema, name) = qualified_name(&function.name)?;
-        let name = match schema.as_deref() {
-            None | Some("pg_catalog") => name,
-            Some(schema) => format!("{schema}.{name}"),
-        };
+        let name = function_name(&function.name)?;
         if name == "make_interval" {
             return self.make_interval(function);
         }
@@ -133,16 +138,20 @@ impl<'a> Binder<'a> {
         if aggregates::is_aggregate(&name) {
             return self.aggregate_call(&name, &call);
         }
-        if name == "generate_series" {
-            return self.series_in_output(&call.arguments);
+        if set_functions::columns_of(&name).is_some() {
+            return self.set_in_output(&name, &call.arguments);
         }
         if windows::is_window_function(&name) {
             return Err(wrong_object(format!("window function {name} requires an OVER clause")));
         }
+        let sets = self.level().sets.len();
         let value = match self.session_call(&name, &call)? {
             Some(value) => value,
             None => self.expressions(call.arguments).and_then(|arguments| self.function(&name, arguments))?,
         };
+        if name == "coalesce" {
+            self.refuse_sets_since(sets, "COALESCE")?;
+        }
         if call.star || call.distinct || !call.order_by.is_empty() || call.filter.is_some() {
             return Err(wrong_object(format!("{name} is not an aggregate function")));
         }
@@ -158,15 +167,20 @@ impl<'a> Binder<'a> {
             ("merge_action", []) => self.merge_action(),
             ("current_date", []) => self.cast(now(), SqlType::Date, Context::Explicit),
             ("localtimestamp", []) => self.cast(now(), SqlType::Timestamp, Context::Explicit),
-            ("current_timestamp" | "localtimestamp", _) => {
-                Err(SqlError::unsupported(format_args!("{name} with a precision")))
+            ("localtime", []) => self.cast(now(), SqlType::Time, Context::Explicit),
+            ("current_timestamp" | "localtimestamp" | "localtime", [digits])
+                if let Some(&ScalarValue::Int32(Some(digits @ 0..))) = digits.constant() =>
+            {
+                let exact = self.function(name, Vec::new())?;
+                let rounded = type_names::with_digits(exact.sql_type, Some(digits as u64));
+                self.cast(exact, rounded, Context::Explicit)
             }
             ("current_user" | "session_user" | "current_role" | "user", []) => {
-                Ok(Typed::text(self.scope.user))
+                Ok(Typed::literal(self.scope.user.into(), SqlType::Name))
             }
-            ("current_database" | "current_catalog", []) => Ok(Typed::text(self.scope.relations.place().0)),
+            ("current_database" | "current_catalog", []) => Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name)),
             ("current_schema", []) => {
-                Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Text))
+                Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Name))
             }
             ("version", []) => {
                 let imitated = (self.scope.setting)("server_version").unwrap_or_default();
@@ -202,6 +216,9 @@ impl<'a> Binder<'a> {
                 let message = format!("cannot pass more than {ARGUMENTS_MAX} arguments to a function");
                 Err(SqlError::new(SqlState::TOO_MANY_ARGUMENTS, message))
             }
+            ("row", _) => self.row(arguments),
+            _ if let Some(result) = self.array_function(name, &arguments)? => Ok(result),
+            _ if let Some(result) = self.json_function(name, &arguments)? => Ok(result),
             ("concat", [_, ..]) => self.concat(Typed::text(""), arguments),
             ("concat_ws", [separator, _, ..]) if category(separator.sql_type) == Category::Text => {
                 self.concat(arguments.remove(0), arguments)
@@ -234,7 +251,7 @@ impl<'a> Binder<'a> {
             ("age", [value]) if category(value.sql_type) == Category::DateTime => {
                 let today = self.cast(now(), SqlType::Date, Context::Explicit)?;
                 let midnight =
-                    if value.sql_type == SqlType::Timestamp { value.sql_type } else { SqlType::TimestampTz };
+                    if value.sql_type.base() == SqlType::Timestamp { SqlType::Timestamp } else { SqlType::TimestampTz };
                 arguments.insert(0, self.cast(today, midnight, Context::Implicit)?);
                 self.function("age", arguments)
             }
@@ -333,16 +350,9 @@ impl<'a> Binder<'a> {
     fn concat(&mut self, separator: Typed, parts: Vec<Typed>) -> Result<Typed> {
         let mut exprs = vec![self.convert(separator, SqlType::Text)?];
         for part in parts {
-            exprs.push(self.output_text(part)?);
+            exprs.push(self.output_text(part, SqlType::Text)?);
         }
         Ok(Typed::new(fold(call("concat_ws", exprs)), SqlType::Text))
-    }
-
-    /// Unlike a cast, this spells booleans as `t` and `f`.
-    fn output_text(&mut self, value: Typed) -> Result<Expr> {
-        let is_boolean = value.sql_type == SqlType::Boolean;
-        let text = self.convert(value, SqlType::Text)?;
-        Ok(if is_boolean { fold(call("left", vec![text, lit(1)])) } else { text })
     }
 
     /// Expands a constant format into the parts of a `concat`.
@@ -367,7 +377,7 @@ impl<'a> Binder<'a> {
                 Some('s') => self.copy(value?)?,
                 Some('L') => {
                     let value = self.copy(value?)?;
-                    let text = Typed::new(self.output_text(value)?, SqlType::Text);
+                    let text = Typed::new(self.output_text(value, SqlType::Text)?, SqlType::Text);
                     let quoted = self.function("quote_literal", vec![text])?;
                     self.coalesce(vec![quoted, Typed::text("NULL")])?
                 }

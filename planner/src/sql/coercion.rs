@@ -11,6 +11,7 @@ use super::plans::{self, fold};
 use crate::semantics::arithmetic::decimal_digits;
 use crate::semantics::comparison::key;
 use crate::semantics::function::call;
+use crate::semantics::recast::type_operand;
 
 /// How deliberate a cast is. Each allows all that the earlier ones do.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -29,6 +30,10 @@ pub(super) enum Category {
     Interval,
     Uuid,
     Enum(kindred_catalog::ObjectId),
+    Oid,
+    Array,
+    /// A type that is alone in its category.
+    Other(SqlType),
 }
 
 /// A type's category and its rank there. A cast to a higher rank is implicit.
@@ -41,7 +46,14 @@ pub(super) fn rank(sql_type: SqlType) -> (Category, u8) {
         SqlType::Numeric(_) => (Category::Number, 3),
         SqlType::Real => (Category::Number, 4),
         SqlType::Double => (Category::Number, 5),
-        SqlType::Text | SqlType::Varchar(_) => (Category::Text, 0),
+        SqlType::InternalChar => (Category::Text, 0),
+        SqlType::Text | SqlType::Varchar(_) | SqlType::Char(_) | SqlType::Name => (Category::Text, 1),
+        SqlType::Oid | SqlType::Reg(_) => (Category::Oid, 0),
+        SqlType::Rounded(..) => rank(sql_type.base()),
+        SqlType::Array(_) | SqlType::Int2Vector | SqlType::OidVector => (Category::Array, 0),
+        SqlType::Bytea | SqlType::Time | SqlType::Json | SqlType::Jsonb | SqlType::Void | SqlType::Record(_) => {
+            (Category::Other(sql_type), 0)
+        }
         SqlType::Date => (Category::DateTime, 0),
         SqlType::Timestamp => (Category::DateTime, 1),
         SqlType::TimestampTz => (Category::DateTime, 2),
@@ -60,21 +72,60 @@ pub(super) fn is_integer(sql_type: SqlType) -> bool {
 }
 
 pub(super) fn can_cast(from: SqlType, to: SqlType, context: Context) -> bool {
-    let needed = match (rank(from), rank(to)) {
-        ((first, low), (second, high)) if first == second && low <= high => Context::Implicit,
-        ((first, _), (second, _)) if first == second || second == Category::Text => Context::Assignment,
-        ((Category::Text, _), _) => Context::Explicit,
-        _ => match (from, to) {
-            (SqlType::Boolean, SqlType::Integer) | (SqlType::Integer, SqlType::Boolean) => Context::Explicit,
+    use SqlType::*;
+    let needed = match (from.base(), to.base()) {
+        (from, to) if from == to => Context::Implicit,
+        (_, Array(item)) if let Some(own) = from.element() => return can_cast(own, item.sql_type(), context),
+        (Array(_) | Int2Vector | OidVector, Int2Vector | OidVector) => return false,
+        (Boolean, Integer) | (Integer, Boolean | InternalChar) => Context::Explicit,
+        (SmallInt | Integer | BigInt, Bytea) | (Bytea, SmallInt | Integer | BigInt) => Context::Explicit,
+        (Jsonb, Boolean | SmallInt | Integer | BigInt | Real | Double | Numeric(_)) => Context::Explicit,
+        (SmallInt | Integer | BigInt, Oid | Reg(_)) | (Time, Interval) => Context::Implicit,
+        (Oid | Reg(_), Integer | BigInt) | (Interval | Timestamp | TimestampTz, Time) => Context::Assignment,
+        (Json, Jsonb) | (Jsonb, Json) | (InternalChar, Char(_) | Varchar(_)) => Context::Assignment,
+        (Text | Varchar(_) | Char(_) | Name, InternalChar) => Context::Assignment,
+        (_, InternalChar) => return false,
+        (InternalChar, _) if to != Integer && category(to) != Category::Text => return false,
+        _ => match (rank(from), rank(to)) {
+            ((first, low), (second, high)) if first == second && low <= high => Context::Implicit,
+            ((first, _), (second, _)) if first == second || second == Category::Text => Context::Assignment,
+            ((Category::Text, _), _) => Context::Explicit,
             _ => return false,
         },
     };
     needed <= context
 }
 
-/// The higher of two types, if they are of one category.
+/// The one of two types that the other converts to unasked, or else the first if each does.
 pub(super) fn wider(first: SqlType, second: SqlType) -> Option<SqlType> {
-    (category(first) == category(second)).then(|| if rank(second).1 > rank(first).1 { second } else { first })
+    match (category(first), category(second)) {
+        _ if first == second => Some(first),
+        (Category::Array, Category::Array) => Some(wider(first.element()?, second.element()?)?.array()),
+        (own, other) if own == other => Some(if rank(second).1 > rank(first).1 { second } else { first }),
+        (Category::Oid, _) if is_integer(second) => Some(first),
+        (_, Category::Oid) if is_integer(first) => Some(second),
+        _ => None,
+    }
+}
+
+/// Whether every value of one type is, as it is held, a value of the other.
+fn is_relabelling(from: SqlType, to: SqlType) -> bool {
+    match (from.element(), to.element()) {
+        (Some(from), Some(to)) => is_relabelling(from.base(), to) || from == to,
+        _ => {
+            let takes_any = to == from.base() || matches!(to, SqlType::Text | SqlType::Varchar(None) | SqlType::Oid | SqlType::Reg(_));
+            from == to || takes_any && from.arrow() == to.arrow()
+        }
+    }
+}
+
+/// Whether the Arrow type says all that a cast needs to know of the type.
+fn is_plain(sql_type: SqlType) -> bool {
+    match sql_type {
+        SqlType::Varchar(_) | SqlType::Enum(_) => true,
+        SqlType::Rounded(..) | SqlType::Char(_) | SqlType::Name | SqlType::InternalChar => false,
+        _ => !matches!(category(sql_type), Category::Oid | Category::Array | Category::Other(_)),
+    }
 }
 
 /// The type without modifiers that `CASE`, `UNION` and the like settle on.
@@ -131,46 +182,73 @@ impl Binder<'_> {
             let held = SqlType::Numeric(fixed.map(|(precision, scale)| (precision.into(), scale.into())));
             return Ok(narrow(Typed::new(self.convert(value, held)?, held)));
         }
-        let expr = match to {
-            SqlType::Varchar(Some(length)) if value.sql_type != to => {
-                let text = self.convert(value, SqlType::Varchar(None))?;
-                fold(call("fit_length", vec![text, lit(length as i32), lit(context == Context::Explicit)]))
-            }
-            _ => self.convert(value, to)?,
-        };
+        let expr = self.converted(value, to, context == Context::Explicit)?;
         Ok(Typed { expr, sql_type: to, origin: Origin::Declared })
     }
 
     /// Gives a value exactly the Arrow type of `to`. The caller has checked that SQL allows it.
     pub fn convert(&mut self, value: Typed, to: SqlType) -> Result<Expr> {
+        self.converted(value, to, false)
+    }
+
+    /// With `cuts`, text that is too long for `to` is cut and not refused.
+    fn converted(&mut self, value: Typed, to: SqlType, cuts: bool) -> Result<Expr> {
         match (value.origin, &value.expr) {
             (Origin::UnknownParameter(position), _) => {
                 let parameter = self.settle_parameter(position, to.base())?;
-                return self.convert(parameter, to);
+                return self.converted(parameter, to, cuts);
             }
-            _ if to.enum_id().is_some() && value.sql_type != to => return self.checked_label(value.expr, to),
+            _ if to.enum_id().is_some() && value.sql_type != to => {
+                let texts = self.convert(value, if to.is_array() { SqlType::Text.array() } else { SqlType::Text })?;
+                return self.checked_label(texts, to);
+            }
             (Origin::UnknownLiteral, Expr::Literal(ScalarValue::Utf8(Some(text)), _)) => {
-                return Ok(lit(self.read_literal(text, to)?));
+                let read_as = if cuts && category(to.element().unwrap_or(to)) == Category::Text { to.base() } else { to };
+                return self.converted(Typed::literal(self.read_literal(text, read_as)?, read_as), to, cuts);
             }
             _ if value.is_null() => return Ok(plans::null(to)),
+            _ if super::records::is_record(value.sql_type) && value.sql_type != to => {
+                let text = Typed::new(self.record_text(value)?, SqlType::Text);
+                return self.converted(text, to, cuts);
+            }
             _ => {}
         }
-        let (source, target) = (value.sql_type.arrow(), to.arrow());
-        let widens = can_cast(value.sql_type, to, Context::Implicit) && is_machine_number(&source);
+        let (from, source, target) = (value.sql_type, value.sql_type.arrow(), to.arrow());
+        let widens = can_cast(from, to, Context::Implicit) && is_machine_number(&source);
+        let is_limited = to != to.base() && !matches!(target, DataType::Decimal128(..));
         Ok(match to {
-            SqlType::Numeric(Some((precision, scale)))
-                if target == DataType::LargeBinary && value.sql_type != to =>
-            {
-                let whole = self.convert(value, SqlType::Numeric(None))?;
-                fold(call("fit_digits", vec![whole, lit(i32::from(precision)), lit(i32::from(scale))]))
+            _ if is_relabelling(from, to) => value.expr,
+            _ if is_limited || !is_plain(from) || !is_plain(to) => {
+                let operands = [type_operand(from), type_operand(to), lit(cuts), self.zone()];
+                fold(call("recast", [&[value.expr, plans::null(to)], &operands[..]].concat()))
             }
             _ if source == target => value.expr,
             _ if widens && is_machine_number(&target) => fold(plans::cast(value.expr, target)),
-            _ if [value.sql_type, to].contains(&SqlType::TimestampTz) => {
+            _ if [from, to].contains(&SqlType::TimestampTz) => {
                 fold(call("cast", vec![value.expr, plans::null(to), self.zone()]))
             }
             _ => fold(call("cast", vec![value.expr, plans::null(to)])),
         })
+    }
+
+    /// Text as a pattern sees it, where the padding of a `CHAR(n)` counts.
+    pub fn padded_text(&mut self, value: Typed) -> Result<Expr> {
+        match value.sql_type {
+            SqlType::Char(_) => self.output_text(value, SqlType::Text),
+            _ => self.convert(value, SqlType::Text),
+        }
+    }
+
+    /// A value as it prints, as `TEXT`, or an array's items as `TEXT[]`. Unlike a cast, this keeps
+    /// padding and spells booleans as `t` and `f`.
+    pub fn output_text(&mut self, value: Typed, to: SqlType) -> Result<Expr> {
+        let item = if to.is_array() { value.sql_type.element() } else { Some(value.sql_type) };
+        if !matches!(item, Some(SqlType::Boolean | SqlType::Char(_))) {
+            return self.convert(value, to);
+        }
+        // Said to be of a type that has no cast of its own, the value is just printed.
+        let printed = if to.is_array() { SqlType::Name.array() } else { SqlType::Name };
+        Ok(fold(call("recast", vec![value.expr, plans::null(to), type_operand(printed), type_operand(to)])))
     }
 
     pub fn zone(&self) -> Expr {
@@ -178,8 +256,7 @@ impl Binder<'_> {
     }
 
     pub fn read_literal(&self, text: &str, to: SqlType) -> Result<ScalarValue> {
-        let unlimited = if category(to) == Category::Text { SqlType::Text } else { to };
-        let mut builder = ColumnBuilder::new(unlimited, self.scope.zone.clone(), 1);
+        let mut builder = ColumnBuilder::new(to, self.scope.zone.clone(), 1);
         builder.push_text(text)?;
         plans::built(ScalarValue::try_from_array(&builder.finish(), 0))
     }
@@ -243,10 +320,7 @@ impl Binder<'_> {
             return Err(SqlError::new(SqlState::DATATYPE_MISMATCH, message)
                 .hint("You will need to rewrite or cast the expression."));
         }
-        match to {
-            SqlType::Varchar(_) => Ok(self.cast(value, to, Context::Assignment)?.expr),
-            _ => self.convert(value, to),
-        }
+        self.convert(value, to)
     }
 
     /// The operand of `construct`, which must be of type `to`.

@@ -11,7 +11,6 @@
 //!
 //! As there, a filter that equates the outer values with inner ones makes the domain unnecessary.
 
-use arrow::datatypes::DataType;
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{
@@ -83,6 +82,11 @@ impl Binder<'_> {
         if matches!(kind, JoinType::Right | JoinType::Full) {
             let message = "the combining JOIN type must be INNER or LEFT for a LATERAL reference";
             return Err(SqlError::new(kindred_catalog::SqlState::INVALID_COLUMN_REFERENCE, message));
+        }
+        if kind == JoinType::Inner
+            && let Some(applied) = super::set_functions::applied_to(&left, &right)?
+        {
+            return plans::filter(applied, conditions);
         }
         self.rewritten(left, read, |rewrite| {
             let (right, carried) = rewrite.carry(&right)?;
@@ -227,7 +231,7 @@ impl Rewrite<'_, '_> {
             }
             LogicalPlan::Unnest(unnest) => {
                 let (input, carried) = self.carry(&unnest.input)?;
-                Ok((plans::unnest(input, unnest.exec_columns[0].clone())?, carried))
+                Ok((plans::unnest(input, unnest.exec_columns.clone())?, carried))
             }
             LogicalPlan::Sort(sort) => self.carry(&sort.input),
             LogicalPlan::Limit(limit) => self.limited(limit),

@@ -3,7 +3,7 @@
 use std::any::TypeId;
 use std::cell::Cell;
 
-use datafusion::sql::sqlparser::ast::{Expr, UnaryOperator};
+use datafusion::sql::sqlparser::ast::{Expr, Ident, UnaryOperator};
 use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -42,6 +42,14 @@ impl Dialect for KindredDialect {
             return Some(Err(ParserError::RecursionLimitExceeded));
         };
         self.operands_left.set(left);
+        if let Token::Word(word) = &parser.peek_token_ref().token
+            && matches!(word.keyword, Keyword::SYMMETRIC | Keyword::ASYMMETRIC)
+        {
+            let prefix = Ident::new(&word.value);
+            parser.advance_token();
+            let low = parser.parse_subexpr(self.prec_value(Precedence::Between));
+            return Some(low.map(|low| Expr::Prefixed { prefix, value: Box::new(low) }));
+        }
         let (op, precedence) = match parser.peek_token_ref().token {
             Token::Minus => (UnaryOperator::Minus, Precedence::AtTz),
             Token::Plus => (UnaryOperator::Plus, Precedence::AtTz),
@@ -63,6 +71,10 @@ impl Dialect for KindredDialect {
         left: &Expr,
         precedence: u8,
     ) -> Option<Result<Expr, ParserError>> {
+        if parser.parse_keyword(Keyword::COLLATE) {
+            let collated = |collation| Expr::Collate { expr: Box::new(left.clone()), collation };
+            return Some(parser.parse_object_name(false).map(collated));
+        }
         let node = if parser.parse_keywords(&[Keyword::IS, Keyword::DISTINCT, Keyword::FROM]) {
             Expr::IsDistinctFrom
         } else if parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::DISTINCT, Keyword::FROM]) {
@@ -83,6 +95,10 @@ impl Dialect for KindredDialect {
             | Token::DoubleTildeAsterisk
             | Token::ExclamationMarkDoubleTilde
             | Token::ExclamationMarkDoubleTildeAsterisk => Some(Ok(self.prec_value(Precedence::PgOther))),
+            Token::Word(ref word) if word.keyword == Keyword::OPERATOR => {
+                let is_call = parser.peek_nth_token_ref(1).token == Token::LParen;
+                Some(Ok(if is_call { self.prec_value(Precedence::PgOther) } else { self.prec_unknown() }))
+            }
             _ => BASE.get_next_precedence(parser),
         }
     }
@@ -102,6 +118,10 @@ impl Dialect for KindredDialect {
 
     fn supports_left_associative_joins_without_parens(&self) -> bool {
         false
+    }
+
+    fn supports_select_expr_star(&self) -> bool {
+        true
     }
 
     fn is_table_alias(&self, keyword: &Keyword, parser: &mut Parser) -> bool {

@@ -12,9 +12,13 @@ use super::parse::qualified_name;
 use super::plans::{self, fold};
 use crate::semantics::enums::SEPARATOR;
 use crate::semantics::function::call;
+use crate::semantics::recast::type_operand;
 
 /// The type of this spelling, which may be one of the user's.
 pub fn type_named(relations: &dyn Relations, data_type: &DataType) -> Result<SqlType> {
+    if let DataType::Array(ast::ArrayElemTypeDef::SquareBracket(item, _)) = data_type {
+        return super::type_names::with_brackets(type_named(relations, item)?);
+    }
     super::sql_type(data_type).or_else(|error| {
         let (schema, name) = match data_type {
             DataType::Custom(name, modifiers) if modifiers.is_empty() => qualified_name(name)?,
@@ -80,18 +84,23 @@ impl Binder<'_> {
 
     /// Clients send an enum's value as any text.
     pub fn checked_parameter(&self, value: Typed) -> Result<Typed> {
-        match value.sql_type {
-            SqlType::Enum(_) => Ok(Typed { expr: self.checked_label(value.expr, value.sql_type)?, ..value }),
-            _ => Ok(value),
+        match value.sql_type.enum_id() {
+            Some(_) => Ok(Typed { expr: self.checked_label(value.expr, value.sql_type)?, ..value }),
+            None => Ok(value),
         }
     }
 
     /// A value that Arrow orders as SQL orders the original.
     pub fn ordering(&self, value: Expr, sql_type: SqlType) -> Expr {
-        match sql_type {
-            SqlType::Enum(_) => self.with_labels("enum_position", value, sql_type),
-            _ => sort_key(value, sql_type),
+        match sql_type.element().unwrap_or(sql_type) {
+            SqlType::Json | SqlType::Record(_) => call("unordered", vec![value, type_operand(sql_type)]),
+            _ => sort_key(self.label_positions(value, sql_type), sql_type),
         }
+    }
+
+    /// The positions of an enum's labels, also in an array. A value of another type stays as it is.
+    pub fn label_positions(&self, value: Expr, sql_type: SqlType) -> Expr {
+        if sql_type.enum_id().is_some() { self.with_labels("enum_position", value, sql_type) } else { value }
     }
 
     /// Applies `pick`, such as `max`, to the positions of enum values, and gives the label of its choice.
@@ -101,8 +110,9 @@ impl Binder<'_> {
         sql_type: SqlType,
         pick: impl FnOnce(&mut Self, Vec<Typed>) -> Result<Typed>,
     ) -> Result<Typed> {
+        let held = if sql_type.is_array() { SqlType::Integer.array() } else { SqlType::Integer };
         let positions =
-            values.into_iter().map(|value| Typed::new(self.ordering(value, sql_type), SqlType::Integer));
+            values.into_iter().map(|value| Typed::new(self.label_positions(value, sql_type), held));
         let positions = positions.collect();
         let picked = pick(self, positions)?;
         Ok(Typed {

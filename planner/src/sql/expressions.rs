@@ -6,9 +6,9 @@ use datafusion::sql::sqlparser::ast::{self, BinaryOperator, UnaryOperator, Value
 use kindred_catalog::{Result, SqlError, SqlType};
 
 use super::binder::{Binder, Typed};
-use super::coercion::{Category, Context, category, common_base, narrow, sort_key};
-use super::operators::{boolean, comparison_operator, connect, not_if};
-use super::parse::{qualified_name, syntax_error, syntax_error_near};
+use super::coercion::{Context, common_base, narrow, sort_key};
+use super::operators::{boolean, comparison_named, connect, not_if, symbol_of};
+use super::parse::{syntax_error, syntax_error_near};
 use super::{identifier, plans, type_named};
 
 pub(super) fn trim_function(side: Option<&ast::TrimWhereField>) -> &'static str {
@@ -76,11 +76,17 @@ impl<'a> Binder<'a> {
             Syntax::BinaryOp { op: BinaryOperator::Or, .. } => {
                 self.chain(expr, &BinaryOperator::Or, Operator::Or)
             }
-            Syntax::BinaryOp { left, op, right } => match (&**left, comparison_operator(op), &**right) {
-                (Syntax::Tuple(left), Some(op), Syntax::Tuple(right)) => self.compare_rows(left, op, right),
-                _ => {
+            Syntax::BinaryOp { left, op, right } => match (&**left, symbol_of(op), &**right) {
+                (Syntax::Tuple(left), symbol, Syntax::Tuple(right)) if let Some(op) = comparison_named(&symbol) => {
+                    self.compare_rows(left, op, right)
+                }
+                (Syntax::Tuple(left), _, Syntax::Tuple(right)) if *op == BinaryOperator::Overlaps => {
+                    let bounds = self.expressions(left.iter().chain(right))?;
+                    self.function("overlaps", bounds)
+                }
+                (_, symbol, _) => {
                     let (left, right) = (self.expression(left)?, self.expression(right)?);
-                    self.binary(left, op, right)
+                    self.binary(left, &symbol, right)
                 }
             },
             Syntax::UnaryOp { op, expr } => match (op, without_brackets(expr)) {
@@ -97,31 +103,36 @@ impl<'a> Binder<'a> {
                 kind: ast::CastKind::Cast | ast::CastKind::DoubleColon,
                 expr,
                 data_type,
-                array: false,
+                array,
                 format: None,
             } => {
-                let (to, value) = (type_named(self.scope.relations, data_type)?, self.expression(expr)?);
+                let named = type_named(self.scope.relations, data_type)?;
+                let to = if *array { super::type_names::with_brackets(named)? } else { named };
+                let value = match without_brackets(expr) {
+                    Syntax::Array(items) => self.array(items, Some(to))?,
+                    _ => self.expression(expr)?,
+                };
                 self.cast(value, to, Context::Explicit)
             }
             Syntax::TypedString(ast::TypedString { data_type, value, uses_odbc_syntax: false }) => {
                 let text = string_of(&value.value).ok_or_else(|| syntax_error_near(value))?;
-                let to = type_named(self.scope.relations, data_type)?;
+                let to = match data_type {
+                    ast::DataType::Char(None) | ast::DataType::Character(None) => SqlType::Char(None),
+                    _ => type_named(self.scope.relations, data_type)?,
+                };
                 self.cast(Typed::unknown(Some(text.to_owned())), to, Context::Explicit)
             }
             Syntax::Interval(interval) => self.interval(interval),
             Syntax::Case { operand, conditions, else_result, .. } => {
-                self.case(operand.as_deref(), conditions, else_result.as_deref())
+                let sets = self.level().sets.len();
+                let value = self.case(operand.as_deref(), conditions, else_result.as_deref())?;
+                self.refuse_sets_since(sets, "CASE").map(|()| value)
             }
             Syntax::Function(call) => self.call(call),
             Syntax::Subquery(query) => self.scalar_subquery(query),
             Syntax::Collate { expr, collation } => {
-                let (value, name) = (self.expression(expr)?, qualified_name(collation)?.1);
-                let by_bytes = ["default", "pg_c_utf8"].contains(&name.as_str());
-                if by_bytes && category(value.sql_type) == Category::Text {
-                    Ok(value)
-                } else {
-                    Err(SqlError::unsupported(format_args!("collation \"{name}\"")))
-                }
+                let value = self.expression(expr)?;
+                super::type_names::check_collation(collation, value.sql_type).map(|()| value)
             }
             _ => self.predicate(expr),
         }
@@ -130,8 +141,8 @@ impl<'a> Binder<'a> {
     fn predicate(&mut self, expr: &'a ast::Expr) -> Result<Typed> {
         use ast::Expr as Syntax;
         match expr {
-            Syntax::IsNull(operand) => Ok(boolean(self.expression(operand)?.expr.is_null())),
-            Syntax::IsNotNull(operand) => Ok(boolean(self.expression(operand)?.expr.is_not_null())),
+            Syntax::IsNull(operand) => self.null_test(operand, true),
+            Syntax::IsNotNull(operand) => self.null_test(operand, false),
             Syntax::IsTrue(operand) => Ok(boolean(self.condition(operand, "IS TRUE")?.is_true())),
             Syntax::IsNotTrue(operand) => Ok(boolean(self.condition(operand, "IS NOT TRUE")?.is_not_true())),
             Syntax::IsFalse(operand) => Ok(boolean(self.condition(operand, "IS FALSE")?.is_false())),
@@ -146,13 +157,7 @@ impl<'a> Binder<'a> {
             Syntax::IsNotDistinctFrom(left, right) => {
                 self.comparison(left, Operator::IsNotDistinctFrom, right)
             }
-            Syntax::Between { expr, negated, low, high } => {
-                let value = self.expression(expr)?;
-                let (copy, low, high) = (self.copy(&value)?, self.expression(low)?, self.expression(high)?);
-                let bounds =
-                    [self.compare(copy, Operator::GtEq, low)?, self.compare(value, Operator::LtEq, high)?];
-                Ok(not_if(*negated, connect(Operator::And, bounds.map(|bound| bound.expr).to_vec())))
-            }
+            Syntax::Between { expr, negated, low, high } => Ok(not_if(*negated, self.between(expr, low, high)?)),
             Syntax::InList { expr, list, negated } => Ok(not_if(*negated, self.membership(expr, list)?)),
             Syntax::Like { negated, any: false, expr: text, pattern, escape_char }
             | Syntax::ILike { negated, any: false, expr: text, pattern, escape_char } => {
@@ -160,32 +165,20 @@ impl<'a> Binder<'a> {
                 let escape = escape_char.as_ref().map(|escape| self.literal(&escape.value)).transpose()?;
                 Ok(not_if(*negated, self.like(text, pattern, escape, matches!(expr, Syntax::ILike { .. }))?))
             }
-            Syntax::Like { negated, any: true, expr: text, pattern, escape_char: None }
-            | Syntax::ILike { negated, any: true, expr: text, pattern, escape_char: None }
-                if let Syntax::Array(array) = without_brackets(pattern) =>
-            {
-                let (text, patterns) = (self.expression(text)?, self.array_items(array)?);
-                self.any_item(&text, patterns, |binder, text, pattern| {
-                    Ok(not_if(
-                        *negated,
-                        binder.like(text, pattern, None, matches!(expr, Syntax::ILike { .. }))?,
-                    ))
-                })
-            }
             Syntax::SimilarTo { negated, expr, pattern, escape_char } => {
                 let (text, pattern) = (self.expression(expr)?, self.expression(pattern)?);
                 let escape = escape_char
                     .as_ref()
                     .map_or(Ok(Typed::text("\\")), |escape| self.literal(&escape.value))?;
                 let pattern = self.function("similar_to_escape", vec![pattern, escape])?;
-                Ok(not_if(*negated, self.operator("~", vec![text, pattern])?))
+                Ok(not_if(*negated, self.regex_match(text, "~", pattern)?))
             }
             Syntax::Exists { subquery, negated } => Ok(not_if(*negated, self.exists_subquery(subquery)?)),
             Syntax::InSubquery { expr, subquery, negated } => {
                 Ok(not_if(*negated, self.any_subquery(expr, Operator::Eq, subquery)?))
             }
-            Syntax::AnyOp { left, compare_op, right, .. } => self.quantified(left, compare_op, right, false),
-            Syntax::AllOp { left, compare_op, right } => self.quantified(left, compare_op, right, true),
+            Syntax::AnyOp { left, compare_op, right, .. } => self.quantified(left, &symbol_of(compare_op), right, false),
+            Syntax::AllOp { left, compare_op, right } => self.quantified(left, &symbol_of(compare_op), right, true),
             _ => self.keyword_function(expr),
         }
     }
@@ -228,11 +221,10 @@ impl<'a> Binder<'a> {
                     [&**expr, overlay_what, overlay_from].into_iter().chain(overlay_for.as_deref());
                 ("overlay", self.expressions(operands)?)
             }
-            Syntax::Tuple(_) => return Err(SqlError::unsupported("a row as a value")),
-            Syntax::Array(_) => return Err(SqlError::unsupported("an array")),
-            Syntax::CompoundFieldAccess { .. } => {
-                return Err(SqlError::unsupported("a subscript or field selection"));
-            }
+            Syntax::Tuple(values) => return self.expressions(values).and_then(|values| self.row(values)),
+            Syntax::QualifiedWildcard(name, _) => return self.whole_row(&super::parse::qualified_name(name)?.1),
+            Syntax::Array(items) => return self.array(items, None),
+            Syntax::CompoundFieldAccess { root, access_chain } => return self.accessed(root, access_chain),
             _ => return Err(SqlError::unsupported(format_args!("the expression {:.60}", expr.to_string()))),
         };
         self.function(name, arguments)
@@ -347,51 +339,22 @@ impl<'a> Binder<'a> {
         Ok(connect(Operator::Or, list.iter().map(test).collect::<Result<_>>()?))
     }
 
-    /// `x op ALL (...)` is `NOT (x inverse-of-op ANY (...))`.
-    fn quantified(
-        &mut self,
-        left: &'a ast::Expr,
-        op: &BinaryOperator,
-        right: &'a ast::Expr,
-        all: bool,
-    ) -> Result<Typed> {
-        let test = comparison_operator(op).and_then(|op| if all { op.negate() } else { Some(op) });
-        let any = match (test, without_brackets(right)) {
-            (Some(test), ast::Expr::Subquery(query)) => self.any_subquery(left, test, query)?,
-            (Some(test), ast::Expr::Array(array)) if array.named && !array.elem.is_empty() => {
-                let (value, items) = (self.expression(left)?, self.array_items(array)?);
-                match test {
-                    Operator::Eq => self.in_list(value, items)?,
-                    _ => {
-                        self.any_item(&value, items, |binder, value, item| binder.compare(value, test, item))?
-                    }
-                }
-            }
-            _ => return Err(SqlError::unsupported("ANY or ALL over an array")),
+    fn between(&mut self, value: &'a ast::Expr, low: &'a ast::Expr, high: &'a ast::Expr) -> Result<Typed> {
+        let (is_symmetric, low) = match low {
+            ast::Expr::Prefixed { prefix, value } => (identifier(prefix) == "symmetric", &**value),
+            _ => (false, low),
         };
-        Ok(not_if(all, any))
-    }
-
-    fn array_items(&mut self, array: &'a ast::Array) -> Result<Vec<Typed>> {
-        let items = self.expressions(&array.elem)?;
-        let (items, element) = self.unify("ARRAY", items)?;
-        Ok(items.into_iter().map(|item| Typed::new(item, element.sql_type)).collect())
-    }
-
-    fn any_item(
-        &mut self,
-        value: &Typed,
-        items: Vec<Typed>,
-        test: impl Fn(&mut Self, Typed, Typed) -> Result<Typed>,
-    ) -> Result<Typed> {
-        if value.expr.is_volatile() {
-            return Err(SqlError::unsupported("comparing a volatile value with an array's items"));
+        let (value, low, high) = (self.expression(value)?, self.expression(low)?, self.expression(high)?);
+        let mut ranges = Vec::new();
+        for bounds in [[&low, &high], [&high, &low]].into_iter().take(1 + usize::from(is_symmetric)) {
+            let test = |(op, bound)| {
+                let (value, bound) = (self.copy(&value)?, self.copy(bound)?);
+                Ok(self.compare(value, op, bound)?.expr)
+            };
+            let tests = [Operator::GtEq, Operator::LtEq].into_iter().zip(bounds).map(test);
+            ranges.push(connect(Operator::And, tests.collect::<Result<_>>()?).expr);
         }
-        let test_item = |item| {
-            let value = self.copy(value)?;
-            Ok(test(self, value, item)?.expr)
-        };
-        Ok(connect(Operator::Or, items.into_iter().map(test_item).collect::<Result<_>>()?))
+        Ok(connect(Operator::Or, ranges))
     }
 
     fn case(

@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::ast::{self, JoinConstraint, JoinOperator, TableF
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use super::binder::{Binder, Clause, Origin, Rows, Typed};
-use super::calls::Call;
+use super::calls::{Call, function_name};
 use super::names::{Named, Names, Relation, find};
 use super::parse::{qualified_name, syntax_error, syntax_error_near};
 use super::{identifier, plans};
@@ -56,7 +56,7 @@ fn is_lateral(factor: &TableFactor) -> bool {
     matches!(
         factor,
         TableFactor::Derived { lateral: true, .. }
-            | TableFactor::Function { .. }
+            | TableFactor::Function { .. } | TableFactor::UNNEST { .. }
             | TableFactor::Table { args: Some(_), .. }
     )
 }
@@ -110,24 +110,15 @@ impl<'a> Binder<'a> {
     pub fn factor(&mut self, factor: &'a TableFactor) -> Result<Source> {
         self.count_relation()?;
         match factor {
-            TableFactor::Table {
-                name,
-                alias,
-                args: Some(ast::TableFunctionArgs { args, .. }),
-                with_ordinality: false,
-                ..
+            TableFactor::Table { name, alias, args: Some(ast::TableFunctionArgs { args, .. }), with_ordinality, .. }
+            | TableFactor::Function { name, alias, args, with_ordinality, .. } => {
+                let arguments = Call::of_arguments(args)?.arguments;
+                let rows = self.function_rows(&function_name(name)?, &arguments, alias.as_ref(), *with_ordinality)?;
+                source(rows, qualified_name(name)?.1, alias.as_ref(), None)
             }
-            | TableFactor::Function { name, alias, args, with_ordinality: false, .. } => {
-                let (name, call) = (qualified_name(name)?.1, Call::of_arguments(args)?);
-                if name != "generate_series" {
-                    return Err(SqlError::unsupported(format_args!("function {name} in FROM")));
-                }
-                let (plan, value) = self.series(&call.arguments)?;
-                let column = Named {
-                    name: alias.as_ref().map_or(name.clone(), |alias| identifier(&alias.name)),
-                    value,
-                };
-                source(Rows { plan, columns: vec![column] }, name, alias.as_ref(), None)
+            TableFactor::UNNEST { alias, array_exprs, with_offset: false, with_ordinality, .. } => {
+                let rows = self.function_rows("unnest", &Vec::from_iter(array_exprs), alias.as_ref(), *with_ordinality)?;
+                source(rows, "unnest".into(), alias.as_ref(), None)
             }
             TableFactor::Table {
                 name,
@@ -246,6 +237,11 @@ impl<'a> Binder<'a> {
                 .filter(|column| !shared.contains(&column.name))
                 .cloned(),
         );
+        for (side, padded_by) in [(&left, JoinType::Right), (&right, JoinType::Left)] {
+            if kind == padded_by || kind == JoinType::Full {
+                self.padded.extend(side.schema.columns());
+            }
+        }
         let names = combine(left, right, columns)?;
         let (plan, mut names) = self.in_level(names, Clause::Other("JOIN conditions"), |binder| {
             if let Some(condition) = condition {

@@ -7,11 +7,13 @@
 //! - Subqueries have become joins.
 
 mod aggregates;
+mod arrays;
 mod binder;
 mod calls;
 mod coercion;
 mod decorrelate;
 mod dialect;
+mod documents;
 mod enums;
 mod expressions;
 mod frames;
@@ -23,10 +25,12 @@ mod operators;
 mod parse;
 mod plans;
 mod query;
+mod records;
 mod select;
 mod series;
 mod session_calls;
 mod session_plans;
+mod set_functions;
 mod set_operations;
 mod shared;
 mod stored;
@@ -52,7 +56,7 @@ pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
 pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope};
 pub use stored::{Recorder, Remembered, stored_query};
-pub use type_names::sql_type;
+pub use type_names::{check_collation, sql_type};
 
 /// The objects and system views that a statement can see.
 pub trait Relations {

@@ -109,17 +109,15 @@ impl Binder<'_> {
                 None => {}
             }
         }
-        Err(match alias {
-            Some(alias) => missing_relation(&alias),
-            None if self.levels.iter().any(|level| level.names.relation(&name).is_some()) => {
-                SqlError::unsupported("a whole row as a value")
-            }
-            None => undefined(format!("\"{name}\"")),
-        })
+        match alias {
+            Some(alias) => Err(missing_relation(&alias)),
+            None if self.levels.iter().any(|level| level.names.relation(&name).is_some()) => self.whole_row(&name),
+            None => Err(undefined(format!("\"{name}\""))),
+        }
     }
 }
 
-fn as_outer(value: Typed, schema: &DFSchema) -> Result<Typed> {
+pub(super) fn as_outer(value: Typed, schema: &DFSchema) -> Result<Typed> {
     let expr = plans::replace(value.expr, |node| {
         let column = node.try_as_col()?;
         let field = schema.qualified_field_from_column(column).ok()?.1.as_ref().clone().with_nullable(true);
@@ -147,6 +145,13 @@ fn own_name(expr: &ast::Expr) -> Option<String> {
         }
         ast::Expr::Case { else_result, .. } => return own_name(else_result.as_ref()?),
         ast::Expr::Subquery(query) => return first_output_name(&query.body),
+        ast::Expr::CompoundFieldAccess { root, access_chain } => {
+            let field = |access| if let &ast::AccessExpr::Dot(ref field) = access { Some(field) } else { None };
+            return own_name(access_chain.iter().rev().find_map(field).unwrap_or(root));
+        }
+        ast::Expr::Array(_) => "array",
+        ast::Expr::Tuple(_) => "row",
+        ast::Expr::BinaryOp { op: ast::BinaryOperator::Overlaps, .. } => "overlaps",
         ast::Expr::Exists { negated: false, .. } => "exists",
         ast::Expr::Extract { .. } => "extract",
         ast::Expr::AtTimeZone { .. } => "timezone",
@@ -166,7 +171,7 @@ fn fallback_name(expr: &ast::Expr) -> Option<&'static str> {
     match expr {
         ast::Expr::Nested(inner) | ast::Expr::Collate { expr: inner, .. } => fallback_name(inner),
         ast::Expr::Cast { data_type, .. } | ast::Expr::TypedString(ast::TypedString { data_type, .. }) => {
-            Some(sql_type(data_type).ok()?.short_name())
+            Some(sql_type(data_type).ok()?.short_name().trim_start_matches('_'))
         }
         ast::Expr::Interval(_) => Some("interval"),
         ast::Expr::Case { .. } => Some("case"),

@@ -11,15 +11,24 @@ use super::plans::{self, fold};
 use crate::semantics::arithmetic::{self, Arithmetic};
 use crate::semantics::function::call;
 use crate::semantics::guards::balanced;
+use crate::semantics::overloads;
 
-pub(super) fn comparison_operator(op: &BinaryOperator) -> Option<Operator> {
-    Some(match op {
-        BinaryOperator::Eq => Operator::Eq,
-        BinaryOperator::NotEq => Operator::NotEq,
-        BinaryOperator::Lt => Operator::Lt,
-        BinaryOperator::LtEq => Operator::LtEq,
-        BinaryOperator::Gt => Operator::Gt,
-        BinaryOperator::GtEq => Operator::GtEq,
+/// An operator as it is written, also inside `OPERATOR(pg_catalog.+)`.
+pub(super) fn symbol_of(op: &BinaryOperator) -> String {
+    match op {
+        BinaryOperator::PGCustomBinaryOperator(parts) => parts.join(".").trim_start_matches("pg_catalog.").to_owned(),
+        _ => op.to_string(),
+    }
+}
+
+pub(super) fn comparison_named(symbol: &str) -> Option<Operator> {
+    Some(match symbol {
+        "=" => Operator::Eq,
+        "<>" => Operator::NotEq,
+        "<" => Operator::Lt,
+        "<=" => Operator::LtEq,
+        ">" => Operator::Gt,
+        ">=" => Operator::GtEq,
         _ => return None,
     })
 }
@@ -73,48 +82,58 @@ pub(super) fn operand_type(left: &Typed, right: &Typed) -> Option<SqlType> {
         (Some(only), None) | (None, Some(only)) => (only, only),
         (None, None) => return Some(SqlType::Text),
     };
-    Some(match wider(first, second)? {
-        SqlType::Real if first != second => SqlType::Double,
-        SqlType::Varchar(_) => SqlType::Text,
-        common => common,
+    let either = |sql_type| first == sql_type || second == sql_type;
+    Some(match wider(first, second) {
+        None if either(SqlType::Time) && either(SqlType::Interval) => SqlType::Interval,
+        None | Some(SqlType::Json | SqlType::Record(_) | SqlType::Void) => return None,
+        Some(SqlType::Real) if first != second => SqlType::Double,
+        Some(SqlType::Reg(_)) if !left.is_unknown() && !right.is_unknown() => SqlType::Oid,
+        Some(SqlType::Array(_)) if first.element() != second.element() => return None,
+        Some(_) if either(SqlType::Char(None)) && either(SqlType::Varchar(None)) => SqlType::Char(None),
+        Some(common) if category(common) == Category::Text && first != second => SqlType::Text,
+        Some(SqlType::Varchar(_)) => SqlType::Text,
+        Some(common) => common,
     })
 }
 
 impl Binder<'_> {
-    pub fn binary(&mut self, left: Typed, op: &BinaryOperator, right: Typed) -> Result<Typed> {
-        use BinaryOperator::*;
-        if let Some(comparison) = comparison_operator(op) {
+    pub fn binary(&mut self, left: Typed, symbol: &str, right: Typed) -> Result<Typed> {
+        if let Some(comparison) = comparison_named(symbol) {
             return self.compare(left, comparison, right);
         }
-        match op {
-            Plus => self.arithmetic(left, Arithmetic::Add, right),
-            Minus => self.arithmetic(left, Arithmetic::Subtract, right),
-            Multiply => self.arithmetic(left, Arithmetic::Multiply, right),
-            Divide => self.arithmetic(left, Arithmetic::Divide, right),
-            Modulo => self.arithmetic(left, Arithmetic::Modulo, right),
-            StringConcat => self.concatenate(left, right),
-            PGLikeMatch | PGNotLikeMatch | PGILikeMatch | PGNotILikeMatch => {
-                let matched = self.like(left, right, None, matches!(op, PGILikeMatch | PGNotILikeMatch))?;
-                Ok(not_if(matches!(op, PGNotLikeMatch | PGNotILikeMatch), matched))
-            }
-            PGRegexNotMatch => Ok(not_if(true, self.operator("~", vec![left, right])?)),
-            PGRegexNotIMatch => Ok(not_if(true, self.operator("~*", vec![left, right])?)),
-            BitwiseAnd | BitwiseOr | PGBitwiseXor => {
-                match operand_type(&left, &right).filter(|&both| is_integer(both)) {
-                    Some(both) => {
-                        let operands = vec![
-                            self.cast(left, both, Context::Implicit)?,
-                            self.cast(right, both, Context::Implicit)?,
-                        ];
-                        self.operator(&op.to_string(), operands)
-                    }
-                    None => Err(no_operator(op, &[left, right])),
-                }
-            }
-            PGRegexMatch | PGRegexIMatch | PGExp | PGBitwiseShiftLeft | PGBitwiseShiftRight
-            | PGStartsWith => self.operator(&op.to_string(), vec![left, right]),
-            _ => Err(SqlError::unsupported(format_args!("operator {op}"))),
+        if let Some(op) = Arithmetic::ALL.into_iter().find(|op| op.symbol() == symbol) {
+            return self.arithmetic(left, op, right);
         }
+        if let Some(result) = self.array_operator(symbol, &left, &right)? {
+            return Ok(result);
+        }
+        let (is_negated, plain) = symbol.strip_prefix('!').map_or((false, symbol), |plain| (true, plain));
+        match symbol {
+            "||" => self.concatenate(left, right),
+            "~~" | "!~~" | "~~*" | "!~~*" => Ok(not_if(is_negated, self.like(left, right, None, plain == "~~*")?)),
+            "~" | "!~" | "~*" | "!~*" => Ok(not_if(is_negated, self.regex_match(left, plain, right)?)),
+            "&" | "|" | "#" => match operand_type(&left, &right).filter(|&both| is_integer(both)) {
+                Some(both) => {
+                    let operands = vec![self.cast(left, both, Context::Implicit)?, self.cast(right, both, Context::Implicit)?];
+                    self.operator(symbol, operands)
+                }
+                None => Err(no_operator(symbol, &[left, right])),
+            },
+            _ if symbol.starts_with(|first: char| first.is_ascii_punctuation())
+                && overloads::named(overloads::usual_name(symbol)).next().is_some() =>
+            {
+                self.operator(symbol, vec![left, right])
+            }
+            "&&" => Err(no_operator(symbol, &[left, right])),
+            _ => Err(SqlError::unsupported(format_args!("operator {symbol}"))),
+        }
+    }
+
+    pub fn regex_match(&mut self, mut text: Typed, symbol: &str, pattern: Typed) -> Result<Typed> {
+        if let SqlType::Char(_) = text.sql_type {
+            text = Typed::new(self.padded_text(text)?, SqlType::Text);
+        }
+        self.operator(symbol, vec![text, pattern])
     }
 
     pub fn unary(&mut self, op: UnaryOperator, value: Typed) -> Result<Typed> {
@@ -147,6 +166,9 @@ impl Binder<'_> {
     }
 
     pub fn comparable_pair(&mut self, left: Typed, op: Operator, right: Typed) -> Result<(Expr, Expr)> {
+        if super::records::is_record(left.sql_type) && super::records::is_record(right.sql_type) {
+            return Err(SqlError::unsupported("comparing records"));
+        }
         let Some(base) = operand_type(&left, &right) else {
             let symbol = match op {
                 Operator::NotEq => "<>".to_owned(),
@@ -155,12 +177,13 @@ impl Binder<'_> {
             };
             return Err(no_operator(symbol, &[left, right]));
         };
-        let mut pair = self.comparable(vec![left, right], base)?;
         if base.enum_id().is_some()
             && matches!(op, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq)
         {
-            pair = pair.into_iter().map(|side| self.ordering(side, base)).collect();
+            let (left, right) = (self.convert(left, base)?, self.convert(right, base)?);
+            return Ok((self.ordering(left, base), self.ordering(right, base)));
         }
+        let mut pair = self.comparable(vec![left, right], base)?;
         Ok((pair.remove(0), pair.remove(0)))
     }
 
@@ -169,7 +192,7 @@ impl Binder<'_> {
             items.into_iter().partition(|item| item.constant().is_some());
         let mut tests = Vec::new();
         match common_base("IN", std::iter::once(&value).chain(&constants)) {
-            Ok(base) if constants.len() > 1 => {
+            Ok(base) if constants.len() > 1 && !matches!(base, SqlType::Json | SqlType::Record(_)) => {
                 let values = std::iter::once(self.copy(&value)?).chain(constants).collect();
                 let mut list = self.comparable(values, base)?;
                 if matches!(base, SqlType::Real | SqlType::Double) {
@@ -212,6 +235,12 @@ impl Binder<'_> {
     }
 
     fn concatenate(&mut self, left: Typed, right: Typed) -> Result<Typed> {
+        let known = [&left, &right].map(Typed::known_type);
+        for own in [SqlType::Jsonb, SqlType::Bytea] {
+            if known.contains(&Some(own)) && known.iter().flatten().all(|&given| given == own) {
+                return self.operator("||", vec![left, right]);
+            }
+        }
         if ![&left, &right].iter().any(|value| category(value.sql_type) == Category::Text) {
             return Err(no_operator("||", &[left, right]));
         }
@@ -231,7 +260,7 @@ impl Binder<'_> {
         }
         let escape = escape.unwrap_or_else(|| Typed::text("\\"));
         let mut operands =
-            [self.convert(text, SqlType::Text)?, self.function("like_escape", vec![pattern, escape])?.expr];
+            [self.padded_text(text)?, self.function("like_escape", vec![pattern, escape])?.expr];
         if ignore_case {
             operands = operands.map(|operand| fold(call("lower", vec![operand])));
         }

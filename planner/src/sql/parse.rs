@@ -112,7 +112,7 @@ fn check_chains(tokens: &[TokenWithSpan]) -> Result<()> {
             Token::SemiColon => (chain, set_operations, distinct_test_work) = (Chain::default(), 0, 0),
             Token::Word(word) => match word.keyword {
                 Keyword::UNION | Keyword::EXCEPT | Keyword::INTERSECT => set_operations += 1,
-                Keyword::DISTINCT => distinct_test_work += chain.tokens + chain.inner,
+                Keyword::DISTINCT | Keyword::COLLATE => distinct_test_work += chain.tokens + chain.inner,
                 _ => {}
             },
             _ => {}

@@ -203,12 +203,12 @@ pub(super) fn join(
         .map(LogicalPlan::Join)
 }
 
-/// Turns each item of a list column into a row.
-pub(super) fn unnest(input: LogicalPlan, list: Column) -> Result<LogicalPlan> {
+/// Turns the items of list columns into rows, side by side.
+pub(super) fn unnest(input: LogicalPlan, lists: Vec<Column>) -> Result<LogicalPlan> {
     let options = UnnestOptions::new().with_preserve_nulls(false);
     built(
         LogicalPlanBuilder::from(input)
-            .unnest_column_with_options(list, options)
+            .unnest_columns_with_options(lists, options)
             .and_then(LogicalPlanBuilder::build),
     )
 }

@@ -73,15 +73,14 @@ impl<'a> Binder<'a> {
             ));
         }
 
-        let series = self.level().series.take();
+        let mut sets = std::mem::take(&mut self.level().sets);
         let mut values: Vec<_> = columns.iter_mut().map(|column| &mut column.value).collect();
         values.extend(order.iter_mut().map(|key| &mut key.value).chain(&mut distinct_on));
         let has_calls = !self.level().aggregates.is_empty() || !self.level().groupings.is_empty();
         if group_by.is_some() || having.is_some() || has_calls {
-            if series.is_some() {
-                return Err(SqlError::unsupported("generate_series in the select list of a grouped query"));
-            }
+            plan = self.expand_keys(plan, &mut sets, group_by.as_deref().unwrap_or_default())?;
             let later = values.iter_mut().map(|value| &mut value.expr).chain(&mut having);
+let later = later.chain(sets.iter_mut().map(|(list, _)| list));
             plan = self.aggregate_level(plan, group_by.unwrap_or_else(|| vec![Vec::new()]), later)?;
         }
         if let Some(having) = having {
@@ -90,9 +89,7 @@ impl<'a> Binder<'a> {
         let windows = std::mem::take(&mut self.level().windows);
         plan = self.attach_subqueries(plan, windows.iter().map(|(call, _)| call))?;
         plan = self.add_windows(plan, windows)?;
-        if let Some(series) = series {
-            plan = self.cross_join(plan, series)?;
-        }
+        plan = self.expand(plan, sets, None)?;
         plan = self.attach_subqueries(plan, values.iter().map(|value| &value.expr))?;
         plan = self.compute(plan, &mut values, select.projection.len())?;
 
@@ -177,6 +174,11 @@ impl<'a> Binder<'a> {
                         self.level().names.relation(&alias).ok_or_else(|| missing_relation(&alias))?;
                     let all = relation.columns.clone();
                     columns.extend(self.all_named(all));
+                    continue;
+                }
+                ast::SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::Expr(record), _) => {
+                    let record = self.expression(record)?;
+                    columns.extend(self.fields(&record)?);
                     continue;
                 }
                 _ => {

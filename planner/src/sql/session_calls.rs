@@ -24,9 +24,6 @@ use super::coercion::{Context, can_cast};
 use super::{Relations, identifier, plans};
 use crate::semantics::to_engine_error;
 
-/// Kindred has no type `void`. Clients read an empty text alike.
-const VOID: SqlType = SqlType::Text;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SessionCall {
     NextValue(ObjectId),
@@ -94,12 +91,12 @@ fn by_name(name: &str) -> Option<(SessionCall, SqlType)> {
     let (stem, is_exclusive) = name.strip_suffix("_shared").map_or((name, true), |stem| (stem, false));
     let lock = |waits, ends_with_transaction| {
         let call = SessionCall::Lock(AdvisoryLock { is_exclusive, waits, ends_with_transaction });
-        Some((call, if waits { VOID } else { SqlType::Boolean }))
+        Some((call, if waits { SqlType::Void } else { SqlType::Boolean }))
     };
     match (name, stem) {
         ("lastval", _) => Some((SessionCall::LastValue, SqlType::BigInt)),
-        ("pg_sleep", _) => Some((SessionCall::Sleep, VOID)),
-        ("pg_advisory_unlock_all", _) => Some((SessionCall::UnlockAll, VOID)),
+        ("pg_sleep", _) => Some((SessionCall::Sleep, SqlType::Void)),
+        ("pg_advisory_unlock_all", _) => Some((SessionCall::UnlockAll, SqlType::Void)),
         (_, "pg_advisory_unlock") => Some((SessionCall::Unlock { is_exclusive }, SqlType::Boolean)),
         (_, "pg_advisory_lock") => lock(true, false),
         (_, "pg_advisory_xact_lock") => lock(true, true),

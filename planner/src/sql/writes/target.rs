@@ -309,12 +309,7 @@ impl<'a> Binder<'a> {
 
     fn plain_outputs(&mut self, items: &'a [ast::SelectItem]) -> Result<Vec<Named>> {
         let columns = self.outputs(items)?;
-        let series = self.level().series.take();
-        if series.is_some() {
-            Err(SqlError::unsupported("generate_series in RETURNING"))
-        } else {
-            Ok(columns)
-        }
+        self.refuse_sets_since(0, "RETURNING").map(|()| columns)
     }
 
     pub fn merge_action(&mut self) -> Result<Typed> {
