@@ -26,12 +26,8 @@ const INCLUDED: [&str; 9] = [
     "storage",
 ];
 
-/// Text compares by bytes, so only the collations that do are taken.
 fn check_collation(name: &ObjectName) -> Result<()> {
-    match parts(name)?.pop().unwrap_or_default().as_str() {
-        "C" | "POSIX" | "default" | "ucs_basic" | "pg_c_utf8" => Ok(()),
-        other => Err(SqlError::unsupported(format_args!("collation \"{other}\""))),
-    }
+    kindred_planner::sql::check_collation(name, kindred_catalog::SqlType::Text)
 }
 
 /// For where a COLLATE after an expression is a clause of its own.

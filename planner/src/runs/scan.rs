@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::compute::interleave;
-use arrow::datatypes::{DataType, Schema};
+use arrow::datatypes::{Schema};
 use async_trait::async_trait;
 use datafusion::common::Result;
 use kindred_catalog::keys::has_one_spelling;
@@ -112,4 +112,70 @@ impl Scan {
         rest.iter().try_for_each(|rows| merged.add(rows.segment.run_keys()))?;
         Ok(merged)
     }
+}
+
+fn pieces(
+    Visible { segment, live }: Visible,
+    ids: Vec<Option<ColumnId>>,
+    mut runs: impl FnMut(&Segment, Range<usize>) -> RunList + Send + 'static,
+) -> Pieces {
+    Box::new(piece_ranges(segment.rows()).map(move |rows| {
+        let slice = |id| segment.column(id).slice(rows.start, rows.len());
+        let columns = ids.iter().map(|id| id.map(slice)).collect();
+        let piece = Piece { runs: runs(&segment, rows.clone()), columns };
+        match &live {
+            Some(live) => piece.retain_rows(&live.slice(rows.start, rows.len())),
+            None => Ok(piece),
+        }
+    }))
+}
+
+/// The runs of a segment, cut to `rows`. `first` is the run that the rows before them ended in or with.
+fn runs_within(segment: &Segment, numbers: Option<&[u32]>, rows: Range<usize>, first: &mut usize) -> RunList {
+    let (start, end, all_ends) = (rows.start as u32, rows.end as u32, segment.run_ends());
+    // The ends are not in the cache, so reading on is quicker than a binary search.
+    let before = |from: usize, row: u32| from + all_ends[from..].iter().take_while(|&&end| end < row).count();
+    *first = before(*first, start + 1);
+    let runs = *first..before(*first, end) + 1;
+    *first = runs.end - 1;
+    let mut ends: Vec<u32> = all_ends[runs.clone()].iter().map(|&run_end| run_end - start).collect();
+    ends[runs.len() - 1] = end - start;
+    RunList {
+        ends,
+        keys: match numbers {
+            Some(numbers) => numbers[runs].to_vec(),
+            None => (runs.start as u32..runs.end as u32).collect(),
+        },
+    }
+}
+
+/// The columns in key order, for a table whose rows each have a key of their own.
+fn one_row_per_key(
+    segments: &[Visible],
+    numbers: &[Option<Vec<u32>>],
+    ids: &[Option<ColumnId>],
+    keys: Vec<ArrayRef>,
+) -> Result<Runs> {
+    let key_count = keys[0].len();
+    if let [Visible { segment, live: None }] = segments {
+        let per_key = ids.iter().map(|id| id.map(|id| segment.column(id).clone())).collect();
+        return Ok(Runs { keys, key_count, per_key, pieces: None });
+    }
+    // A run holds the versions of one row, of which the reader sees at most one.
+    let mut sources = vec![None; key_count];
+    for (source, (Visible { segment, live }, numbers)) in segments.iter().zip(numbers).enumerate() {
+        for (run, mut rows) in ranges(segment.run_ends()).enumerate() {
+            if let Some(row) = rows.rfind(|&row| live.as_ref().is_none_or(|live| live.value(row))) {
+                sources[numbers.as_ref().map_or(run, |numbers| numbers[run] as usize)] = Some((source, row));
+            }
+        }
+    }
+    let runs = Runs { keys, key_count, per_key: Vec::new(), pieces: None };
+    let runs = runs.retain_keys(&sources.iter().map(Option::is_some).collect())?;
+    let sources: Vec<_> = sources.into_iter().flatten().collect();
+    let merged = |id: ColumnId| -> Result<ArrayRef> {
+        let columns: Vec<&dyn Array> = segments.iter().map(|rows| rows.segment.column(id).as_ref()).collect();
+        Ok(interleave(&columns, &sources)?)
+    };
+    Ok(Runs { per_key: ids.iter().map(|id| id.map(merged).transpose()).collect::<Result<_>>()?, ..runs })
 }

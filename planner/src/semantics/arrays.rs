@@ -38,7 +38,7 @@ pub(super) static BUILTINS: &[Builtin] = &[
     total("array_overlaps", |_| DataType::Boolean, |operands| share_items(operands, false)),
     total("array_positions", |_| DataType::new_list(DataType::Int32, true), positions),
     total("array_replace", like_first, replace),
-    total("array_reverse", like_first, |operands| rearrange(operands, |_, items| items.reverse())),
+    total("array_reverse", like_first, reverse),
     total("array_sort", like_first, sort),
     fallible("array_fill", list_of_first, fill),
     total("array_agg", like_first, sort_by_lists),
@@ -220,7 +220,7 @@ fn share_items(operands: Operands, needs_all: bool) -> Result<ArrayRef> {
     const SCANNED_MAX: usize = 16;
     let (left, right) = (Lists::new(&operands.values[0])?, Lists::new(&operands.values[1])?);
     let (compare, order) = (comparator(&left.items, &right.items)?, comparator(&left.items, &left.items)?);
-    let (mut sorted, mut sorted_range) = (Vec::new(), 0..0);
+    let (mut sorted, mut sorted_range) = (Vec::<usize>::new(), 0..0);
     Boolean::build(operands.rows, |row| {
         let Some((held, mut wanted)) = left.range(row).zip(right.range(row)) else { return Ok(None) };
         let is_long = held.len() > SCANNED_MAX && (wanted.len() > SCANNED_MAX || left.row_mask == 0);
@@ -260,13 +260,10 @@ fn replace(operands: Operands) -> Result<ArrayRef> {
     })
 }
 
-/// `change` gets each row's number and the positions of its items.
-fn rearrange(operands: Operands, change: impl Fn(usize, &mut Vec<usize>)) -> Result<ArrayRef> {
+fn reverse(operands: Operands) -> Result<ArrayRef> {
     let lists = Lists::new(&operands.values[0])?;
     gather(&[&lists.items], operands.rows, |row, out| {
-        let mut items = lists.range(row)?.collect();
-        change(row, &mut items);
-        out.extend(items.into_iter().map(|at| (0, at)));
+        out.extend(lists.range(row)?.rev().map(|at| (0, at)));
         Some(())
     })
 }

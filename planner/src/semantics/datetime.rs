@@ -128,7 +128,7 @@ pub(super) fn interval(
     }
 }
 
-fn negate(span: Span) -> Result<Span> {
+pub(super) fn negate(span: Span) -> Result<Span> {
     span.checked_neg().ok_or_else(interval_overflow)
 }
 
@@ -282,7 +282,7 @@ pub(super) fn make_date(year: i32, month: i32, day: i32) -> Result<i32> {
     }
 }
 
-fn at_time(date: i32, hour: i32, minute: i32, second: f64) -> Result<i64> {
+pub(super) fn at_time(date: i32, hour: i32, minute: i32, second: f64) -> Result<i64> {
     let fraction = (second * SECOND as f64).round_ties_even();
     let in_range = (0..=24).contains(&hour) && (0..60).contains(&minute) && (0.0..=60e6).contains(&fraction);
     let time = in_range.then(|| i64::from(hour) * HOUR + i64::from(minute) * MINUTE + fraction as i64);

@@ -8,7 +8,7 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType, numeric};
 use super::datetime::{DAY, HOUR, MINUTE, SECOND, interval, is_finite, is_finite_date, midnight, timestamp};
 use super::decimal;
 use super::kinds::{
-    Date, Double, Encode, Interval, NamedZone, Numeric, Parsed, Reading, SessionZone, Timestamp, TimestampTz,
+    Date, Double, Encode, Interval, NamedZone, Numeric, Parsed, Reading, SessionZone, Time, Timestamp, TimestampTz,
 };
 use super::overloads::{Overload, overloads};
 
@@ -28,6 +28,8 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "date_part"(field: Parsed<Field>, time: TimestampTz, zone: SessionZone) -> Double =>
         of_time(&field, time, Some(&zone))?.map(Part::float);
     "date_part"(field: Parsed<Field>, span: Interval) -> Double = of_interval(&field, span)?.float();
+    "extract"(field: Parsed<Field>, time: Time) -> Numeric = of_time_of_day(&field, time)?;
+    "date_part"(field: Parsed<Field>, time: Time) -> Double = of_time_of_day(&field, time)?.float();
     "date_trunc"(field: Parsed<Field>, time: Timestamp) -> Timestamp = truncate(&field, time, None)?;
     "date_trunc"(field: Parsed<Field>, time: TimestampTz, zone: SessionZone) -> TimestampTz =
         truncate(&field, time, Some(&zone))?;
@@ -242,6 +244,11 @@ fn of_time(field: &Field, time: i64, zone: Option<&Zone>) -> Result<Option<Part>
         unit => of_clock(unit, clock).or_else(|| of_day(unit, days)),
     };
     part.map(Some).ok_or_else(|| field.refusal(time_type(zone), Unit::Unknown))
+}
+
+fn of_time_of_day(field: &Field, time: i64) -> Result<Part> {
+    let epoch = (field.unit == Unit::Epoch).then_some(Part::Exact(time.into(), 6));
+    epoch.or_else(|| of_clock(field.unit, time)).ok_or_else(|| field.refusal(SqlType::Time, Unit::Unknown))
 }
 
 fn of_interval(field: &Field, span: Span) -> Result<Part> {

@@ -12,6 +12,9 @@ use super::kinds::{BigInt, Double, Integer, Numeric, SmallInt, Uuid};
 use super::overloads::{Overload, overloads};
 use super::powers::{self, check_logarithm, check_power, check_root};
 
+/// The greatest number whose factorial fits a `NUMERIC`.
+const FACTORIAL_MAX: i64 = 32_177;
+
 pub(super) static OVERLOADS: &[Overload] = overloads! {
     total "round"(x: Double) -> Double = x.round_ties_even();
     "round"(x: Numeric) -> Numeric = round(x, 0, RoundingMode::HalfUp);
@@ -72,20 +75,10 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     };
     "power"(x: Numeric, y: Numeric) -> Numeric = powers::power(x, y)?;
 
-    total "pi"() -> Double = std::f64::consts::PI;
-    "degrees"(x: Double) -> Double = in_range(x / 1_f64.to_radians(), x.is_finite(), false)?;
-    "radians"(x: Double) -> Double = in_range(x.to_radians(), false, x != 0.0)?;
-    "sin"(x: Double) -> Double = defined(x, x.sin())?;
-    "cos"(x: Double) -> Double = defined(x, x.cos())?;
-    "tan"(x: Double) -> Double = defined(x, x.tan())?;
-    "cot"(x: Double) -> Double = defined(x, 1.0 / x.tan())?;
-    "asin"(x: Double) -> Double = defined(x, x.asin())?;
-    "acos"(x: Double) -> Double = defined(x, x.acos())?;
-    total "atan"(x: Double) -> Double = x.atan();
-    total "atan2"(y: Double, x: Double) -> Double = y.atan2(x);
-    total "sinh"(x: Double) -> Double = x.sinh();
-    total "cosh"(x: Double) -> Double = x.cosh();
-    total "tanh"(x: Double) -> Double = x.tanh();
+    "factorial"(x: BigInt) -> Numeric = match x {
+        0..=FACTORIAL_MAX => Finite((1..=x).product::<bigdecimal::num_bigint::BigInt>().into()),
+        _ => return Err(out_of_range(SqlType::Numeric(None))),
+    };
 
     total "&"(x: SmallInt, y: SmallInt) -> SmallInt = x & y;
     total "&"(x: Integer, y: Integer) -> Integer = x & y;
@@ -109,6 +102,9 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     volatile "random"() -> Double = rand::random::<f64>();
     volatile "random"(low: Integer, high: Integer) -> Integer = random_between(low.into(), high.into())? as i32;
     volatile "random"(low: BigInt, high: BigInt) -> BigInt = random_between(low, high)?;
+    volatile "random_normal"() -> Double = random_normal();
+    volatile "random_normal"(mean: Double) -> Double = mean + random_normal();
+    volatile "random_normal"(mean: Double, spread: Double) -> Double = mean + spread * random_normal();
     volatile "gen_random_uuid"() -> Uuid = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
 };
 
@@ -181,7 +177,7 @@ fn bucket<T: PartialOrd>(
     Err(SqlError::new(SqlState::INVALID_ARGUMENT_FOR_WIDTH_BUCKET, fault))
 }
 
-fn in_range(result: f64, must_be_finite: bool, must_not_be_zero: bool) -> Result<f64> {
+pub(super) fn in_range(result: f64, must_be_finite: bool, must_not_be_zero: bool) -> Result<f64> {
     let fault = match result {
         _ if must_be_finite && result.is_infinite() => "overflow",
         0.0 if must_not_be_zero => "underflow",
@@ -190,11 +186,17 @@ fn in_range(result: f64, must_be_finite: bool, must_not_be_zero: bool) -> Result
     Err(SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, format!("value out of range: {fault}")))
 }
 
-fn defined(input: f64, result: f64) -> Result<f64> {
+pub(super) fn defined(input: f64, result: f64) -> Result<f64> {
     if result.is_nan() && !input.is_nan() {
         return Err(SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "input is out of range"));
     }
     Ok(result)
+}
+
+/// By the Box-Muller transform.
+fn random_normal() -> f64 {
+    let (radius, angle) = (1.0 - rand::random::<f64>(), std::f64::consts::TAU * rand::random::<f64>());
+    (-2.0 * radius.ln()).sqrt() * angle.sin()
 }
 
 fn random_between(low: i64, high: i64) -> Result<i64> {

@@ -9,6 +9,8 @@ pub(crate) mod aggregates;
 pub(crate) mod arithmetic;
 mod arrays;
 mod builtins;
+mod bytes;
+pub(crate) mod clock;
 pub(crate) mod casts;
 pub(crate) mod comparison;
 mod date_format;
@@ -32,9 +34,12 @@ mod powers;
 mod pushdown;
 pub(crate) mod recast;
 mod reducers;
+pub(crate) mod quoting;
+pub(crate) mod regexps;
 pub(crate) mod series;
 mod sliding;
 mod text;
+mod trigonometry;
 
 use std::sync::Arc;
 

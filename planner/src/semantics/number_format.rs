@@ -14,6 +14,7 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "to_char"(x: Numeric, template: Parsed<Template>) -> Text = template.write_exact(x)?;
     "to_char"(x: Real, template: Parsed<Template>) -> Text = template.write_float(x.into(), f32::DIGITS)?;
     "to_char"(x: Double, template: Parsed<Template>) -> Text = template.write_float(x, f64::DIGITS)?;
+    "to_number"(text: Text, template: Parsed<Template>) -> Numeric => template.read_number(text)?;
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,6 +26,7 @@ enum Item {
     /// `MI` and `SG`, which write the sign where they stand.
     Minus,
     Sign,
+    Currency,
     Literal(char),
 }
 
@@ -84,8 +86,7 @@ impl Reading for Template {
                     template.items.push(Item::Point);
                 }
                 "," | "G" => template.items.push(Item::Comma),
-                // The currency symbol of the C locale.
-                "L" => template.items.push(Item::Literal(' ')),
+                "L" => template.items.push(Item::Currency),
                 "FM" => template.is_compact = true,
                 "MI" | "SG" if template.sign == Sign::MinusOrSpace => {
                     template.sign = Sign::Elsewhere;
@@ -111,6 +112,44 @@ fn not_finite() -> SqlError {
 }
 
 impl Template {
+    /// Each item of the template takes at most one character, and a digit may also take a space and a sign.
+    fn read_number(&self, text: &str) -> Result<Option<Number>> {
+        if self.items.is_empty() && self.sign == Sign::MinusOrSpace && !self.is_compact {
+            return Ok(None);
+        }
+        if self.sign != Sign::MinusOrSpace {
+            return Err(SqlError::unsupported("a pattern for the sign in to_number"));
+        }
+        let (mut rest, mut digits, mut places, mut sign) = (text.chars().peekable(), String::new(), None, None);
+        for item in &self.items {
+            match item {
+                Item::Digit(_) | Item::Point => {
+                    rest.next_if_eq(&' ');
+                    if *item != Item::Point && sign.is_none() && digits.trim_matches('.').is_empty() {
+                        sign = rest.next_if(|next| matches!(next, '-' | '+'));
+                    }
+                    match (rest.next(), places) {
+                        (Some('0'..='9'), Some(read)) if read == self.places => {}
+                        (Some(digit @ '0'..='9'), _) => {
+                            digits.push(digit);
+                            places = places.map(|read| read + 1);
+                        }
+                        (Some('.'), None) if self.has_point => {
+                            digits.push('.');
+                            places = Some(0);
+                        }
+                        _ => {}
+                    }
+                }
+                Item::Comma => _ = rest.next_if_eq(&','),
+                Item::Currency => _ = rest.next_if(|next| !matches!(next, '0'..='9' | '.' | ',' | '+' | '-')),
+                _ => _ = rest.next(),
+            }
+        }
+        let value = Number::parse(&format!("{}{digits}", sign.unwrap_or(' ')))?;
+        value.fit((self.whole_digits + self.places) as u16, places.unwrap_or(0) as u16).map(Some)
+    }
+
     fn write_exact(&self, value: Number) -> Result<String> {
         let Finite(value) = value else { return Err(not_finite()) };
         Ok(self.write(&value.with_scale_round(self.places as i64, RoundingMode::HalfUp).to_plain_string()))
@@ -179,6 +218,8 @@ impl Template {
                 Item::Comma => out.extend(if follows_digit { Some(',') } else { space }),
                 Item::Minus => out.extend(minus),
                 Item::Sign => out.push(sign),
+                // The C locale has no symbol.
+                Item::Currency => out.push(' '),
                 Item::Literal(character) => out.push(character),
             }
             out.extend(after.filter(|_| Some(index) == last));

@@ -8,7 +8,7 @@ use arrow::datatypes::DataType;
 use datafusion::logical_expr::ColumnarValue;
 use kindred_catalog::{Result, SqlType};
 
-use super::{arrays, date_format, datetime, extract, json, json_edits, math, number_format, patterns, text};
+use super::{bytes, clock, quoting, regexps, trigonometry, arrays, date_format, datetime, extract, json, json_edits, math, number_format, patterns, text};
 
 pub(crate) struct Overload {
     pub name: &'static str,
@@ -64,6 +64,11 @@ static BY_NAME: LazyLock<HashMap<&str, Vec<&Overload>>> = LazyLock::new(|| {
  json::JSONB_READERS,
  json::OVERLOADS,
  json_edits::OVERLOADS,
+bytes::OVERLOADS,
+clock::OVERLOADS,
+quoting::OVERLOADS,
+regexps::OVERLOADS,
+trigonometry::OVERLOADS,
         math::OVERLOADS,
         patterns::OVERLOADS,
         text::OVERLOADS,

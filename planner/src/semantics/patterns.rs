@@ -15,7 +15,7 @@ use regex_automata::util::captures::Captures;
 use regex_automata::util::syntax;
 use regex_automata::{Anchored, Input, MatchKind};
 
-use super::kinds::{Boolean, Integer, Text, check_length};
+use super::kinds::{Boolean, Text};
 use super::overloads::{Overload, overloads};
 
 /// How many compiled expressions each thread keeps.
@@ -25,17 +25,8 @@ const WORD: &str = r"\p{Alphabetic}0-9_";
 pub(super) static OVERLOADS: &[Overload] = overloads! {
     "like_escape"(pattern: Text, escape: Text) -> Text = like_pattern(pattern, escape_character(escape)?)?;
     "similar_to_escape"(pattern: Text, escape: Text) -> Text = similar_pattern(pattern, escape_character(escape)?);
-    "~"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.first.is_match(text);
-    "~*"(text: Text, pattern: Text) -> Boolean = compile(pattern, "i")?.first.is_match(text);
-    "regexp_like"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.first.is_match(text);
-    "regexp_like"(text: Text, pattern: Text, flags: Text) -> Boolean = compile(pattern, flags)?.first.is_match(text);
-    "regexp_count"(text: Text, pattern: Text) -> Integer = compile(pattern, "")?.matches(text).count() as i32;
-    "regexp_substr"(text: Text, pattern: Text) -> Text =>
-        compile(pattern, "")?.find(text, 0).and_then(|groups| group(text, &groups, 0));
-    "substring"(text: Text, pattern: Text) -> Text =>
-        compile(pattern, "")?.find(text, 0).and_then(|groups| group(text, &groups, groups.group_len().min(2) - 1));
-    "regexp_replace"(text: Text, pattern: Text, new: Text) -> Text = replace(text, pattern, new, "")?;
-    "regexp_replace"(text: Text, pattern: Text, new: Text, flags: Text) -> Text = replace(text, pattern, new, flags)?;
+    "~"(text: Text, pattern: Text) -> Boolean = compile(pattern, "")?.is_match(text);
+    "~*"(text: Text, pattern: Text) -> Boolean = compile(pattern, "i")?.is_match(text);
 };
 
 /// Applies an operator of `LIKE` or of regular expressions, such as `!~~*`, to one pair.
@@ -52,11 +43,11 @@ pub(super) fn matches(text: &str, operator: &str, pattern: &str) -> Result<bool>
                 _ => regex.extend(character.is_ascii_punctuation().then_some('\\').into_iter().chain([character])),
             }
         }
-        Ok::<_, SqlError>(compile(&(regex + "$"), "")?.first.is_match(text))
+        Ok::<_, SqlError>(compile(&(regex + "$"), "")?.is_match(text))
     };
     let is_match = match operator.trim_start_matches('!') {
-        "~" => compile(pattern, "")?.first.is_match(text),
-        "~*" => compile(pattern, "i")?.first.is_match(text),
+        "~" => compile(pattern, "")?.is_match(text),
+        "~*" => compile(pattern, "i")?.is_match(text),
         "~~" => like(text, pattern)?,
         "~~*" => like(&lowered(text), &lowered(pattern))?,
         _ => return Err(SqlError::unsupported(format_args!("{operator} with ANY or ALL"))),
@@ -126,7 +117,7 @@ fn invalid(reason: impl std::fmt::Display) -> SqlError {
     SqlError::new(SqlState::INVALID_REGULAR_EXPRESSION, format!("invalid regular expression: {reason}"))
 }
 
-fn compile(pattern: &str, flags: &str) -> Result<Rc<Matcher>> {
+pub(super) fn compile(pattern: &str, flags: &str) -> Result<Rc<Matcher>> {
     thread_local! {
         static CACHE: RefCell<VecDeque<(String, String, Rc<Matcher>)>> = const { RefCell::new(VecDeque::new()) };
     }
@@ -310,7 +301,7 @@ fn rewrite_brackets(rest: &mut Peekable<Chars>, by_lines: bool, out: &mut String
 
 /// Of the matches that start first, PostgreSQL takes the longest, or for a lazy pattern the shortest.
 /// The crate would take the one that the pattern lists first.
-struct Matcher {
+pub(super) struct Matcher {
     first: Regex,
     any: Regex,
     to_the_end: Regex,
@@ -318,7 +309,11 @@ struct Matcher {
 }
 
 impl Matcher {
-    fn find(&self, text: &str, from: usize) -> Option<Captures> {
+    pub fn is_match(&self, text: &str) -> bool {
+        self.first.is_match(text)
+    }
+
+    pub fn find(&self, text: &str, from: usize) -> Option<Captures> {
         let mut groups = self.first.create_captures();
         self.first.search_captures(&Input::new(text).range(from..), &mut groups);
         let found = groups.get_match()?;
@@ -333,8 +328,8 @@ impl Matcher {
     }
 
     /// Successive matches, including an empty one right after another match.
-    fn matches(&self, text: &str) -> impl Iterator<Item = (Range<usize>, Captures)> {
-        let mut next = Some(0);
+    pub fn matches(&self, text: &str, from: usize) -> impl Iterator<Item = (Range<usize>, Captures)> {
+        let mut next = Some(from);
         std::iter::from_fn(move || {
             let groups = self.find(text, next?)?;
             let whole = groups.get_match()?.range();
@@ -344,30 +339,4 @@ impl Matcher {
             Some((whole, groups))
         })
     }
-}
-
-fn group<'a>(text: &'a str, groups: &Captures, number: usize) -> Option<&'a str> {
-    groups.get_group(number).map(|span| &text[span.range()])
-}
-
-fn replace(text: &str, pattern: &str, new: &str, flags: &str) -> Result<String> {
-    let regex = compile(pattern, &flags.replace('g', ""))?;
-    let (mut out, mut copied) = (String::new(), 0);
-    for (whole, groups) in regex.matches(text).take(if flags.contains('g') { usize::MAX } else { 1 }) {
-        out.push_str(&text[copied..whole.start]);
-        copied = whole.end;
-        let mut rest = new.chars().peekable();
-        while let Some(character) = rest.next() {
-            match rest.next_if(|next| character == '\\' && matches!(next, '1'..='9' | '&' | '\\')) {
-                None | Some('\\') => out.push(character),
-                Some(digit) => {
-                    out.push_str(
-                        group(text, &groups, digit.to_digit(10).unwrap_or(0) as usize).unwrap_or(""),
-                    );
-                }
-            }
-            check_length(out.len())?;
-        }
-    }
-    Ok(out + &text[copied..])
 }

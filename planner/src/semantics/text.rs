@@ -31,8 +31,8 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "substring"(text: Text, start: Integer, count: Integer) -> Text = slice(text, start, count)?;
     "overlay"(text: Text, new: Text, start: Integer) -> Text = overlay(text, new, start, new.chars().count() as i32)?;
     "overlay"(text: Text, new: Text, start: Integer, count: Integer) -> Text = overlay(text, new, start, count)?;
-    total "strpos"(text: Text, part: Text) -> Integer =
-        text.find(part).map_or(0, |start| text[..start].chars().count() as i32 + 1);
+    total "strpos"(text: Text, part: Text) -> Integer = position(text, part);
+    total "position"(text: Text, part: Text) -> Integer = position(text, part);
     total "starts_with"(text: Text, start: Text) -> Boolean = text.starts_with(start);
     total "btrim"(text: Text) -> Text = text.trim_matches(' ');
     total "btrim"(text: Text, set: Text) -> Text = text.trim_matches(|character| set.contains(character));
@@ -63,10 +63,10 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     total "md5"(text: Text) -> Text = hex::encode(Md5::digest(text));
     total "to_hex"(value: Integer) -> Text = format!("{value:x}");
     total "to_hex"(value: BigInt) -> Text = format!("{value:x}");
-    total "quote_literal"(text: Text) -> Text = {
-        let quoted = text.replace('\'', "''").replace('\\', "\\\\");
-        format!("{}'{quoted}'", if text.contains('\\') { "E" } else { "" })
-    };
+    total "to_oct"(value: Integer) -> Text = format!("{value:o}");
+    total "to_oct"(value: BigInt) -> Text = format!("{value:o}");
+    total "to_bin"(value: Integer) -> Text = format!("{value:b}");
+    total "to_bin"(value: BigInt) -> Text = format!("{value:b}");
 };
 
 /// The text that an array's input function reads as these items.
@@ -104,13 +104,21 @@ pub(super) fn boundary(text: &str, count: i64) -> usize {
     }
 }
 
+fn position(text: &str, part: &str) -> i32 {
+    text.find(part).map_or(0, |start| text[..start].chars().count() as i32 + 1)
+}
+
+pub(super) fn negative_length() -> SqlError {
+    SqlError::new(SqlState::SUBSTRING_ERROR, "negative substring length not allowed")
+}
+
 fn tail(text: &str, start: i64) -> &str {
     &text[boundary(text, (start - 1).max(0))..]
 }
 
 fn slice(text: &str, start: i32, count: i32) -> Result<&str> {
     if count < 0 {
-        return Err(SqlError::new(SqlState::SUBSTRING_ERROR, "negative substring length not allowed"));
+        return Err(negative_length());
     }
     let (rest, start) = (tail(text, start.into()), i64::from(start));
     Ok(&rest[..boundary(rest, (start + i64::from(count) - start.max(1)).max(0))])

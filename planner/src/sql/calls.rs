@@ -19,13 +19,11 @@ use crate::semantics::overloads::{self, Overload};
 pub(super) const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
-const UNBUILT: &str = "acosd acosh array* asind asinh atan2d atand atanh bit_* casefold \
-    clock_timestamp col_description convert* cosd cotd crc32* current_query current_schemas current_time \
-    cardinality date_add date_subtract decode encode enum_* erf* factorial format_type gamma gcd generate_* get_b* \
-    has_* inet_* json* lcm lgamma lo_* localtime make_time make_timestamptz normalize \
-    obj_description overlaps parse_ident pg_* quote_* random random_normal range_* regexp_* row row_to_json set_* \
-    setseed sha* sind statement_timestamp string_to_* substring tand time timeofday timezone to_ascii to_bin \
-    to_json* to_number to_oct to_reg* to_ts* trim_array ts_* txid_* unistr unnest uuid* xml*";
+const UNBUILT: &str = "array_sample array_shuffle casefold col_description convert crc32c current_query current_schemas \
+    current_time enum_range erf* format_type gamma gcd has_* inet_* is_normalized json_agg_* json_array json_exists \
+    json_object_agg_* json_populate_* json_query json_scalar json_serialize json_value jsonb_agg_* jsonb_object_agg_* \
+    jsonb_path_* jsonb_populate_* jsonb_set_lax lcm lgamma lo_* normalize obj_description parse_ident pg_* random range_* \
+    set_config setseed timeofday to_ascii to_reg* to_ts* ts_* txid_* unistr uuidv7 xml*";
 
 fn is_unbuilt(name: &str) -> bool {
     UNBUILT
@@ -164,6 +162,11 @@ impl<'a> Binder<'a> {
         let now = || late.clone().unwrap_or_else(|| Typed::literal(now.clone(), SqlType::TimestampTz));
         match (name, arguments.as_slice()) {
             ("now" | "current_timestamp" | "transaction_timestamp", []) => Ok(now()),
+            ("statement_timestamp", []) if late.is_some() => self.function("clock_timestamp", arguments),
+            ("statement_timestamp", []) => {
+                let bound_at = *self.bound_at.get_or_insert_with(crate::semantics::clock::now);
+                Ok(Typed::new(fold(plans::cast(lit(bound_at), SqlType::TimestampTz.arrow())), SqlType::TimestampTz))
+            }
             ("merge_action", []) => self.merge_action(),
             ("current_date", []) => self.cast(now(), SqlType::Date, Context::Explicit),
             ("localtimestamp", []) => self.cast(now(), SqlType::Timestamp, Context::Explicit),
@@ -201,8 +204,6 @@ impl<'a> Binder<'a> {
                 SqlType::Text,
             )),
             ("grouping", [_, ..]) => self.grouping(arguments),
-            ("date_trunc", [_, _, _]) => self.function("date_trunc at", arguments),
-            ("format", [_, ..]) => self.format(arguments),
             ("coalesce", [_, ..]) => self.coalesce(arguments),
             ("greatest" | "least", [_, ..]) => {
                 let (exprs, unified) = self.unify(&name.to_uppercase(), arguments)?;
@@ -219,6 +220,7 @@ impl<'a> Binder<'a> {
             ("row", _) => self.row(arguments),
             _ if let Some(result) = self.array_function(name, &arguments)? => Ok(result),
             _ if let Some(result) = self.json_function(name, &arguments)? => Ok(result),
+            _ if let Some(result) = self.composed_function(name, &arguments)? => Ok(result),
             ("concat", [_, ..]) => self.concat(Typed::text(""), arguments),
             ("concat_ws", [separator, _, ..]) if category(separator.sql_type) == Category::Text => {
                 self.concat(arguments.remove(0), arguments)
@@ -353,43 +355,6 @@ impl<'a> Binder<'a> {
             exprs.push(self.output_text(part, SqlType::Text)?);
         }
         Ok(Typed::new(fold(call("concat_ws", exprs)), SqlType::Text))
-    }
-
-    /// Expands a constant format into the parts of a `concat`.
-    fn format(&mut self, arguments: Vec<Typed>) -> Result<Typed> {
-        let invalid = |message| SqlError::new(SqlState::INVALID_PARAMETER_VALUE, message);
-        let format = self.require(arguments[0].clone(), SqlType::Text, "format")?;
-        let ScalarValue::Utf8(Some(format)) = self.constant(&format, "a format")? else {
-            return Ok(Typed::new(plans::null(SqlType::Text), SqlType::Text));
-        };
-        let (mut rest, mut parts, mut position) = (format.as_str(), Vec::new(), 0);
-        while let Some((text, after)) = rest.split_once('%') {
-            parts.push(Typed::text(text));
-            let numbered =
-                after.split_once('$').and_then(|(digits, after)| Some((digits.parse().ok()?, after)));
-            let (next, after) = numbered.unwrap_or((position + 1, after));
-            let value = arguments
-                .get(next)
-                .filter(|_| next > 0)
-                .ok_or_else(|| invalid("too few arguments for format()"));
-            parts.push(match after.chars().next() {
-                Some('%') => Typed::text("%"),
-                Some('s') => self.copy(value?)?,
-                Some('L') => {
-                    let value = self.copy(value?)?;
-                    let text = Typed::new(self.output_text(value, SqlType::Text)?, SqlType::Text);
-                    let quoted = self.function("quote_literal", vec![text])?;
-                    self.coalesce(vec![quoted, Typed::text("NULL")])?
-                }
-                Some('I' | '-' | '*' | '0'..='9') => {
-                    return Err(SqlError::unsupported("%I or a width in a format"));
-                }
-                _ => return Err(invalid("unrecognized format() type specifier")),
-            });
-            (rest, position) = (&after[1..], if after.starts_with('%') { position } else { next });
-        }
-        parts.push(Typed::text(rest));
-        self.concat(Typed::text(""), parts)
     }
 
     /// The one function whose arguments may be named or left out.

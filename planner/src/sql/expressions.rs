@@ -200,7 +200,7 @@ impl<'a> Binder<'a> {
             }
             Syntax::Ceil { expr, field } if field == whole => ("ceil", vec![self.expression(expr)?]),
             Syntax::Floor { expr, field } if field == whole => ("floor", vec![self.expression(expr)?]),
-            Syntax::Position { expr, r#in } => ("strpos", self.expressions([&**r#in, expr])?),
+            Syntax::Position { expr, r#in } => ("position", self.expressions([&**r#in, expr])?),
             Syntax::Substring { expr, substring_from, substring_for, shorthand, .. } => {
                 let mut arguments = vec![self.expression(expr)?];
                 match substring_from {

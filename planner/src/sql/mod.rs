@@ -11,6 +11,7 @@ mod arrays;
 mod binder;
 mod calls;
 mod coercion;
+mod composed;
 mod decorrelate;
 mod dialect;
 mod documents;
@@ -51,6 +52,7 @@ use datafusion::sql::sqlparser::ast;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
 
+pub use crate::semantics::quoting::{quote_ident, quote_literal};
 pub use enums::{can_assign, can_refer_to, type_name, type_named};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
