@@ -198,7 +198,7 @@ fn slice(operands: Operands) -> Result<ArrayRef> {
     let lists = Lists::new(&operands.values[0])?;
     let (lows, highs, first) = (integers(operands, 1)?, integers(operands, 2)?, integers(operands, 3)?.get(0)?);
     gather(&[&lists.items], operands.rows, |row, out| {
-        let count = |subscript: i32, added| (i64::from(subscript) - i64::from(first) + added).max(0) as usize;
+        let count = |subscript: i32, added: i64| (i64::from(subscript) - i64::from(first) + added).max(0) as usize;
         let (skipped, end) = (count(optional(&lows, row)?, 0), count(optional(&highs, row)?, 1));
         out.extend(lists.range(row)?.take(end).skip(skipped).map(|at| (0, at)));
         Some(())
