@@ -82,6 +82,7 @@ static BUILTINS: &[Builtin] = &[
         Err(SqlError::new(if is_json { SqlState::UNDEFINED_FUNCTION } else { SqlState::FEATURE_NOT_SUPPORTED }, message))
     }),
     fallible("only_row", like_first, only_row),
+    fallible("row_count", like_first, super::row_counts::row_counts),
     fallible("exact_spread", |_| DataType::LargeBinary, decimal::spread),
     total("point", |_| moments::STATE, moments::of_points),
     total("statistic", |_| DataType::Float64, moments::statistic),

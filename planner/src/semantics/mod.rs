@@ -36,6 +36,7 @@ pub(crate) mod recast;
 mod reducers;
 pub(crate) mod quoting;
 pub(crate) mod regexps;
+pub(crate) mod row_counts;
 pub(crate) mod series;
 mod sliding;
 mod text;
