@@ -1,6 +1,6 @@
 import resource
 from contextlib import ExitStack, suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from uuid import UUID
 
@@ -22,6 +22,16 @@ VALUES = {
     "TIMESTAMP": datetime(1999, 12, 31, 23, 59, 59, 999999),
     "TIMESTAMPTZ": datetime(2024, 3, 10, 6, 30, tzinfo=UTC),
     "UUID": UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"),
+    "CHAR(3)": "ab ",
+    "NAME": "a name",
+    "BYTEA": b"\x00\\\xff",
+    "TIME": time(23, 59, 59, 999999),
+    "TIMESTAMP(3)": datetime(2024, 1, 2, 3, 4, 5, 678000),
+    "OID": 2**32 - 1,
+    "BIGINT[]": [1, None, 2**40],
+    "NUMERIC(6, 2)[]": [Decimal("1.50")],
+    "DATE[]": [date(2024, 2, 29)],
+    "BYTEA[]": [b"a", b""],
 }
 
 

@@ -124,7 +124,7 @@ async fn text_parameters_are_read_in_the_sessions_zone_with_no_modifier() {
     assert_eq!(raw.ask(&echo(23, &["x"])).await, "1 E:22P02 Z:I");
     assert_eq!(raw.ask(&echo(25, &["a\0b"])).await, "1 E:22021 Z:I");
     assert_eq!(raw.ask(&echo(23, &["1", "2"])).await, "1 E:08P01 Z:I");
-    assert_eq!(raw.ask(&echo(3802, &["{}"])).await, "E:0A000 Z:I");
+    assert_eq!(raw.ask(&echo(869, &["::1"])).await, "E:0A000 Z:I");
 }
 
 #[tokio::test]

@@ -106,6 +106,9 @@ impl Draft {
         if self.table.position(name).is_some() {
             return Err(repeated_column(name));
         }
+        if sql_type == SqlType::Void {
+            return Err(SqlError::new(SqlState::INVALID_TABLE_DEFINITION, format!("column \"{name}\" has pseudo-type void")));
+        }
         self.table.columns.push(Column::new(ColumnId(self.next_column), name, sql_type));
         self.next_column += 1;
         self.column(name)
@@ -293,7 +296,12 @@ pub(super) fn key_columns(table: &Table, names: &[String], role: &str) -> Result
         }
         let missing =
             || SqlError::new(SqlState::UNDEFINED_COLUMN, format!("{role} column \"{name}\" does not exist"));
-        table.position(name).map(|at| table.columns[at].id).ok_or_else(missing)
+        let column = &table.columns[table.position(name).ok_or_else(missing)?];
+        if column.sql_type.element().unwrap_or(column.sql_type) == SqlType::Json {
+            let message = format!("{role} column \"{name}\" cannot be of type json, which has no equality");
+            return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message).hint("Use jsonb."));
+        }
+        Ok(column.id)
     };
     names.iter().enumerate().map(id).collect()
 }

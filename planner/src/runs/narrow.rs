@@ -36,7 +36,7 @@ impl Narrowing {
     /// The one that fixes the most columns. Of equals, one that needs no list of rows.
     pub fn best(scan: &TableScan, condition: &Expr, schema: &Schema) -> Option<Self> {
         let (table, sorted_by) = (&scan.table, scan.table.sort_columns());
-        // Intervals have no canonical bytes, so an index ends before one.
+        // An interval compares by a key of another type, so an index ends before one.
         let has_order = |&at: &usize| table.columns[at].sql_type != SqlType::Interval;
         let positions = |columns: &[ColumnId]| {
             columns.iter().filter_map(|&id| table.position_of(id)).take_while(has_order).collect()
