@@ -53,7 +53,8 @@ impl Shape {
 
 /// A `JSONB` column wraps its text in a struct, since it does not compare as text does.
 pub(crate) fn jsonb_fields() -> Fields {
-    static FIELDS: LazyLock<Fields> = LazyLock::new(|| vec![Field::new("jsonb", DataType::Utf8, true)].into());
+    static FIELDS: LazyLock<Fields> =
+        LazyLock::new(|| vec![Field::new("jsonb", DataType::Utf8, true)].into());
     FIELDS.clone()
 }
 

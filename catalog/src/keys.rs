@@ -6,12 +6,14 @@
 use std::cmp::Ordering;
 
 use arrow::array::{
-    Array, ArrayRef, ArrowPrimitiveType, AsArray, BinaryArray, FixedSizeBinaryArray, LargeBinaryArray, LargeStringArray, StringArray,
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, BinaryArray, FixedSizeBinaryArray, LargeBinaryArray,
+    LargeStringArray, StringArray,
 };
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type,
-    IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, Time64MicrosecondType, TimeUnit, TimestampMicrosecondType, UInt32Type,
+    IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, Time64MicrosecondType, TimeUnit,
+    TimestampMicrosecondType, UInt32Type,
 };
 
 use crate::codec::calendar::MICROSECONDS_PER_DAY;
@@ -60,7 +62,9 @@ impl RarePart {
             }
             DataType::LargeUtf8 => Self::Char(column.as_string().clone()),
             DataType::Binary => Self::Bytea(column.as_binary().clone()),
-            DataType::Struct(fields) if *fields == json::jsonb_fields() => Self::Jsonb(json::texts(column).clone()),
+            DataType::Struct(fields) if *fields == json::jsonb_fields() => {
+                Self::Jsonb(json::texts(column).clone())
+            }
             DataType::List(_) => {
                 let lists = column.as_list::<i32>();
                 Self::Array(lists.offsets().clone(), KeyEncoder::new(std::slice::from_ref(lists.values()))?)
@@ -115,7 +119,9 @@ impl KeyEncoder {
                 DataType::LargeBinary => Part::Numeric(column.as_binary().clone()),
                 DataType::Utf8 => Part::Text(column.as_string().clone()),
                 DataType::FixedSizeBinary(_) => Part::Uuid(column.as_fixed_size_binary().clone()),
-                DataType::Time64(TimeUnit::Microsecond) => Part::Long(buffer::<Time64MicrosecondType>(column)),
+                DataType::Time64(TimeUnit::Microsecond) => {
+                    Part::Long(buffer::<Time64MicrosecondType>(column))
+                }
                 _ => Part::Rare(Box::new(RarePart::new(column)?)),
             };
             Ok((part, column.nulls().cloned()))
@@ -247,7 +253,9 @@ pub(crate) fn widened(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
         DataType::Date32 => widen(column.as_primitive::<Date32Type>().values()),
         DataType::UInt32 => widen(column.as_primitive::<UInt32Type>().values()),
         DataType::Int64 => column.as_primitive::<Int64Type>().values().clone(),
-        DataType::Time64(TimeUnit::Microsecond) => column.as_primitive::<Time64MicrosecondType>().values().clone(),
+        DataType::Time64(TimeUnit::Microsecond) => {
+            column.as_primitive::<Time64MicrosecondType>().values().clone()
+        }
         DataType::Timestamp(TimeUnit::Microsecond, _) => {
             column.as_primitive::<TimestampMicrosecondType>().values().clone()
         }

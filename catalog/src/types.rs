@@ -180,7 +180,9 @@ impl SqlType {
             Self::TimestampTz | Self::Rounded(Clock::TimestampTz, _) => {
                 entry!(1184, 1185, 8, "timestamp with time zone", "timestamptz")
             }
-            Self::Time | Self::Rounded(Clock::Time, _) => entry!(1083, 1183, 8, "time without time zone", "time"),
+            Self::Time | Self::Rounded(Clock::Time, _) => {
+                entry!(1083, 1183, 8, "time without time zone", "time")
+            }
             Self::Interval => entry!(1186, 1187, 16, "interval", "interval"),
             Self::Uuid => entry!(2950, 2951, 16, "uuid", "uuid"),
             Self::Enum(_) | Self::Array(Element::Enum(_)) => entry!(25, 1009, -1, "enum", "text"),
@@ -270,7 +272,9 @@ impl SqlType {
     /// PostgreSQL's `atttypmod`, which is -1 where there is none.
     pub const fn modifier(self) -> i32 {
         match self {
-            Self::Numeric(Some((precision, scale))) => ((precision as i32) << 16 | scale as i32) + HEADER_BYTES,
+            Self::Numeric(Some((precision, scale))) => {
+                ((precision as i32) << 16 | scale as i32) + HEADER_BYTES
+            }
             Self::Varchar(Some(length)) | Self::Char(Some(length)) => length as i32 + HEADER_BYTES,
             Self::Rounded(_, digits) => digits as i32,
             Self::Record(Some(shape)) => shape as i32,
@@ -285,14 +289,17 @@ impl SqlType {
     }
 
     pub fn with_modifier(self, modifier: i32) -> Self {
-        let rounded = |clock, plain| u8::try_from(modifier).map_or(plain, |digits| Self::Rounded(clock, digits));
+        let rounded =
+            |clock, plain| u8::try_from(modifier).map_or(plain, |digits| Self::Rounded(clock, digits));
         match (self, u32::try_from(modifier.saturating_sub(HEADER_BYTES)).ok()) {
             (Self::Numeric(_), bits) => Self::Numeric(bits.map(|bits| ((bits >> 16) as u16, bits as u16))),
             (Self::Varchar(_), length) => Self::Varchar(length),
             (Self::Record(None), _) => Self::Record(u32::try_from(modifier).ok()),
             (Self::Char(_), length) => Self::Char(length),
             (Self::Time | Self::Rounded(Clock::Time, _), _) => rounded(Clock::Time, Self::Time),
-            (Self::Timestamp | Self::Rounded(Clock::Timestamp, _), _) => rounded(Clock::Timestamp, Self::Timestamp),
+            (Self::Timestamp | Self::Rounded(Clock::Timestamp, _), _) => {
+                rounded(Clock::Timestamp, Self::Timestamp)
+            }
             (Self::TimestampTz | Self::Rounded(Clock::TimestampTz, _), _) => {
                 rounded(Clock::TimestampTz, Self::TimestampTz)
             }
@@ -316,9 +323,14 @@ impl SqlType {
             }
             // See `crate::numeric` for the bytes.
             Self::Numeric(_) => DataType::LargeBinary,
-            Self::Text | Self::Varchar(_) | Self::Enum(_) | Self::InternalChar | Self::Name | Self::Json | Self::Void | Self::Record(_) => {
-                DataType::Utf8
-            }
+            Self::Text
+            | Self::Varchar(_)
+            | Self::Enum(_)
+            | Self::InternalChar
+            | Self::Name
+            | Self::Json
+            | Self::Void
+            | Self::Record(_) => DataType::Utf8,
             Self::Char(_) => DataType::LargeUtf8,
             Self::Bytea => DataType::Binary,
             Self::Date => DataType::Date32,

@@ -90,7 +90,9 @@ impl RowEncoder {
                 _ if !is_present => {}
                 (Some((width, bytes)), _) => out.extend_from_slice(&bytes[row * width..][..*width]),
                 (None, DataType::Boolean) => out.push(column.as_boolean().value(row).into()),
-                (None, DataType::Utf8 | DataType::Struct(_)) => sized(json::texts(column).value(row).as_bytes()),
+                (None, DataType::Utf8 | DataType::Struct(_)) => {
+                    sized(json::texts(column).value(row).as_bytes())
+                }
                 (None, DataType::LargeUtf8) => sized(column.as_string::<i64>().value(row).as_bytes()),
                 (None, DataType::Binary) => sized(column.as_binary::<i32>().value(row)),
                 (None, DataType::List(_)) => write_items(column.as_list::<i32>().value(row), out),

@@ -49,7 +49,8 @@ impl Chunk {
             // Arrow would count all the items of the column that a slice of arrays was cut from.
             if let Some(lists) = arrow::array::AsArray::as_list_opt::<i32>(column) {
                 let (first, last) = (lists.offsets()[0] as usize, lists.offsets()[column.len()] as usize);
-                return column.len() * size_of::<i32>() + bytes_of(&lists.values().slice(first, last - first));
+                return column.len() * size_of::<i32>()
+                    + bytes_of(&lists.values().slice(first, last - first));
             }
             column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_buffer_memory_size())
         }

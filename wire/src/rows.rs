@@ -50,7 +50,15 @@ pub(crate) struct Cursor {
 impl Cursor {
     pub fn new(rows: Rows, formats: Formats, zone: Zone) -> Self {
         let types = rows.columns.iter().map(|&(_, sql_type)| sql_type).collect();
-        Self { batches: rows.batches.fuse(), tag: rows.tag, types, formats, zone, columns: Vec::new(), unsent: 0..0 }
+        Self {
+            batches: rows.batches.fuse(),
+            tag: rows.tag,
+            types,
+            formats,
+            zone,
+            columns: Vec::new(),
+            unsent: 0..0,
+        }
     }
 
     pub fn tag(&self, rows: u64) -> String {
@@ -63,8 +71,10 @@ impl Cursor {
             self.columns.clear();
             let Some(batch) = self.batches.next().await.transpose()? else { return Ok(false) };
             for (index, (column, &sql_type)) in batch.columns().iter().zip(&self.types).enumerate() {
-                self.columns
-                    .push((ColumnWriter::typed(column, sql_type, self.zone.clone())?, self.formats.is_binary(index)));
+                self.columns.push((
+                    ColumnWriter::typed(column, sql_type, self.zone.clone())?,
+                    self.formats.is_binary(index),
+                ));
             }
             self.unsent = 0..batch.num_rows();
             tokio::task::consume_budget().await;

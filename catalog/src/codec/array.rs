@@ -48,12 +48,14 @@ impl ArrayBuilder {
     }
 
     pub fn push_binary(&mut self, mut binary: &[u8]) -> Result<()> {
-        let malformed = || SqlError::new(SqlState::INVALID_BINARY_REPRESENTATION, "incorrect binary data format");
+        let malformed =
+            || SqlError::new(SqlState::INVALID_BINARY_REPRESENTATION, "incorrect binary data format");
         let word = |rest: &mut &[u8]| {
             let bytes = rest.split_off(..4).and_then(<[u8]>::first_chunk).ok_or_else(malformed)?;
             Ok::<_, SqlError>(i32::from_be_bytes(*bytes))
         };
-        let (dimensions, _has_nulls, oid) = (word(&mut binary)?, word(&mut binary)?, word(&mut binary)? as u32);
+        let (dimensions, _has_nulls, oid) =
+            (word(&mut binary)?, word(&mut binary)?, word(&mut binary)? as u32);
         let wanted = self.sql_type.element().map_or(0, SqlType::oid);
         if oid != wanted {
             let message = format!("binary data has array element type {oid} instead of expected {wanted}");
@@ -82,11 +84,18 @@ impl ArrayBuilder {
         self.push(&items, |builder, item| builder.push_binary(item))
     }
 
-    fn push<T>(&mut self, items: &[Option<T>], read: impl Fn(&mut ColumnBuilder, &T) -> Result<()>) -> Result<()> {
-        let end = i32::try_from(self.end() as usize + items.len()).map_err(|_| super::builder::too_much_text())?;
+    fn push<T>(
+        &mut self,
+        items: &[Option<T>],
+        read: impl Fn(&mut ColumnBuilder, &T) -> Result<()>,
+    ) -> Result<()> {
+        let end =
+            i32::try_from(self.end() as usize + items.len()).map_err(|_| super::builder::too_much_text())?;
         for (position, item) in items.iter().enumerate() {
             match item {
-                Some(item) => read(&mut self.items, item).inspect_err(|_| self.kept.append_n(position, false))?,
+                Some(item) => {
+                    read(&mut self.items, item).inspect_err(|_| self.kept.append_n(position, false))?
+                }
                 None => self.items.push_null(),
             }
         }
@@ -112,12 +121,17 @@ impl ArrayBuilder {
 
 /// The items of `{a,"b c",NULL}`.
 fn split(text: &str) -> Result<Vec<Option<Cow<'_, str>>>> {
-    let malformed =
-        || SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, format!("malformed array literal: {}", quoted(text)));
+    let malformed = || {
+        SqlError::new(
+            SqlState::INVALID_TEXT_REPRESENTATION,
+            format!("malformed array literal: {}", quoted(text)),
+        )
+    };
     let (mut rest, mut declared) = (trim(text), None);
     if let Some((bounds, after)) = rest.strip_prefix('[').and_then(|inner| inner.split_once(']')) {
         let (first, last) = bounds.split_once(':').unwrap_or(("1", bounds));
-        let (first, last) = first.parse::<i32>().ok().zip(last.parse::<usize>().ok()).ok_or_else(malformed)?;
+        let (first, last) =
+            first.parse::<i32>().ok().zip(last.parse::<usize>().ok()).ok_or_else(malformed)?;
         if trim(after).starts_with('[') {
             return Err(too_many_dimensions());
         }
@@ -160,7 +174,9 @@ fn next_item(text: &str) -> Option<(Option<Cow<'_, str>>, &str)> {
     let (spelled, rest) = (&text[..end], &text[at + usize::from(is_quoted)..]);
     if has_escape {
         let mut characters = spelled.chars();
-        let next = || characters.next().and_then(|first| if first == '\\' { characters.next() } else { Some(first) });
+        let next = || {
+            characters.next().and_then(|first| if first == '\\' { characters.next() } else { Some(first) })
+        };
         return Some((Some(std::iter::from_fn(next).collect::<String>().into()), rest));
     }
     let is_null = !is_quoted && spelled.eq_ignore_ascii_case("null");
@@ -211,8 +227,13 @@ impl ArrayWriter {
         let positions = self.positions(row);
         let has_bounds = self.is_vector || !positions.is_empty();
         let has_nulls = positions.clone().any(|position| self.items.is_null(position));
-        let header =
-            [has_bounds.into(), has_nulls.into(), self.item_oid, positions.len() as u32, (!self.is_vector).into()];
+        let header = [
+            has_bounds.into(),
+            has_nulls.into(),
+            self.item_oid,
+            positions.len() as u32,
+            (!self.is_vector).into(),
+        ];
         out.extend(header[..if has_bounds { 5 } else { 3 }].iter().flat_map(|word| word.to_be_bytes()));
         for position in positions {
             out.extend_from_slice(&(-1_i32).to_be_bytes());

@@ -4,13 +4,14 @@ use std::mem::take;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, BinaryBuilder, BooleanArray, FixedSizeBinaryArray, LargeBinaryArray, LargeStringBuilder, NullBufferBuilder, PrimitiveArray,
-    StringArray,
+    ArrayRef, BinaryBuilder, BooleanArray, FixedSizeBinaryArray, LargeBinaryArray, LargeStringBuilder,
+    NullBufferBuilder, PrimitiveArray, StringArray,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
-    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, Time64MicrosecondType, TimestampMicrosecondType, UInt32Type,
+    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, Time64MicrosecondType,
+    TimestampMicrosecondType, UInt32Type,
 };
 use uuid::Uuid;
 
@@ -79,7 +80,15 @@ impl ColumnBuilder {
             SqlType::Varchar(Some(length)) => {
                 Values::Text { bytes: bytes(), offsets: offsets(capacity), characters_max: length as usize }
             }
-            SqlType::Text | SqlType::Varchar(None) | SqlType::Enum(_) | SqlType::InternalChar | SqlType::Name | SqlType::Json | SqlType::Jsonb | SqlType::Void | SqlType::Record(_) => {
+            SqlType::Text
+            | SqlType::Varchar(None)
+            | SqlType::Enum(_)
+            | SqlType::InternalChar
+            | SqlType::Name
+            | SqlType::Json
+            | SqlType::Jsonb
+            | SqlType::Void
+            | SqlType::Record(_) => {
                 Values::Text { bytes: bytes(), offsets: offsets(capacity), characters_max: usize::MAX }
             }
             SqlType::Date => Values::Date(Vec::with_capacity(capacity)),
@@ -89,7 +98,9 @@ impl ColumnBuilder {
             },
             SqlType::Interval => Values::Interval(Vec::with_capacity(capacity)),
             SqlType::Uuid => Values::Uuid(Vec::with_capacity(capacity)),
-            SqlType::Char(length) => Values::Char(LargeStringBuilder::with_capacity(capacity, capacity * 8), length),
+            SqlType::Char(length) => {
+                Values::Char(LargeStringBuilder::with_capacity(capacity, capacity * 8), length)
+            }
             SqlType::Bytea => Values::Bytea(BinaryBuilder::with_capacity(capacity, capacity * 8)),
             SqlType::Time => Values::Time(Vec::with_capacity(capacity)),
             SqlType::Rounded(..) => Self::new(sql_type.base(), zone.clone(), capacity).values,
@@ -142,7 +153,7 @@ impl ColumnBuilder {
                     _ if text.len() > *characters_max => fit_length(text, *characters_max, self.sql_type)?,
                     SqlType::Name => &text[..text.floor_char_boundary(NAME_BYTES_MAX)],
                     SqlType::Void => "",
-SqlType::Record(_) => return Err(SqlError::unsupported("input of a record")),
+                    SqlType::Record(_) => return Err(SqlError::unsupported("input of a record")),
                     SqlType::Json => json::check(text).map(|()| text)?,
                     SqlType::Jsonb => {
                         rewritten = json::normalize(text)?;
@@ -204,11 +215,14 @@ SqlType::Record(_) => return Err(SqlError::unsupported("input of a record")),
             }
             Values::Text { .. } | Values::Char(..) => {
                 return match (self.sql_type, binary) {
-                    (SqlType::InternalChar, _) => self.push_text(&char_text(u8::from_be_bytes(exactly(binary)?))),
-                    (SqlType::Jsonb, [JSONB_VERSION, text @ ..]) => self.push_text(text_of(text)?),
-                    (SqlType::Jsonb, _) => {
-                        Err(SqlError::new(SqlState::INVALID_BINARY_REPRESENTATION, "unsupported jsonb version number"))
+                    (SqlType::InternalChar, _) => {
+                        self.push_text(&char_text(u8::from_be_bytes(exactly(binary)?)))
                     }
+                    (SqlType::Jsonb, [JSONB_VERSION, text @ ..]) => self.push_text(text_of(text)?),
+                    (SqlType::Jsonb, _) => Err(SqlError::new(
+                        SqlState::INVALID_BINARY_REPRESENTATION,
+                        "unsupported jsonb version number",
+                    )),
                     _ => self.push_text(text_of(binary)?),
                 };
             }
@@ -252,7 +266,9 @@ SqlType::Record(_) => return Err(SqlError::unsupported("input of a record")),
             Values::Boolean(values) => values.push(false),
             Values::SmallInt(values) => values.push(0),
             Values::Integer(values) | Values::Date(values) => values.push(0),
-            Values::BigInt(values) | Values::Timestamp { values, .. } | Values::Time(values) => values.push(0),
+            Values::BigInt(values) | Values::Timestamp { values, .. } | Values::Time(values) => {
+                values.push(0)
+            }
             Values::Char(values, _) => values.append_null(),
             Values::Bytea(values) => values.append_null(),
             Values::Oid(values) => values.push(0),
@@ -278,8 +294,12 @@ SqlType::Record(_) => return Err(SqlError::unsupported("input of a record")),
             Arc::new(PrimitiveArray::<T>::new(take(values).into(), nulls).with_data_type(of.arrow()))
         }
         let (nulls, of) = (self.nulls.finish(), self.sql_type);
-        if let (SqlType::Rounded(_, digits), Values::Timestamp { values, .. } | Values::Time(values)) = (of, &mut self.values) {
-            values.iter_mut().for_each(|value| *value = calendar::round(*value, digits, of.base() != SqlType::Time));
+        if let (SqlType::Rounded(_, digits), Values::Timestamp { values, .. } | Values::Time(values)) =
+            (of, &mut self.values)
+        {
+            values
+                .iter_mut()
+                .for_each(|value| *value = calendar::round(*value, digits, of.base() != SqlType::Time));
         }
         match &mut self.values {
             Values::Boolean(values) => Arc::new(BooleanArray::new(take(values).into(), nulls)),
@@ -315,7 +335,11 @@ SqlType::Record(_) => return Err(SqlError::unsupported("input of a record")),
 
 #[inline]
 fn refuse_zero(text: &str) -> Result<()> {
-    if text.bytes().fold(false, |found, byte| found | (byte == 0)) { Err(invalid_encoding(&[0])) } else { Ok(()) }
+    if text.bytes().fold(false, |found, byte| found | (byte == 0)) {
+        Err(invalid_encoding(&[0]))
+    } else {
+        Ok(())
+    }
 }
 
 fn exactly<const N: usize>(binary: &[u8]) -> Result<[u8; N]> {

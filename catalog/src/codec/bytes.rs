@@ -16,7 +16,8 @@ pub fn from_hex(text: &str) -> Result<Vec<u8>> {
     let (mut rest, mut bytes) = (text.chars(), Vec::with_capacity(text.len() / 2));
     while let Some(first) = rest.find(|character| !matches!(character, ' ' | '\t' | '\n' | '\r')) {
         let high = digit(first)?;
-        let second = rest.next().ok_or_else(|| invalid("invalid hexadecimal data: odd number of digits".into()))?;
+        let second =
+            rest.next().ok_or_else(|| invalid("invalid hexadecimal data: odd number of digits".into()))?;
         bytes.push((high << 4 | digit(second)?) as u8);
     }
     Ok(bytes)
@@ -42,7 +43,9 @@ pub fn from_escapes(text: &str) -> Result<Vec<u8>> {
 
 pub(super) fn write(bytes: &[u8], out: &mut Vec<u8>) {
     out.extend_from_slice(b"\\x");
-    out.extend(bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]).map(|half| b"0123456789abcdef"[half as usize]));
+    out.extend(
+        bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]).map(|half| b"0123456789abcdef"[half as usize]),
+    );
 }
 
 /// The byte that a text stands for as a `"char"`.

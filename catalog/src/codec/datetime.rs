@@ -56,9 +56,10 @@ pub(super) fn parse_time(text: &str, context: &Context) -> Result<i64> {
         }
         fields.as_slice().iter().try_for_each(|&field| decoder.field(field, context))?;
         match (decoder.time, decoder.finish(context)?) {
-            (Some((_, rest)), Moment::Finite { time, .. }) => {
-                (time <= MICROSECONDS_PER_DAY && rest <= MICROSECONDS_PER_HOUR).then_some(time).ok_or(Fault::Overflow)
-            }
+            (Some((_, rest)), Moment::Finite { time, .. }) => (time <= MICROSECONDS_PER_DAY
+                && rest <= MICROSECONDS_PER_HOUR)
+                .then_some(time)
+                .ok_or(Fault::Overflow),
             _ => Err(Fault::Syntax),
         }
     };

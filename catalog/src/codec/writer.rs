@@ -1,13 +1,14 @@
 //! PostgreSQL's output functions, reading from an Arrow column.
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, FixedSizeBinaryArray, LargeBinaryArray, LargeStringArray, StringArray,
+    Array, ArrayRef, AsArray, BinaryArray, BooleanArray, FixedSizeBinaryArray, LargeBinaryArray,
+    LargeStringArray, StringArray,
 };
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int16Type, Int32Type,
-    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, TimeUnit,
-    Time64MicrosecondType, TimestampMicrosecondType, UInt32Type,
+    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, Time64MicrosecondType, TimeUnit,
+    TimestampMicrosecondType, UInt32Type,
 };
 use uuid::Uuid;
 
@@ -68,18 +69,24 @@ impl ColumnWriter {
                 Values::Decimal(buffer::<Decimal128Type>(column), scale.unsigned_abs().into())
             }
             DataType::LargeBinary => Values::Numeric(column.as_binary().clone()),
-            DataType::Utf8 if sql_type == SqlType::InternalChar => Values::InternalChar(column.as_string().clone()),
+            DataType::Utf8 if sql_type == SqlType::InternalChar => {
+                Values::InternalChar(column.as_string().clone())
+            }
             DataType::LargeUtf8 => Values::Char(column.as_string().clone()),
-            DataType::Struct(fields) if *fields == json::jsonb_fields() => Values::Jsonb(json::texts(column).clone()),
+            DataType::Struct(fields) if *fields == json::jsonb_fields() => {
+                Values::Jsonb(json::texts(column).clone())
+            }
             DataType::Binary => Values::Bytea(column.as_binary().clone()),
             DataType::Time64(TimeUnit::Microsecond) => Values::Time(buffer::<Time64MicrosecondType>(column)),
             DataType::UInt32 => Values::Oid(buffer::<UInt32Type>(column)),
-            DataType::List(_) if let Some(item) = sql_type.element() => Values::Array(Box::new(ArrayWriter {
-                items: Self::typed(column.as_list::<i32>().values(), item, zone)?,
-                offsets: column.as_list().offsets().clone(),
-                item_oid: item.oid(),
-                is_vector: !sql_type.is_array(),
-            })),
+            DataType::List(_) if let Some(item) = sql_type.element() => {
+                Values::Array(Box::new(ArrayWriter {
+                    items: Self::typed(column.as_list::<i32>().values(), item, zone)?,
+                    offsets: column.as_list().offsets().clone(),
+                    item_oid: item.oid(),
+                    is_vector: !sql_type.is_array(),
+                }))
+            }
             DataType::Utf8 => Values::Text(column.as_string().clone()),
             DataType::Null | DataType::Utf8View => {
                 return Self::new(&arrow::compute::cast(column, &DataType::Utf8)?, zone);
@@ -140,7 +147,9 @@ impl ColumnWriter {
             Values::Boolean(values) => out.push(values.value(row).into()),
             Values::SmallInt(values) => out.extend_from_slice(&values[row].to_be_bytes()),
             Values::Integer(values) => out.extend_from_slice(&values[row].to_be_bytes()),
-            Values::BigInt(values) | Values::Time(values) => out.extend_from_slice(&values[row].to_be_bytes()),
+            Values::BigInt(values) | Values::Time(values) => {
+                out.extend_from_slice(&values[row].to_be_bytes())
+            }
             Values::Oid(values) => out.extend_from_slice(&values[row].to_be_bytes()),
             Values::Char(values) => out.extend_from_slice(values.value(row).as_bytes()),
             Values::InternalChar(values) => out.push(bytes::char_byte(values.value(row))),

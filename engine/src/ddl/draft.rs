@@ -107,7 +107,10 @@ impl Draft {
             return Err(repeated_column(name));
         }
         if sql_type == SqlType::Void {
-            return Err(SqlError::new(SqlState::INVALID_TABLE_DEFINITION, format!("column \"{name}\" has pseudo-type void")));
+            return Err(SqlError::new(
+                SqlState::INVALID_TABLE_DEFINITION,
+                format!("column \"{name}\" has pseudo-type void"),
+            ));
         }
         self.table.columns.push(Column::new(ColumnId(self.next_column), name, sql_type));
         self.next_column += 1;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::compute::interleave;
-use arrow::datatypes::{Schema};
+use arrow::datatypes::Schema;
 use async_trait::async_trait;
 use datafusion::common::Result;
 use kindred_catalog::keys::has_one_spelling;

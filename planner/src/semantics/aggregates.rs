@@ -15,11 +15,19 @@ use super::reducers::{Reducer, Reduction};
 use super::sliding::{Running, Sliding};
 
 static AGGREGATES: LazyLock<Vec<Arc<AggregateUDF>>> = LazyLock::new(|| {
-    let ours = [Reduction::Sum, Reduction::Min, Reduction::Max, Reduction::Any, Reduction::Moments, Reduction::BitAnd, Reduction::BitOr, Reduction::BitXor].map(
-        |reduction| {
-            Arc::new(Aggregate { reduction, signature: Signature::any(1, Volatility::Immutable) }.into())
-        },
-    );
+    let ours = [
+        Reduction::Sum,
+        Reduction::Min,
+        Reduction::Max,
+        Reduction::Any,
+        Reduction::Moments,
+        Reduction::BitAnd,
+        Reduction::BitOr,
+        Reduction::BitXor,
+    ]
+    .map(|reduction| {
+        Arc::new(Aggregate { reduction, signature: Signature::any(1, Volatility::Immutable) }.into())
+    });
     let stock = [
         count::count_udaf(),
         bool_and_or::bool_and_udaf(),

@@ -29,10 +29,14 @@ pub(super) static BUILTINS: &[Builtin] = &[
     total("array", list_of_first, construct),
     total("array_item", item_type, item),
     total("array_slice", like_first, slice),
-    total("cardinality", |_| DataType::Int32, |operands| {
-        let lists = Lists::new(&operands.values[0])?;
-        Integer::build(operands.rows, |row| Ok(lists.range(row).map(|range| range.len() as i32)))
-    }),
+    total(
+        "cardinality",
+        |_| DataType::Int32,
+        |operands| {
+            let lists = Lists::new(&operands.values[0])?;
+            Integer::build(operands.rows, |row| Ok(lists.range(row).map(|range| range.len() as i32)))
+        },
+    ),
     total("array_cat", like_first, concatenate),
     total("array_contains", |_| DataType::Boolean, |operands| share_items(operands, true)),
     total("array_overlaps", |_| DataType::Boolean, |operands| share_items(operands, false)),
@@ -126,7 +130,12 @@ impl Lists {
         let lists = column.as_list::<i32>();
         let (first, last) = (lists.offsets()[0], lists.offsets()[lists.len()]);
         let items = lists.values().slice(first as usize, (last - first) as usize);
-        Ok(Self { items, offsets: lists.offsets().clone().subtract(first), nulls: lists.nulls().cloned(), row_mask })
+        Ok(Self {
+            items,
+            offsets: lists.offsets().clone().subtract(first),
+            nulls: lists.nulls().cloned(),
+            row_mask,
+        })
     }
 
     /// Where a row's items lie, unless it is NULL.
@@ -138,7 +147,10 @@ impl Lists {
 }
 
 /// Applies `change` to the items of a column of arrays, or to any other column as it is.
-pub(super) fn map_items(values: &ArrayRef, change: impl FnOnce(&ArrayRef) -> Result<ArrayRef>) -> Result<ArrayRef> {
+pub(super) fn map_items(
+    values: &ArrayRef,
+    change: impl FnOnce(&ArrayRef) -> Result<ArrayRef>,
+) -> Result<ArrayRef> {
     if values.as_list_opt::<i32>().is_none() {
         return change(values);
     }
@@ -196,9 +208,11 @@ fn integers(operands: Operands, position: usize) -> Result<Argument<Integer>> {
 /// Takes an array, two subscripts and the array's first subscript.
 fn slice(operands: Operands) -> Result<ArrayRef> {
     let lists = Lists::new(&operands.values[0])?;
-    let (lows, highs, first) = (integers(operands, 1)?, integers(operands, 2)?, integers(operands, 3)?.get(0)?);
+    let (lows, highs, first) =
+        (integers(operands, 1)?, integers(operands, 2)?, integers(operands, 3)?.get(0)?);
     gather(&[&lists.items], operands.rows, |row, out| {
-        let count = |subscript: i32, added: i64| (i64::from(subscript) - i64::from(first) + added).max(0) as usize;
+        let count =
+            |subscript: i32, added: i64| (i64::from(subscript) - i64::from(first) + added).max(0) as usize;
         let (skipped, end) = (count(optional(&lows, row)?, 0), count(optional(&highs, row)?, 1));
         out.extend(lists.range(row)?.take(end).skip(skipped).map(|at| (0, at)));
         Some(())
@@ -279,7 +293,8 @@ fn sort(operands: Operands) -> Result<ArrayRef> {
         let start = out.len();
         out.extend(lists.range(row)?.map(|at| (0, at)));
         out[start..].sort_by(|&(_, left), &(_, right)| {
-            let is_reversed = if items.is_null(left) || items.is_null(right) { nulls_first } else { descending };
+            let is_reversed =
+                if items.is_null(left) || items.is_null(right) { nulls_first } else { descending };
             if is_reversed { compare(right, left) } else { compare(left, right) }
         });
         Some(())
@@ -312,7 +327,8 @@ fn sort_by_lists(operands: Operands) -> Result<ArrayRef> {
     let counted = operands.constant(1).is_none().then(|| Lists::new(&operands.values[1])).transpose()?;
     let key = |position| {
         let keys = Lists::new(&operands.values[position])?.items;
-        let options = SortOptions { descending: operands.flag(position + 1), nulls_first: operands.flag(position + 2) };
+        let options =
+            SortOptions { descending: operands.flag(position + 1), nulls_first: operands.flag(position + 2) };
         Ok(make_comparator(&keys, &keys, options)?)
     };
     let keys = (2..operands.values.len()).step_by(3).map(key).collect::<Result<Vec<_>>>()?;
@@ -330,7 +346,8 @@ fn sort_by_lists(operands: Operands) -> Result<ArrayRef> {
 /// `value op ANY (array)`. Takes the two, then whether less, equal and greater each satisfy `op`.
 fn any_compares(operands: Operands) -> Result<ArrayRef> {
     let ((values, mask), lists) = (opened(&operands.values[0])?, Lists::new(&operands.values[1])?);
-    let (compare, accepted) = (comparator(&values, &lists.items)?, [2, 3, 4].map(|position| operands.flag(position)));
+    let (compare, accepted) =
+        (comparator(&values, &lists.items)?, [2, 3, 4].map(|position| operands.flag(position)));
     Boolean::build(operands.rows, |row| {
         let Some(range) = lists.range(row) else { return Ok(None) };
         let mut answer = Some(false);
@@ -351,6 +368,8 @@ fn ordinals(operands: Operands) -> Result<ArrayRef> {
     let longest = |row| lists.iter().filter_map(|lists| lists.range(row)).map(|range| range.len()).max();
     let lengths: Vec<_> = (0..operands.rows).map(|row| longest(row).unwrap_or(0)).collect();
     check_items(lengths.iter().sum())?;
-    let numbers = Int64Array::from_iter_values(lengths.iter().flat_map(|&length| 1..=length as i64).collect::<Vec<_>>());
+    let numbers = Int64Array::from_iter_values(
+        lengths.iter().flat_map(|&length| 1..=length as i64).collect::<Vec<_>>(),
+    );
     Ok(list_column(Arc::new(numbers), OffsetBuffer::from_lengths(lengths), None))
 }

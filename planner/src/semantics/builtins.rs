@@ -12,7 +12,7 @@ use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::arithmetic::{self, Arithmetic, result_type};
 use super::function::Operands;
-use super::{arrays, json, recast, casts, comparison, decimal, enums, moments, ordered_sets, series};
+use super::{arrays, casts, comparison, decimal, enums, json, moments, ordered_sets, recast, series};
 
 pub(super) struct Builtin {
     pub name: &'static str,
@@ -79,7 +79,10 @@ static BUILTINS: &[Builtin] = &[
     fallible("unordered", like_first, |operands| {
         let message = format!("could not identify an ordering operator for type {}", operands.sql_type(1)?);
         let is_json = operands.sql_type(1)?.name().starts_with("json");
-        Err(SqlError::new(if is_json { SqlState::UNDEFINED_FUNCTION } else { SqlState::FEATURE_NOT_SUPPORTED }, message))
+        Err(SqlError::new(
+            if is_json { SqlState::UNDEFINED_FUNCTION } else { SqlState::FEATURE_NOT_SUPPORTED },
+            message,
+        ))
     }),
     fallible("only_row", like_first, only_row),
     fallible("row_count", like_first, super::row_counts::row_counts),

@@ -14,8 +14,10 @@ use super::kinds::{BigInt, Bytea, Integer, Text, check_length};
 use super::overloads::{Overload, overloads};
 use super::text::negative_length;
 
-const BASE64: GeneralPurpose =
-    GeneralPurpose::new(&base64::alphabet::STANDARD, GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true));
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
+);
 /// The bytes in one line of base 64.
 const LINE_BYTES: usize = 57;
 
@@ -91,7 +93,10 @@ fn trim_end<'a>(bytes: &'a [u8], set: &[u8]) -> &'a [u8] {
 
 fn index(at: i64, length: usize) -> Result<usize> {
     usize::try_from(at).ok().filter(|&at| at < length).ok_or_else(|| {
-        SqlError::new(SqlState::ARRAY_SUBSCRIPT_ERROR, format!("index {at} out of valid range, 0..{}", length as i64 - 1))
+        SqlError::new(
+            SqlState::ARRAY_SUBSCRIPT_ERROR,
+            format!("index {at} out of valid range, 0..{}", length as i64 - 1),
+        )
     })
 }
 
@@ -118,9 +123,9 @@ fn encode(bytes: &[u8], format: &str) -> Result<String> {
 fn decode(text: &str, format: &str) -> Result<Vec<u8>> {
     match format.to_ascii_lowercase().as_str() {
         "hex" => from_hex(text),
-        "base64" => {
-            BASE64.decode(text.replace([' ', '\t', '\n', '\r'], "")).map_err(|_| invalid("invalid base64 sequence"))
-        }
+        "base64" => BASE64
+            .decode(text.replace([' ', '\t', '\n', '\r'], ""))
+            .map_err(|_| invalid("invalid base64 sequence")),
         "escape" => from_escapes(text),
         _ => Err(unknown_format(format)),
     }

@@ -1,13 +1,16 @@
 //! Times of day, overlapping periods, and the functions that read the clock.
 
 use arrow::datatypes::IntervalMonthDayNano as Span;
-use kindred_catalog::codec::Zone;
 use kindred_catalog::Result;
+use kindred_catalog::codec::Zone;
 use uuid::Builder;
 
-use super::datetime::{DAY, SECOND, add_in_zone, at_time, interval, is_finite, make_date, midnight, negate, timestamp};
+use super::datetime::{
+    DAY, SECOND, add_in_zone, at_time, interval, is_finite, make_date, midnight, negate, timestamp,
+};
 use super::kinds::{
-    ArrayOf, BigInt, Boolean, Date, Double, Integer, Interval, NamedZone, SmallInt, Time, Timestamp, TimestampTz, Uuid,
+    ArrayOf, BigInt, Boolean, Date, Double, Integer, Interval, NamedZone, SmallInt, Time, Timestamp,
+    TimestampTz, Uuid,
 };
 use super::overloads::{Overload, overloads};
 
@@ -68,7 +71,12 @@ fn shifted(time: i64, offset: Span) -> Result<i64> {
 
 /// A period holds its start and not its end, unless the two are one. Either may be unknown.
 fn overlaps(first: [Option<i64>; 2], second: [Option<i64>; 2]) -> Option<bool> {
-    let ordered = |period: [Option<i64>; 2]| Some((period.into_iter().flatten().min()?, period[0].zip(period[1]).map(|(one, other)| one.max(other))));
+    let ordered = |period: [Option<i64>; 2]| {
+        Some((
+            period.into_iter().flatten().min()?,
+            period[0].zip(period[1]).map(|(one, other)| one.max(other)),
+        ))
+    };
     let (first, second) = (ordered(first)?, ordered(second)?);
     let (earlier, later) = if first.0 <= second.0 { (first, second) } else { (second, first) };
     if earlier.0 == later.0 {

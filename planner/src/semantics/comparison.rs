@@ -3,7 +3,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, BinaryBuilder, LargeBinaryArray, LargeStringArray};
+use arrow::array::{
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, BinaryBuilder, LargeBinaryArray, LargeStringArray,
+};
 use arrow::compute::kernels::cmp::{eq, gt, lt};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{is_null, nullif, or_kleene};
@@ -60,7 +62,10 @@ pub(crate) fn keys(values: &ArrayRef) -> ArrayRef {
             let trimmed = values.as_string::<i64>().iter().map(|text| Some(text?.trim_end_matches(' ')));
             Arc::new(trimmed.collect::<LargeStringArray>())
         }
-        nested if nested.is_nested() && let Ok(encoder) = KeyEncoder::new(std::slice::from_ref(values)) => {
+        nested
+            if nested.is_nested()
+                && let Ok(encoder) = KeyEncoder::new(std::slice::from_ref(values)) =>
+        {
             let (mut keys, mut bytes) = (BinaryBuilder::new(), Vec::new());
             for row in 0..values.len() {
                 bytes.clear();

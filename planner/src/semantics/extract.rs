@@ -8,7 +8,8 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType, numeric};
 use super::datetime::{DAY, HOUR, MINUTE, SECOND, interval, is_finite, is_finite_date, midnight, timestamp};
 use super::decimal;
 use super::kinds::{
-    Date, Double, Encode, Interval, NamedZone, Numeric, Parsed, Reading, SessionZone, Time, Timestamp, TimestampTz,
+    Date, Double, Encode, Interval, NamedZone, Numeric, Parsed, Reading, SessionZone, Time, Timestamp,
+    TimestampTz,
 };
 use super::overloads::{Overload, overloads};
 

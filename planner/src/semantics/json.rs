@@ -14,9 +14,11 @@ use super::kinds::{ArrayOf, Boolean, Build, Integer, Json, Jsonb, Text};
 use super::overloads::{Overload, overloads};
 use super::text::array_literal;
 
-pub(super) static BUILTINS: &[Builtin] = &[total("to_json", |_| DataType::Utf8, |operands| {
-    to_json(&operands.array(0)?, operands.sql_type(1)?, &operands.zone(2)?)
-})];
+pub(super) static BUILTINS: &[Builtin] = &[total(
+    "to_json",
+    |_| DataType::Utf8,
+    |operands| to_json(&operands.array(0)?, operands.sql_type(1)?, &operands.zone(2)?),
+)];
 
 /// The functions that both types have, given their names. One with a space is a column of a set.
 macro_rules! readers {
@@ -154,13 +156,21 @@ fn member<'a>(object: &'a str, key: &str, is_unique: bool) -> Option<&'a str> {
 /// A negative index counts from the end.
 fn element(array: &str, index: i32) -> Option<&str> {
     let mut items = items((Shape::of(array) == Shape::Array).then_some(array)?);
-    let skipped = if index < 0 { items.clone().count().checked_sub(index.unsigned_abs() as usize)? } else { index as usize };
+    let skipped = if index < 0 {
+        items.clone().count().checked_sub(index.unsigned_abs() as usize)?
+    } else {
+        index as usize
+    };
     items.nth(skipped)
 }
 
 /// PostgreSQL holds a `JSONB` scalar as an array of one item, and lets that show.
 fn element_or_scalar(value: &str, index: i32) -> Option<&str> {
-    if Shape::of(value).is_scalar() { matches!(index, 0 | -1).then_some(value) } else { element(value, index) }
+    if Shape::of(value).is_scalar() {
+        matches!(index, 0 | -1).then_some(value)
+    } else {
+        element(value, index)
+    }
 }
 
 fn follow<'a>(value: &'a str, path: &[Option<&str>], is_unique: bool) -> Option<&'a str> {
@@ -184,10 +194,16 @@ fn contains(value: &str, part: &str, is_top: bool) -> bool {
         (Shape::Object, Shape::Object) => {
             // Both list their keys in one order.
             let mut held = members(value);
-            members(part).all(|(key, wanted)| held.find(|(own, _)| *own == key).is_some_and(|(_, own)| contains(own, wanted, false)))
+            members(part).all(|(key, wanted)| {
+                held.find(|(own, _)| *own == key).is_some_and(|(_, own)| contains(own, wanted, false))
+            })
         }
-        (Shape::Array, Shape::Array) => items(part).all(|wanted| items(value).any(|own| contains(own, wanted, false))),
-        (Shape::Array, shape) if is_top && shape.is_scalar() => items(value).any(|own| contains(own, part, false)),
+        (Shape::Array, Shape::Array) => {
+            items(part).all(|wanted| items(value).any(|own| contains(own, wanted, false)))
+        }
+        (Shape::Array, shape) if is_top && shape.is_scalar() => {
+            items(value).any(|own| contains(own, part, false))
+        }
         (Shape::Number, Shape::Number) => without_zeros(value) == without_zeros(part),
         _ => value == part,
     }
@@ -219,11 +235,17 @@ fn to_json(values: &ArrayRef, sql_type: SqlType, zone: &Zone) -> Result<ArrayRef
         match sql_type.base() {
             Json | Jsonb | Record(_) => out.push_str(&text),
             Boolean => out.push_str(if text == "t" { "true" } else { "false" }),
-            SmallInt | Integer | BigInt | Real | Double | Numeric(_) if !text.ends_with(['N', 'y']) => out.push_str(&text),
+            SmallInt | Integer | BigInt | Real | Double | Numeric(_) if !text.ends_with(['N', 'y']) => {
+                out.push_str(&text)
+            }
             Timestamp | TimestampTz => {
                 let (time, era) = text.strip_suffix(" BC").map_or((&*text, ""), |time| (time, " BC"));
                 let has_bare_offset = time.contains(' ') && time[time.len() - 3..].starts_with(['+', '-']);
-                out = format!("\"{}{}{era}\"", time.replacen(' ', "T", 1), if has_bare_offset { ":00" } else { "" });
+                out = format!(
+                    "\"{}{}{era}\"",
+                    time.replacen(' ', "T", 1),
+                    if has_bare_offset { ":00" } else { "" }
+                );
             }
             _ => json::quote(&text, &mut out),
         }

@@ -46,7 +46,10 @@ fn array<'a>(items: impl IntoIterator<Item = &'a str>) -> String {
 }
 
 fn object<'a>(members: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-    format!("{{{}}}", Vec::from_iter(members.into_iter().map(|(key, value)| format!("{key}: {value}"))).join(", "))
+    format!(
+        "{{{}}}",
+        Vec::from_iter(members.into_iter().map(|(key, value)| format!("{key}: {value}"))).join(", ")
+    )
 }
 
 fn quoted(text: &str) -> String {
@@ -59,7 +62,8 @@ fn concatenate(left: &str, right: &str) -> Result<String> {
     if [left, right].map(Shape::of) == [Shape::Object; 2] {
         return normalize(&object(members(left).chain(members(right))));
     }
-    let as_items = |value| if Shape::of(value) == Shape::Array { items(value).collect() } else { vec![value] };
+    let as_items =
+        |value| if Shape::of(value) == Shape::Array { items(value).collect() } else { vec![value] };
     normalize(&array([as_items(left), as_items(right)].concat()))
 }
 
@@ -103,7 +107,10 @@ fn edit_at<'a>(value: &'a str, path: &[Option<&str>], depth: usize, change: Edit
     let (position, is_last) = (depth + 1, depth + 1 == path.len());
     let Some(step) = path.get(depth) else { return Ok(value.into()) };
     let step = step.ok_or_else(|| {
-        SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, format!("path element at position {position} is null"))
+        SqlError::new(
+            SqlState::NULL_VALUE_NOT_ALLOWED,
+            format!("path element at position {position} is null"),
+        )
     })?;
     let (inner, key);
     Ok(match Shape::of(value) {

@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryArray, BinaryBuilder, LargeStringArray, NullBufferBuilder, BooleanArray, FixedSizeBinaryBuilder, LargeBinaryBuilder, PrimitiveBuilder,
-    StringArray, StringBuilder,
+    Array, ArrayRef, AsArray, BinaryArray, BinaryBuilder, BooleanArray, FixedSizeBinaryBuilder,
+    LargeBinaryBuilder, LargeStringArray, NullBufferBuilder, PrimitiveBuilder, StringArray, StringBuilder,
 };
 use arrow::buffer::{NullBuffer, OffsetBuffer, ScalarBuffer};
 use arrow::datatypes::{self, ArrowPrimitiveType};
@@ -239,7 +239,9 @@ impl<V: AsRef<[u8]>> Build<V> for Bytea {
         let mut builder = BinaryBuilder::with_capacity(rows, rows * 8);
         for row in 0..rows {
             let bytes = value(row)?;
-            check_length(builder.values_slice().len() + bytes.as_ref().map_or(0, |bytes| bytes.as_ref().len()))?;
+            check_length(
+                builder.values_slice().len() + bytes.as_ref().map_or(0, |bytes| bytes.as_ref().len()),
+            )?;
             builder.append_option(bytes);
         }
         Ok(Arc::new(builder.finish()))
@@ -267,7 +269,10 @@ impl<K: Kind> Kind for ArrayOf<K> {
 }
 
 impl<V, K: Build<V>> Build<Vec<Option<V>>> for ArrayOf<K> {
-    fn build(rows: usize, mut value: impl FnMut(usize) -> Result<Option<Vec<Option<V>>>>) -> Result<ArrayRef> {
+    fn build(
+        rows: usize,
+        mut value: impl FnMut(usize) -> Result<Option<Vec<Option<V>>>>,
+    ) -> Result<ArrayRef> {
         let (mut items, mut offsets, mut nulls) = (Vec::new(), vec![0], NullBufferBuilder::new(rows));
         for row in 0..rows {
             let array = value(row)?;

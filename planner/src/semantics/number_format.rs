@@ -120,7 +120,8 @@ impl Template {
         if self.sign != Sign::MinusOrSpace {
             return Err(SqlError::unsupported("a pattern for the sign in to_number"));
         }
-        let (mut rest, mut digits, mut places, mut sign) = (text.chars().peekable(), String::new(), None, None);
+        let (mut rest, mut digits, mut places, mut sign) =
+            (text.chars().peekable(), String::new(), None, None);
         for item in &self.items {
             match item {
                 Item::Digit(_) | Item::Point => {

@@ -8,7 +8,10 @@ use arrow::datatypes::DataType;
 use datafusion::logical_expr::ColumnarValue;
 use kindred_catalog::{Result, SqlType};
 
-use super::{bytes, clock, quoting, regexps, trigonometry, arrays, date_format, datetime, extract, json, json_edits, math, number_format, patterns, text};
+use super::{
+    arrays, bytes, clock, date_format, datetime, extract, json, json_edits, math, number_format, patterns,
+    quoting, regexps, text, trigonometry,
+};
 
 pub(crate) struct Overload {
     pub name: &'static str,
@@ -60,15 +63,15 @@ static BY_NAME: LazyLock<HashMap<&str, Vec<&Overload>>> = LazyLock::new(|| {
         datetime::OVERLOADS,
         extract::OVERLOADS,
         arrays::OVERLOADS,
- json::JSON_READERS,
- json::JSONB_READERS,
- json::OVERLOADS,
- json_edits::OVERLOADS,
-bytes::OVERLOADS,
-clock::OVERLOADS,
-quoting::OVERLOADS,
-regexps::OVERLOADS,
-trigonometry::OVERLOADS,
+        json::JSON_READERS,
+        json::JSONB_READERS,
+        json::OVERLOADS,
+        json_edits::OVERLOADS,
+        bytes::OVERLOADS,
+        clock::OVERLOADS,
+        quoting::OVERLOADS,
+        regexps::OVERLOADS,
+        trigonometry::OVERLOADS,
         math::OVERLOADS,
         patterns::OVERLOADS,
         text::OVERLOADS,
@@ -120,10 +123,10 @@ pub(crate) fn usual_name(name: &str) -> &str {
         "char_length" | "character_length" => "length",
         "^@" => "starts_with",
         "jsonb_exists" => "?",
-"jsonb_exists_any" => "?|",
-"jsonb_exists_all" => "?&",
-"jsonb_contains" => "@>",
-"jsonb_contained" => "<@",
+        "jsonb_exists_any" => "?|",
+        "jsonb_exists_all" => "?&",
+        "jsonb_contains" => "@>",
+        "jsonb_contained" => "<@",
         "uuidv4" => "gen_random_uuid",
         _ => name,
     }

@@ -40,7 +40,8 @@ pub(super) fn matches(text: &str, operator: &str, pattern: &str) -> Result<bool>
                 '%' => regex.push_str(".*"),
                 '_' => regex.push('.'),
                 '\\' => regex.extend(['\\', rest.next().unwrap_or(character)]),
-                _ => regex.extend(character.is_ascii_punctuation().then_some('\\').into_iter().chain([character])),
+                _ => regex
+                    .extend(character.is_ascii_punctuation().then_some('\\').into_iter().chain([character])),
             }
         }
         Ok::<_, SqlError>(compile(&(regex + "$"), "")?.is_match(text))

@@ -53,9 +53,15 @@ fn take_number(rest: &mut &str) -> Result<Option<i32>> {
 /// Takes a position such as `2$` off the front of `rest`, if one is there.
 fn take_position(rest: &mut &str) -> Result<Option<usize>> {
     let mut after = *rest;
-    let Some((number, after)) = take_number(&mut after)?.zip(after.strip_prefix('$')) else { return Ok(None) };
+    let Some((number, after)) = take_number(&mut after)?.zip(after.strip_prefix('$')) else {
+        return Ok(None);
+    };
     *rest = after;
-    if number == 0 { Err(invalid("format specifies argument 0, but arguments are numbered from 1")) } else { Ok(Some(number as usize)) }
+    if number == 0 {
+        Err(invalid("format specifies argument 0, but arguments are numbered from 1"))
+    } else {
+        Ok(Some(number as usize))
+    }
 }
 
 /// Each specifier is `%[position$][-][width]type`. A width of `*` is read from an argument.
@@ -80,7 +86,10 @@ fn format(mut rest: &str, values: &[Option<&str>]) -> Result<String> {
                 rest = after;
                 let width = value(take_position(&mut rest)?)?.unwrap_or("0");
                 width.trim().parse().map_err(|_| {
-                    SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, "a width in format() must be an integer")
+                    SqlError::new(
+                        SqlState::INVALID_TEXT_REPRESENTATION,
+                        "a width in format() must be an integer",
+                    )
                 })?
             }
             None => take_number(&mut rest)?.unwrap_or(0),
@@ -89,11 +98,15 @@ fn format(mut rest: &str, values: &[Option<&str>]) -> Result<String> {
             Some('s') => value(position)?.unwrap_or_default().to_owned(),
             Some('L') => value(position)?.map_or("NULL".to_owned(), quote_literal),
             Some('I') => quote_ident(value(position)?.ok_or_else(|| {
-                SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "null values cannot be formatted as an SQL identifier")
+                SqlError::new(
+                    SqlState::NULL_VALUE_NOT_ALLOWED,
+                    "null values cannot be formatted as an SQL identifier",
+                )
             })?),
             _ => return Err(invalid("unrecognized format() type specifier")),
         };
-        let missing = (width.checked_abs().ok_or_else(too_large)? as usize).saturating_sub(text.chars().count());
+        let missing =
+            (width.checked_abs().ok_or_else(too_large)? as usize).saturating_sub(text.chars().count());
         check_length(out.len() + text.len() + missing)?;
         let padding = " ".repeat(missing);
         out.extend(if is_left || width < 0 { [text, padding] } else { [padding, text] });

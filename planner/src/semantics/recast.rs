@@ -70,10 +70,12 @@ fn convert(values: &ArrayRef, from: SqlType, to: SqlType, cuts: bool, zone: &Zon
     let widened = || arrow_cast(values, &DataType::Int64);
     match (from, to) {
         _ if from == to && *values.data_type() == to.arrow() => Ok(values.clone()),
-        _ if let (Some(from), Some(to)) = (from.element(), to.element()) => arrays::map_items(values, |items| {
-            let items = step(items, from, to)?;
-            if let Numeric(Some(_)) = to { step(&items, to.base(), to.base()) } else { Ok(items) }
-        }),
+        _ if let (Some(from), Some(to)) = (from.element(), to.element()) => {
+            arrays::map_items(values, |items| {
+                let items = step(items, from, to)?;
+                if let Numeric(Some(_)) = to { step(&items, to.base(), to.base()) } else { Ok(items) }
+            })
+        }
         (InternalChar, Integer) => {
             map::<kinds::Text, kinds::Integer, _>(values, |text| Ok(Some((char_byte(text) as i8).into())))
         }
@@ -86,23 +88,29 @@ fn convert(values: &ArrayRef, from: SqlType, to: SqlType, cuts: bool, zone: &Zon
         (Oid | Reg(_), Oid | Reg(_)) => Ok(values.clone()),
         (Oid | Reg(_), Integer) => map::<kinds::Oid, kinds::Integer, _>(values, |oid| Ok(Some(oid as i32))),
         (Oid | Reg(_), _) => Ok(widened()?),
-        (_, Oid | Reg(_)) => map::<kinds::BigInt, kinds::Oid, _>(&widened()?, |value| match u32::try_from(value) {
-            Err(_) if from == BigInt => Err(SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "OID out of range")),
-            _ => Ok(Some(value as u32)),
-        }),
+        (_, Oid | Reg(_)) => {
+            map::<kinds::BigInt, kinds::Oid, _>(&widened()?, |value| match u32::try_from(value) {
+                Err(_) if from == BigInt => {
+                    Err(SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "OID out of range"))
+                }
+                _ => Ok(Some(value as u32)),
+            })
+        }
         (_, Bytea) => map::<kinds::BigInt, kinds::Bytea, _>(&widened()?, |value| {
             Ok(Some(value.to_be_bytes()[8 - from.size() as usize..].to_vec()))
         }),
         (Bytea, _) => {
             let unused = 64 - 8 * to.size() as u32;
-            let read = |bytes: &[u8]| match bytes.iter().fold(0_i64, |value, &byte| value << 8 | i64::from(byte)) {
-                value if bytes.len() <= to.size() as usize => Ok(Some(value << unused >> unused)),
-                _ => Err(out_of_range(to)),
-            };
+            let read =
+                |bytes: &[u8]| match bytes.iter().fold(0_i64, |value, &byte| value << 8 | i64::from(byte)) {
+                    value if bytes.len() <= to.size() as usize => Ok(Some(value << unused >> unused)),
+                    _ => Err(out_of_range(to)),
+                };
             Ok(arrow_cast(&map::<kinds::Bytea, kinds::BigInt, _>(values, read)?, &to.arrow())?)
         }
         (Jsonb, _) => {
-            let (wanted, read_as) = if to == Boolean { (Shape::Boolean, to) } else { (Shape::Number, Numeric(None)) };
+            let (wanted, read_as) =
+                if to == Boolean { (Shape::Boolean, to) } else { (Shape::Number, Numeric(None)) };
             let texts = map::<kinds::Jsonb, kinds::Text, _>(values, |value| match Shape::of(value) {
                 Shape::Null => Ok(None),
                 shape if shape == wanted => Ok(Some(value.to_owned())),
@@ -116,13 +124,14 @@ fn convert(values: &ArrayRef, from: SqlType, to: SqlType, cuts: bool, zone: &Zon
         (_, Rounded(_, digits)) => {
             let exact = arrow_cast(&step(values, from, to.base())?, &DataType::Int64)?;
             let round = |value| calendar::round(value, digits, to.base() != Time);
-            let rounded: arrow::array::Int64Array = exact.as_primitive::<arrow::datatypes::Int64Type>().unary(round);
+            let rounded: arrow::array::Int64Array =
+                exact.as_primitive::<arrow::datatypes::Int64Type>().unary(round);
             Ok(arrow_cast(&(Arc::new(rounded) as ArrayRef), &to.arrow())?)
         }
         (Time, _) => map::<kinds::Time, kinds::Interval, _>(values, |time| interval(0, 0, time).map(Some)),
-        (Interval, Time) => {
-            map::<kinds::Interval, kinds::Time, _>(values, |span| Ok(Some((span.nanoseconds / 1000).rem_euclid(DAY))))
-        }
+        (Interval, Time) => map::<kinds::Interval, kinds::Time, _>(values, |span| {
+            Ok(Some((span.nanoseconds / 1000).rem_euclid(DAY)))
+        }),
         (_, Time) => map::<kinds::Timestamp, kinds::Time, _>(&step(values, from, Timestamp)?, |local| {
             Ok(is_finite(local).then(|| local.rem_euclid(DAY)))
         }),
@@ -134,7 +143,13 @@ fn convert(values: &ArrayRef, from: SqlType, to: SqlType, cuts: bool, zone: &Zon
 }
 
 /// Prints each value and reads it back as the other type.
-pub(super) fn through_text(values: &ArrayRef, from: SqlType, to: SqlType, cuts: bool, zone: &Zone) -> Result<ArrayRef> {
+pub(super) fn through_text(
+    values: &ArrayRef,
+    from: SqlType,
+    to: SqlType,
+    cuts: bool,
+    zone: &Zone,
+) -> Result<ArrayRef> {
     let writer = ColumnWriter::typed(values, from, zone.clone())?;
     let (mut builder, mut bytes) = (ColumnBuilder::new(to, zone.clone(), values.len()), Vec::new());
     for row in 0..values.len() {
@@ -145,7 +160,8 @@ pub(super) fn through_text(values: &ArrayRef, from: SqlType, to: SqlType, cuts: 
         bytes.clear();
         writer.write_text(row, &mut bytes);
         let text = String::from_utf8_lossy(&bytes);
-        let unpads = from == SqlType::Char(None) && matches!(to, SqlType::Text | SqlType::Varchar(_) | SqlType::Name);
+        let unpads =
+            from == SqlType::Char(None) && matches!(to, SqlType::Text | SqlType::Varchar(_) | SqlType::Name);
         let text = if unpads { text.trim_end_matches(' ') } else { &text };
         builder.push_text(match to {
             SqlType::Varchar(Some(length)) | SqlType::Char(Some(length)) if cuts => {

@@ -8,13 +8,15 @@ use std::ops::{BitAnd, BitOr, BitXor};
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, LargeBinaryArray, PrimitiveArray, UInt32Array, new_empty_array, new_null_array,
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, BooleanArray, LargeBinaryArray, PrimitiveArray,
+    UInt32Array, new_empty_array, new_null_array,
 };
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{CastOptions, cast_with_options, concat, take};
 use arrow::datatypes::{
     DataType, Date32Type, Decimal128Type, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type,
-    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, Time64MicrosecondType, TimestampMicrosecondType, UInt32Type,
+    Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, Time64MicrosecondType,
+    TimestampMicrosecondType, UInt32Type,
 };
 use datafusion::common::Result;
 use datafusion::logical_expr::{EmitTo, GroupsAccumulator};
@@ -117,10 +119,12 @@ impl Reducer {
             (reduction, state) => self.with(ChosenBytes {
                 reduction,
                 key: match state {
-    DataType::LargeBinary => numeric::key,
-    DataType::LargeUtf8 => |text| &text[..text.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)],
-    _ => |bytes| bytes,
-},
+                    DataType::LargeBinary => numeric::key,
+                    DataType::LargeUtf8 => {
+                        |text| &text[..text.iter().rposition(|&byte| byte != b' ').map_or(0, |last| last + 1)]
+                    }
+                    _ => |bytes| bytes,
+                },
                 values: Vec::new(),
                 bytes: 0,
             }),
@@ -420,7 +424,8 @@ impl States for ChosenValues {
     fn emit(&mut self, groups: EmitTo) -> Result<ArrayRef> {
         let (held, null) = (groups.take_needed(&mut self.values), new_null_array(&self.data_type, 1));
         self.bytes -= held.iter().map(Self::size_of).sum::<usize>();
-        let values: Vec<_> = held.iter().map(|held| held.as_ref().map_or(&null, |(_, value)| value).as_ref()).collect();
+        let values: Vec<_> =
+            held.iter().map(|held| held.as_ref().map_or(&null, |(_, value)| value).as_ref()).collect();
         Ok(if values.is_empty() { new_empty_array(&self.data_type) } else { concat(&values)? })
     }
 

@@ -81,7 +81,11 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
 };
 
 fn at_least(least: i32, name: &str, value: i32) -> Result<usize> {
-    if value < least { Err(invalid(format!("invalid value for parameter \"{name}\": {value}"))) } else { Ok(value as usize) }
+    if value < least {
+        Err(invalid(format!("invalid value for parameter \"{name}\": {value}")))
+    } else {
+        Ok(value as usize)
+    }
 }
 
 /// Where the character numbered `start` lies, if the text reaches that far.
@@ -104,27 +108,44 @@ fn groups<'a>(text: &'a str, found: &Captures) -> Vec<Option<&'a str>> {
     (found.group_len().min(2) - 1..found.group_len()).map(|number| group(text, found, number)).collect()
 }
 
-fn locate(text: &str, pattern: &str, flags: &str, [start, nth, part]: [i32; 3]) -> Result<Option<Range<usize>>> {
+fn locate(
+    text: &str,
+    pattern: &str,
+    flags: &str,
+    [start, nth, part]: [i32; 3],
+) -> Result<Option<Range<usize>>> {
     let (from, nth, part) = (offset(text, start)?, at_least(1, "n", nth)?, at_least(0, "subexpr", part)?);
     let regex = compile(pattern, flags)?;
     let found = from.and_then(|from| regex.matches(text, from).nth(nth - 1));
-    Ok(found.and_then(|(_, found)| found.get_group(if found.group_len() == 1 && part == 1 { 0 } else { part })).map(|span| span.range()))
+    Ok(found
+        .and_then(|(_, found)| found.get_group(if found.group_len() == 1 && part == 1 { 0 } else { part }))
+        .map(|span| span.range()))
 }
 
 /// An `nth` of 0 means every match.
-fn replace(text: &str, pattern: &str, new: &str, flags: &str, start: i32, nth: Option<i32>) -> Result<String> {
+fn replace(
+    text: &str,
+    pattern: &str,
+    new: &str,
+    flags: &str,
+    start: i32,
+    nth: Option<i32>,
+) -> Result<String> {
     let (from, nth) = (offset(text, start)?, nth.map(|nth| at_least(0, "n", nth)).transpose()?);
     let (regex, most) = compile_with_count(pattern, flags)?;
     let (skipped, most) = nth.map_or((0, most), |nth| if nth == 0 { (0, usize::MAX) } else { (nth - 1, 1) });
     let (mut out, mut copied) = (String::new(), 0);
-    for (whole, found) in from.into_iter().flat_map(|from| regex.matches(text, from)).skip(skipped).take(most) {
+    for (whole, found) in from.into_iter().flat_map(|from| regex.matches(text, from)).skip(skipped).take(most)
+    {
         out.push_str(&text[copied..whole.start]);
         copied = whole.end;
         let mut rest = new.chars().peekable();
         while let Some(character) = rest.next() {
             match rest.next_if(|next| character == '\\' && matches!(next, '1'..='9' | '&' | '\\')) {
                 None | Some('\\') => out.push(character),
-                Some(digit) => out.push_str(group(text, &found, digit.to_digit(10).unwrap_or(0) as usize).unwrap_or("")),
+                Some(digit) => {
+                    out.push_str(group(text, &found, digit.to_digit(10).unwrap_or(0) as usize).unwrap_or(""))
+                }
             }
             check_length(out.len())?;
         }

@@ -57,7 +57,10 @@ fn sine_and_cosine(degrees: f64) -> Result<(f64, f64)> {
     let half = if turn.abs() > 180.0 { 360.0 - turn.abs() } else { turn.abs() };
     let quarter = if half > 90.0 { 180.0 - half } else { half };
     let signed = |value: f64, is_negative| if is_negative { -value } else { value };
-    Ok((signed(sine(quarter), (turn < 0.0) != (turn.abs() > 180.0)), signed(sine(90.0 - quarter), half > 90.0)))
+    Ok((
+        signed(sine(quarter), (turn < 0.0) != (turn.abs() > 180.0)),
+        signed(sine(90.0 - quarter), half > 90.0),
+    ))
 }
 
 fn arcsine(x: f64) -> f64 {

@@ -190,9 +190,15 @@ impl<'a> Binder<'a> {
             ("avg", 1, Some(Category::Number | Category::Interval)) => {
                 self.average(arguments.remove(0), input)
             }
-            ("min" | "max", 1, Some(Category::Boolean | Category::Uuid | Category::Other(SqlType::Json | SqlType::Jsonb | SqlType::Void))) => {
-                Err(no_function(name, &arguments))
-            }
+            (
+                "min" | "max",
+                1,
+                Some(
+                    Category::Boolean
+                    | Category::Uuid
+                    | Category::Other(SqlType::Json | SqlType::Jsonb | SqlType::Void),
+                ),
+            ) => Err(no_function(name, &arguments)),
             ("min" | "max", 1, _) if super::records::is_record(arguments[0].sql_type) => {
                 Err(SqlError::unsupported("comparing records"))
             }
@@ -356,7 +362,8 @@ impl<'a> Binder<'a> {
         let (sql_type, value) = (super::arrays::array_of(item)?, self.convert(value, item)?);
         // A window's filter makes NULLs of the rows that it rejects, and here NULLs count.
         let counted = input.filter.clone().filter(|_| input.window.is_some());
-        let mut listed = |expr| Expr::Column(self.result_column(aggregates::named("array_agg"), vec![expr], input));
+        let mut listed =
+            |expr| Expr::Column(self.result_column(aggregates::named("array_agg"), vec![expr], input));
         let mut operands = vec![listed(value), counted.map_or(lit(true), |test| listed(test.is_true()))];
         for key in &input.order_by {
             operands.extend([listed(key.expr.clone()), lit(!key.asc), lit(key.nulls_first)]);

@@ -22,7 +22,10 @@ pub(super) fn array_of(item: SqlType) -> Result<SqlType> {
     match item {
         _ if item.element().is_some() => Err(too_many_dimensions()),
         _ if item.can_be_item() => Ok(item.array()),
-        _ => Err(SqlError::new(SqlState::UNDEFINED_OBJECT, format!("could not find array type for data type {item}"))),
+        _ => Err(SqlError::new(
+            SqlState::UNDEFINED_OBJECT,
+            format!("could not find array type for data type {item}"),
+        )),
     }
 }
 
@@ -55,13 +58,21 @@ impl<'a> Binder<'a> {
         let mut items = self.expressions(&syntax.elem)?;
         match wanted.filter(|wanted| wanted.is_array()).and_then(SqlType::element) {
             Some(_) if items.iter().any(is_array) => return Err(too_many_dimensions()),
-            Some(item) if items.is_empty() => return self.cast(Typed::unknown(Some("{}".into())), item.array(), Context::Explicit),
+            Some(item) if items.is_empty() => {
+                return self.cast(Typed::unknown(Some("{}".into())), item.array(), Context::Explicit);
+            }
             Some(item) => {
-                items = items.into_iter().map(|value| self.cast(value, item, Context::Explicit)).collect::<Result<_>>()?
+                items = items
+                    .into_iter()
+                    .map(|value| self.cast(value, item, Context::Explicit))
+                    .collect::<Result<_>>()?
             }
             None if items.is_empty() => {
-                return Err(SqlError::new(SqlState::INDETERMINATE_DATATYPE, "cannot determine type of empty array")
-                    .hint("Cast it to the type that you want, as in ARRAY[]::integer[]."));
+                return Err(SqlError::new(
+                    SqlState::INDETERMINATE_DATATYPE,
+                    "cannot determine type of empty array",
+                )
+                .hint("Cast it to the type that you want, as in ARRAY[]::integer[]."));
             }
             None => {}
         }
@@ -95,7 +106,9 @@ impl<'a> Binder<'a> {
             return Err(mismatch(format!("cannot subscript type {}", value.type_name())));
         };
         let mut bound = |syntax: Option<&'a ast::Expr>, otherwise: i32| match syntax {
-            Some(syntax) => self.expression(syntax).and_then(|at| self.require(at, SqlType::Integer, "a subscript")),
+            Some(syntax) => {
+                self.expression(syntax).and_then(|at| self.require(at, SqlType::Integer, "a subscript"))
+            }
             None => Ok(lit(otherwise)),
         };
         let first = first_subscript(value.sql_type);
@@ -107,17 +120,28 @@ impl<'a> Binder<'a> {
             Subscript::Slice { lower_bound, upper_bound, stride: None } => {
                 let (low, high) = (bound(lower_bound.as_ref(), 0)?, bound(upper_bound.as_ref(), i32::MAX)?);
                 let sql_type = if value.sql_type.is_array() { value.sql_type } else { item.array() };
-                Typed { expr: fold(call("array_slice", vec![value.expr, low, high, first])), sql_type, ..value }
+                Typed {
+                    expr: fold(call("array_slice", vec![value.expr, low, high, first])),
+                    sql_type,
+                    ..value
+                }
             }
             Subscript::Slice { .. } => return Err(syntax_error_near(":")),
         })
     }
 
     /// `left symbol ANY (right)`, or with `all`, `ALL`. That is `NOT (left inverse-of-symbol ANY (right))`.
-    pub fn quantified(&mut self, left: &'a ast::Expr, symbol: &str, right: &'a ast::Expr, all: bool) -> Result<Typed> {
+    pub fn quantified(
+        &mut self,
+        left: &'a ast::Expr,
+        symbol: &str,
+        right: &'a ast::Expr,
+        all: bool,
+    ) -> Result<Typed> {
         let test = comparison_named(symbol).and_then(|op| if all { op.negate() } else { Some(op) });
         if let ast::Expr::Subquery(query) = without_brackets(right) {
-            let test = test.ok_or_else(|| SqlError::unsupported(format_args!("{symbol} ANY or ALL over a subquery")))?;
+            let test = test
+                .ok_or_else(|| SqlError::unsupported(format_args!("{symbol} ANY or ALL over a subquery")))?;
             return Ok(not_if(all, self.any_subquery(left, test, query)?));
         }
         let (value, array) = (self.expression(left)?, self.expression(right)?);
@@ -128,7 +152,8 @@ impl<'a> Binder<'a> {
             Some(item) => Typed::new(plans::null(item), item),
             None => Typed::unknown(None),
         };
-        let base = operand_type(&value, &item).filter(|&base| test.is_some() || category(base) == Category::Text);
+        let base =
+            operand_type(&value, &item).filter(|&base| test.is_some() || category(base) == Category::Text);
         let Some(base) = base else { return Err(no_operator(symbol, &[value, item])) };
         let any = match test {
             Some(test) => self.any_compares(value, test, array, base)?,
@@ -157,7 +182,8 @@ impl<'a> Binder<'a> {
         {
             let (items, value) = (list.value(0), self.settled_as(value, base)?);
             let item = |at| {
-                let item = narrow(Typed::literal(plans::built(ScalarValue::try_from_array(&items, at))?, held));
+                let item =
+                    narrow(Typed::literal(plans::built(ScalarValue::try_from_array(&items, at))?, held));
                 if is_integer(base) { Ok(item) } else { self.cast(item, base, Context::Implicit) }
             };
             let items = (0..items.len()).map(item).collect::<Result<_>>()?;
@@ -190,7 +216,9 @@ impl<'a> Binder<'a> {
             }
         }
         let item = common.unwrap_or(SqlType::Text);
-        let convert = |(value, role): (&Typed, char)| self.convert(value.clone(), if role == 'a' { item.array() } else { item });
+        let convert = |(value, role): (&Typed, char)| {
+            self.convert(value.clone(), if role == 'a' { item.array() } else { item })
+        };
         Ok(Some((values.iter().zip(shape.chars()).map(convert).collect::<Result<_>>()?, item.array())))
     }
 
@@ -206,8 +234,12 @@ impl<'a> Binder<'a> {
             "||" => self.array_function("array_cat", &operands),
             _ if let Some(both) = operand_type(left, right) => {
                 operands.rotate_left(usize::from(symbol == "<@"));
-                let exprs = operands.into_iter().map(|array| self.convert(array, both)).collect::<Result<_>>()?;
-                Ok(Some(boolean(call(if symbol == "&&" { "array_overlaps" } else { "array_contains" }, exprs))))
+                let exprs =
+                    operands.into_iter().map(|array| self.convert(array, both)).collect::<Result<_>>()?;
+                Ok(Some(boolean(call(
+                    if symbol == "&&" { "array_overlaps" } else { "array_contains" },
+                    exprs,
+                ))))
             }
             _ => Ok(None),
         };
@@ -218,15 +250,17 @@ impl<'a> Binder<'a> {
     pub fn of_bounds(&mut self, name: &str, arguments: &[Typed]) -> Result<Typed> {
         let count = fold(call("cardinality", vec![arguments[0].expr.clone()]));
         let bounds = [integer(count), integer(first_subscript(arguments[0].sql_type))];
-        self.function(&format!("{name} of"), [&bounds, &arguments[1..]].concat())
-            .map_err(|error| if error.state == SqlState::UNDEFINED_FUNCTION { no_function(name, arguments) } else { error })
+        self.function(&format!("{name} of"), [&bounds, &arguments[1..]].concat()).map_err(|error| {
+            if error.state == SqlState::UNDEFINED_FUNCTION { no_function(name, arguments) } else { error }
+        })
     }
 
     /// `None` if no function of arrays has this name and takes these arguments.
     pub fn array_function(&mut self, name: &str, arguments: &[Typed]) -> Result<Option<Typed>> {
         let shape = match (name, arguments.len()) {
             ("array_cat", 2) => "aa",
-            ("array_append" | "array_remove" | "array_position" | "array_positions", 2) | ("array_position", 3) => "ai",
+            ("array_append" | "array_remove" | "array_position" | "array_positions", 2)
+            | ("array_position", 3) => "ai",
             ("array_prepend", 2) => "ia",
             ("array_replace", 3) => "aii",
             _ => return self.function_of_one_array(name, arguments),
@@ -234,14 +268,22 @@ impl<'a> Binder<'a> {
         let Some((mut exprs, sql_type)) = self.compatible(shape, arguments)? else { return Ok(None) };
         let expr = match name {
             "array_position" | "array_positions" => {
-                exprs.push(lit(i32::from(!matches!(arguments[0].sql_type, SqlType::Int2Vector | SqlType::OidVector))));
+                exprs.push(lit(i32::from(!matches!(
+                    arguments[0].sql_type,
+                    SqlType::Int2Vector | SqlType::OidVector
+                ))));
                 let all = Typed::new(fold(call("array_positions", exprs)), SqlType::Integer.array());
                 let start = arguments.get(2).cloned().unwrap_or_else(|| integer(lit(0)));
-                return Ok(Some(if name == "array_positions" { all } else { self.function("first position", vec![all, start])? }));
+                return Ok(Some(if name == "array_positions" {
+                    all
+                } else {
+                    self.function("first position", vec![all, start])?
+                }));
             }
             "array_remove" | "array_replace" => call("array_replace", exprs),
             _ => {
-                let as_array = |(expr, role)| if role == 'i' { fold(call("array", vec![expr])) } else { expr };
+                let as_array =
+                    |(expr, role)| if role == 'i' { fold(call("array", vec![expr])) } else { expr };
                 call("array_cat", exprs.into_iter().zip(shape.chars()).map(as_array).collect())
             }
         };
@@ -253,36 +295,52 @@ impl<'a> Binder<'a> {
             values.iter().all(|value| value.is_unknown() || can_cast(value.sql_type, to, Context::Implicit))
         };
         let Some((first, rest)) = arguments.split_first() else { return Ok(None) };
-        let same = |expr| Typed::new(fold(expr), item_type(first.sql_type).unwrap_or(SqlType::Text).base().array());
+        let same =
+            |expr| Typed::new(fold(expr), item_type(first.sql_type).unwrap_or(SqlType::Text).base().array());
         Ok(Some(match (name, rest) {
             ("array_fill", [sizes]) if !first.is_unknown() && all_are(rest, SqlType::Integer.array()) => {
                 let item = first.sql_type.base();
-                let exprs = vec![self.convert(first.clone(), item)?, self.convert(sizes.clone(), SqlType::Integer.array())?];
+                let exprs = vec![
+                    self.convert(first.clone(), item)?,
+                    self.convert(sizes.clone(), SqlType::Integer.array())?,
+                ];
                 Typed::new(fold(call(name, exprs)), array_of(item)?)
             }
-            ("cardinality" | "array_length" | "array_to_string" | "array_upper" | "array_lower", _) if first.is_unknown() => {
+            ("cardinality" | "array_length" | "array_to_string" | "array_upper" | "array_lower", _)
+                if first.is_unknown() =>
+            {
                 return Err(untyped_argument());
             }
             _ if !is_array(first) => return Ok(None),
             ("cardinality", []) => integer(fold(call(name, vec![first.expr.clone()]))),
-            ("array_length" | "array_lower" | "array_upper" | "array_ndims" | "array_dims", _) => self.of_bounds(name, arguments)?,
+            ("array_length" | "array_lower" | "array_upper" | "array_ndims" | "array_dims", _) => {
+                self.of_bounds(name, arguments)?
+            }
             ("array_reverse", []) => same(call(name, vec![first.expr.clone()])),
             ("trim_array", [_]) => {
                 let (array, end) = (self.copy(first)?.expr, self.of_bounds(name, arguments)?.expr);
                 same(call("array_slice", vec![array, lit(1), end, lit(1)]))
             }
-            ("array_sort", [] | [_] | [_, _]) if all_are(rest, SqlType::Boolean) && !first.expr.is_volatile() => {
+            ("array_sort", [] | [_] | [_, _])
+                if all_are(rest, SqlType::Boolean) && !first.expr.is_volatile() =>
+            {
                 let ordered = self.copy(first)?.expr;
                 let mut exprs = vec![first.expr.clone(), self.label_positions(ordered, first.sql_type)];
                 for flag in [rest.first(), rest.last()] {
-                    exprs.push(flag.map_or(Ok(lit(false)), |flag| self.convert(flag.clone(), SqlType::Boolean))?);
+                    exprs.push(
+                        flag.map_or(Ok(lit(false)), |flag| self.convert(flag.clone(), SqlType::Boolean))?,
+                    );
                 }
                 same(call(name, exprs))
             }
             ("array_to_string", [separator, null @ ..]) if null.len() < 2 && all_are(rest, SqlType::Text) => {
                 let null = null.first().cloned().unwrap_or(Typed::unknown(None));
                 let null = fold(call("array", vec![self.convert(null, SqlType::Text)?]));
-                let exprs = vec![self.output_text(first.clone(), TEXTS)?, self.convert(separator.clone(), SqlType::Text)?, null];
+                let exprs = vec![
+                    self.output_text(first.clone(), TEXTS)?,
+                    self.convert(separator.clone(), SqlType::Text)?,
+                    null,
+                ];
                 Typed::new(fold(call("joined items", exprs)), SqlType::Text)
             }
             _ => return Ok(None),
@@ -291,5 +349,8 @@ impl<'a> Binder<'a> {
 }
 
 pub(super) fn untyped_argument() -> SqlError {
-    SqlError::new(SqlState::DATATYPE_MISMATCH, "could not determine polymorphic type because input has type unknown")
+    SqlError::new(
+        SqlState::DATATYPE_MISMATCH,
+        "could not determine polymorphic type because input has type unknown",
+    )
 }

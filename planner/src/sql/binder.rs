@@ -162,9 +162,9 @@ impl<'a> Binder<'a> {
             float_sums: HashSet::new(),
             writes: Default::default(),
             final_steps: HashSet::new(),
-records: Vec::new(),
-padded: HashSet::new(),
-bound_at: None,
+            records: Vec::new(),
+            padded: HashSet::new(),
+            bound_at: None,
             qualifiers: HashSet::new(),
             names_made: 0,
             depth: 0,
@@ -203,7 +203,9 @@ bound_at: None,
         for (position, Named { name, value }) in rows.columns.into_iter().enumerate() {
             let (expr, sql_type) = match target {
                 Some(target) => (self.assign(value, &target[position])?, target[position].sql_type),
-                None if super::records::is_record(value.sql_type) => (self.record_text(value)?, SqlType::Text),
+                None if super::records::is_record(value.sql_type) => {
+                    (self.record_text(value)?, SqlType::Text)
+                }
                 None => {
                     let sql_type = value.visible_type();
                     (self.convert(value, sql_type)?, sql_type)

@@ -165,7 +165,10 @@ impl<'a> Binder<'a> {
             ("statement_timestamp", []) if late.is_some() => self.function("clock_timestamp", arguments),
             ("statement_timestamp", []) => {
                 let bound_at = *self.bound_at.get_or_insert_with(crate::semantics::clock::now);
-                Ok(Typed::new(fold(plans::cast(lit(bound_at), SqlType::TimestampTz.arrow())), SqlType::TimestampTz))
+                Ok(Typed::new(
+                    fold(plans::cast(lit(bound_at), SqlType::TimestampTz.arrow())),
+                    SqlType::TimestampTz,
+                ))
             }
             ("merge_action", []) => self.merge_action(),
             ("current_date", []) => self.cast(now(), SqlType::Date, Context::Explicit),
@@ -181,7 +184,9 @@ impl<'a> Binder<'a> {
             ("current_user" | "session_user" | "current_role" | "user", []) => {
                 Ok(Typed::literal(self.scope.user.into(), SqlType::Name))
             }
-            ("current_database" | "current_catalog", []) => Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name)),
+            ("current_database" | "current_catalog", []) => {
+                Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name))
+            }
             ("current_schema", []) => {
                 Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Name))
             }
@@ -252,8 +257,11 @@ impl<'a> Binder<'a> {
             }
             ("age", [value]) if category(value.sql_type) == Category::DateTime => {
                 let today = self.cast(now(), SqlType::Date, Context::Explicit)?;
-                let midnight =
-                    if value.sql_type.base() == SqlType::Timestamp { SqlType::Timestamp } else { SqlType::TimestampTz };
+                let midnight = if value.sql_type.base() == SqlType::Timestamp {
+                    SqlType::Timestamp
+                } else {
+                    SqlType::TimestampTz
+                };
                 arguments.insert(0, self.cast(today, midnight, Context::Implicit)?);
                 self.function("age", arguments)
             }

@@ -51,9 +51,12 @@ pub(super) fn rank(sql_type: SqlType) -> (Category, u8) {
         SqlType::Oid | SqlType::Reg(_) => (Category::Oid, 0),
         SqlType::Rounded(..) => rank(sql_type.base()),
         SqlType::Array(_) | SqlType::Int2Vector | SqlType::OidVector => (Category::Array, 0),
-        SqlType::Bytea | SqlType::Time | SqlType::Json | SqlType::Jsonb | SqlType::Void | SqlType::Record(_) => {
-            (Category::Other(sql_type), 0)
-        }
+        SqlType::Bytea
+        | SqlType::Time
+        | SqlType::Json
+        | SqlType::Jsonb
+        | SqlType::Void
+        | SqlType::Record(_) => (Category::Other(sql_type), 0),
         SqlType::Date => (Category::DateTime, 0),
         SqlType::Timestamp => (Category::DateTime, 1),
         SqlType::TimestampTz => (Category::DateTime, 2),
@@ -113,7 +116,8 @@ fn is_relabelling(from: SqlType, to: SqlType) -> bool {
     match (from.element(), to.element()) {
         (Some(from), Some(to)) => is_relabelling(from.base(), to) || from == to,
         _ => {
-            let takes_any = to == from.base() || matches!(to, SqlType::Text | SqlType::Varchar(None) | SqlType::Oid | SqlType::Reg(_));
+            let takes_any = to == from.base()
+                || matches!(to, SqlType::Text | SqlType::Varchar(None) | SqlType::Oid | SqlType::Reg(_));
             from == to || takes_any && from.arrow() == to.arrow()
         }
     }
@@ -199,11 +203,16 @@ impl Binder<'_> {
                 return self.converted(parameter, to, cuts);
             }
             _ if to.enum_id().is_some() && value.sql_type != to => {
-                let texts = self.convert(value, if to.is_array() { SqlType::Text.array() } else { SqlType::Text })?;
+                let texts =
+                    self.convert(value, if to.is_array() { SqlType::Text.array() } else { SqlType::Text })?;
                 return self.checked_label(texts, to);
             }
             (Origin::UnknownLiteral, Expr::Literal(ScalarValue::Utf8(Some(text)), _)) => {
-                let read_as = if cuts && category(to.element().unwrap_or(to)) == Category::Text { to.base() } else { to };
+                let read_as = if cuts && category(to.element().unwrap_or(to)) == Category::Text {
+                    to.base()
+                } else {
+                    to
+                };
                 return self.converted(Typed::literal(self.read_literal(text, read_as)?, read_as), to, cuts);
             }
             _ if value.is_null() => return Ok(plans::null(to)),

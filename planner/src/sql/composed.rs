@@ -28,7 +28,8 @@ impl Binder<'_> {
             ("string_to_array", [text, options @ ..])
                 if matches!(options.len(), 1 | 2) && arguments.iter().all(is_text) =>
             {
-                let options = options.iter().map(|option| self.cast(option.clone(), SqlType::Text, Context::Implicit));
+                let options =
+                    options.iter().map(|option| self.cast(option.clone(), SqlType::Text, Context::Implicit));
                 let options = options.collect::<Result<_>>().and_then(|options| self.array_from(options))?;
                 self.function("string_to_array with", vec![text.clone(), options])
             }
@@ -41,9 +42,11 @@ impl Binder<'_> {
                 Ok(Typed::new(fold(call("coalesce", vec![quoted.expr, lit("NULL")])), SqlType::Text))
             }
             (_, [_, _, given @ ..])
-                if let Some(defaults) = regexps::defaults(name).filter(|defaults| given.len() < defaults.len()) =>
+                if let Some(defaults) =
+                    regexps::defaults(name).filter(|defaults| given.len() < defaults.len()) =>
             {
-                let mut missing = defaults[given.len()..].iter().map(|&text| Typed::unknown(Some(text.into())));
+                let mut missing =
+                    defaults[given.len()..].iter().map(|&text| Typed::unknown(Some(text.into())));
                 self.function(name, with(&mut missing))
             }
             ("date_add" | "date_subtract", [_, _]) => {
@@ -98,6 +101,9 @@ impl Binder<'_> {
             });
         }
         let counts = values.into_iter().map(|value| fold(plans::cast(value.expr, DataType::Int64)));
-        Ok(Typed::new(fold(call("overlaps of", vec![fold(call("array", counts.collect()))])), SqlType::Boolean))
+        Ok(Typed::new(
+            fold(call("overlaps of", vec![fold(call("array", counts.collect()))])),
+            SqlType::Boolean,
+        ))
     }
 }

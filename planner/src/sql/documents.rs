@@ -59,34 +59,46 @@ impl Binder<'_> {
             enclosed(open, parts.into_iter().flat_map(|part| [lit(", "), part]).skip(1).collect(), close)
         };
         let (text, to) = match (name, family(name), arguments) {
-            ("to_json" | "to_jsonb" | "array_to_json", _, [value]) if value.is_unknown() => return Err(untyped_argument()),
+            ("to_json" | "to_jsonb" | "array_to_json", _, [value]) if value.is_unknown() => {
+                return Err(untyped_argument());
+            }
             ("to_json", _, [value]) => (self.as_json(value.clone())?, SqlType::Json),
             ("to_jsonb", _, [value]) => (self.as_json(value.clone())?, SqlType::Jsonb),
             ("row_to_json" | "array_to_json", _, [value, pretty @ ..])
-                if pretty.len() < 2 && if name == "row_to_json" { is_record(value.sql_type) } else { value.sql_type.element().is_some() } =>
+                if pretty.len() < 2
+                    && if name == "row_to_json" {
+                        is_record(value.sql_type)
+                    } else {
+                        value.sql_type.element().is_some()
+                    } =>
             {
                 let text = Typed::new(self.as_json(value.clone())?, SqlType::Json);
                 let Some(pretty) = pretty.first() else { return Ok(Some(text)) };
                 return self.function("json in lines", vec![text, pretty.clone()]).map(Some);
             }
             (_, Some((to, "build_array")), _) => {
-                let items = arguments.iter().map(|value| self.json_text(value.clone())).collect::<Result<_>>()?;
+                let items =
+                    arguments.iter().map(|value| self.json_text(value.clone())).collect::<Result<_>>()?;
                 (listed("[", items, "]"), to)
             }
             (_, Some((to, "build_object")), _) => {
                 let (pairs, []) = arguments.as_chunks::<2>() else {
                     return Err(invalid("argument list must have even number of elements"));
                 };
-                let members = pairs.iter().map(|[key, value]| self.json_member(key.clone(), value.clone(), to));
+                let members =
+                    pairs.iter().map(|[key, value]| self.json_member(key.clone(), value.clone(), to));
                 (listed("{", members.collect::<Result<_>>()?, "}"), to)
             }
             (_, Some((_, rest @ ("extract_path" | "extract_path_text"))), [document, path @ ..])
                 if !path.is_empty() && path.iter().all(|step| category(step.sql_type) == Category::Text) =>
             {
-                let document = self.function(&name.replace(&format!("_{rest}"), " itself"), vec![document.clone()])?;
+                let document =
+                    self.function(&name.replace(&format!("_{rest}"), " itself"), vec![document.clone()])?;
                 let steps = path.iter().map(|step| self.cast(step.clone(), SqlType::Text, Context::Implicit));
                 let path = steps.collect::<Result<_>>().and_then(|steps| self.array_from(steps))?;
-                return self.operator(if rest == "extract_path" { "#>" } else { "#>>" }, vec![document, path]).map(Some);
+                return self
+                    .operator(if rest == "extract_path" { "#>" } else { "#>>" }, vec![document, path])
+                    .map(Some);
             }
             _ => return Ok(None),
         };
@@ -94,7 +106,12 @@ impl Binder<'_> {
     }
 
     /// `json_agg`, `json_object_agg` and their `JSONB` forms.
-    pub fn json_aggregate(&mut self, name: &str, arguments: &[Typed], input: &Input) -> Result<Option<Typed>> {
+    pub fn json_aggregate(
+        &mut self,
+        name: &str,
+        arguments: &[Typed],
+        input: &Input,
+    ) -> Result<Option<Typed>> {
         let (to, part, [open, between, close]) = match (family(name), arguments) {
             (Some((_, "agg")), [value]) if value.is_unknown() => return Err(untyped_argument()),
             (Some((to, "agg")), [value]) => {

@@ -77,7 +77,9 @@ impl<'a> Binder<'a> {
                 self.chain(expr, &BinaryOperator::Or, Operator::Or)
             }
             Syntax::BinaryOp { left, op, right } => match (&**left, symbol_of(op), &**right) {
-                (Syntax::Tuple(left), symbol, Syntax::Tuple(right)) if let Some(op) = comparison_named(&symbol) => {
+                (Syntax::Tuple(left), symbol, Syntax::Tuple(right))
+                    if let Some(op) = comparison_named(&symbol) =>
+                {
                     self.compare_rows(left, op, right)
                 }
                 (Syntax::Tuple(left), _, Syntax::Tuple(right)) if *op == BinaryOperator::Overlaps => {
@@ -157,7 +159,9 @@ impl<'a> Binder<'a> {
             Syntax::IsNotDistinctFrom(left, right) => {
                 self.comparison(left, Operator::IsNotDistinctFrom, right)
             }
-            Syntax::Between { expr, negated, low, high } => Ok(not_if(*negated, self.between(expr, low, high)?)),
+            Syntax::Between { expr, negated, low, high } => {
+                Ok(not_if(*negated, self.between(expr, low, high)?))
+            }
             Syntax::InList { expr, list, negated } => Ok(not_if(*negated, self.membership(expr, list)?)),
             Syntax::Like { negated, any: false, expr: text, pattern, escape_char }
             | Syntax::ILike { negated, any: false, expr: text, pattern, escape_char } => {
@@ -177,8 +181,12 @@ impl<'a> Binder<'a> {
             Syntax::InSubquery { expr, subquery, negated } => {
                 Ok(not_if(*negated, self.any_subquery(expr, Operator::Eq, subquery)?))
             }
-            Syntax::AnyOp { left, compare_op, right, .. } => self.quantified(left, &symbol_of(compare_op), right, false),
-            Syntax::AllOp { left, compare_op, right } => self.quantified(left, &symbol_of(compare_op), right, true),
+            Syntax::AnyOp { left, compare_op, right, .. } => {
+                self.quantified(left, &symbol_of(compare_op), right, false)
+            }
+            Syntax::AllOp { left, compare_op, right } => {
+                self.quantified(left, &symbol_of(compare_op), right, true)
+            }
             _ => self.keyword_function(expr),
         }
     }
@@ -222,7 +230,9 @@ impl<'a> Binder<'a> {
                 ("overlay", self.expressions(operands)?)
             }
             Syntax::Tuple(values) => return self.expressions(values).and_then(|values| self.row(values)),
-            Syntax::QualifiedWildcard(name, _) => return self.whole_row(&super::parse::qualified_name(name)?.1),
+            Syntax::QualifiedWildcard(name, _) => {
+                return self.whole_row(&super::parse::qualified_name(name)?.1);
+            }
             Syntax::Array(items) => return self.array(items, None),
             Syntax::CompoundFieldAccess { root, access_chain } => return self.accessed(root, access_chain),
             _ => return Err(SqlError::unsupported(format_args!("the expression {:.60}", expr.to_string()))),

@@ -137,7 +137,8 @@ impl<'a> Binder<'a> {
         let position = match wanted {
             SqlType::Double => sort_key(self.convert(key, wanted)?, wanted),
             SqlType::Interval => {
-                let has_even_days = key.sql_type.base() != SqlType::TimestampTz || self.scope.zone == Zone::UTC;
+                let has_even_days =
+                    key.sql_type.base() != SqlType::TimestampTz || self.scope.zone == Zone::UTC;
                 for constant in &mut constants {
                     *constant = match *constant {
                         ScalarValue::IntervalMonthDayNano(Some(span)) => {

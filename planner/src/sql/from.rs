@@ -56,7 +56,8 @@ fn is_lateral(factor: &TableFactor) -> bool {
     matches!(
         factor,
         TableFactor::Derived { lateral: true, .. }
-            | TableFactor::Function { .. } | TableFactor::UNNEST { .. }
+            | TableFactor::Function { .. }
+            | TableFactor::UNNEST { .. }
             | TableFactor::Table { args: Some(_), .. }
     )
 }
@@ -110,14 +111,26 @@ impl<'a> Binder<'a> {
     pub fn factor(&mut self, factor: &'a TableFactor) -> Result<Source> {
         self.count_relation()?;
         match factor {
-            TableFactor::Table { name, alias, args: Some(ast::TableFunctionArgs { args, .. }), with_ordinality, .. }
+            TableFactor::Table {
+                name,
+                alias,
+                args: Some(ast::TableFunctionArgs { args, .. }),
+                with_ordinality,
+                ..
+            }
             | TableFactor::Function { name, alias, args, with_ordinality, .. } => {
                 let arguments = Call::of_arguments(args)?.arguments;
-                let rows = self.function_rows(&function_name(name)?, &arguments, alias.as_ref(), *with_ordinality)?;
+                let rows =
+                    self.function_rows(&function_name(name)?, &arguments, alias.as_ref(), *with_ordinality)?;
                 source(rows, qualified_name(name)?.1, alias.as_ref(), None)
             }
             TableFactor::UNNEST { alias, array_exprs, with_offset: false, with_ordinality, .. } => {
-                let rows = self.function_rows("unnest", &Vec::from_iter(array_exprs), alias.as_ref(), *with_ordinality)?;
+                let rows = self.function_rows(
+                    "unnest",
+                    &Vec::from_iter(array_exprs),
+                    alias.as_ref(),
+                    *with_ordinality,
+                )?;
                 source(rows, "unnest".into(), alias.as_ref(), None)
             }
             TableFactor::Table {

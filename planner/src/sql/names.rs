@@ -111,7 +111,9 @@ impl Binder<'_> {
         }
         match alias {
             Some(alias) => Err(missing_relation(&alias)),
-            None if self.levels.iter().any(|level| level.names.relation(&name).is_some()) => self.whole_row(&name),
+            None if self.levels.iter().any(|level| level.names.relation(&name).is_some()) => {
+                self.whole_row(&name)
+            }
             None => Err(undefined(format!("\"{name}\""))),
         }
     }
@@ -146,7 +148,8 @@ fn own_name(expr: &ast::Expr) -> Option<String> {
         ast::Expr::Case { else_result, .. } => return own_name(else_result.as_ref()?),
         ast::Expr::Subquery(query) => return first_output_name(&query.body),
         ast::Expr::CompoundFieldAccess { root, access_chain } => {
-            let field = |access| if let &ast::AccessExpr::Dot(ref field) = access { Some(field) } else { None };
+            let field =
+                |access| if let &ast::AccessExpr::Dot(ref field) = access { Some(field) } else { None };
             return own_name(access_chain.iter().rev().find_map(field).unwrap_or(root));
         }
         ast::Expr::Array(_) => "array",

@@ -16,7 +16,9 @@ use crate::semantics::overloads;
 /// An operator as it is written, also inside `OPERATOR(pg_catalog.+)`.
 pub(super) fn symbol_of(op: &BinaryOperator) -> String {
     match op {
-        BinaryOperator::PGCustomBinaryOperator(parts) => parts.join(".").trim_start_matches("pg_catalog.").to_owned(),
+        BinaryOperator::PGCustomBinaryOperator(parts) => {
+            parts.join(".").trim_start_matches("pg_catalog.").to_owned()
+        }
         _ => op.to_string(),
     }
 }
@@ -110,11 +112,16 @@ impl Binder<'_> {
         let (is_negated, plain) = symbol.strip_prefix('!').map_or((false, symbol), |plain| (true, plain));
         match symbol {
             "||" => self.concatenate(left, right),
-            "~~" | "!~~" | "~~*" | "!~~*" => Ok(not_if(is_negated, self.like(left, right, None, plain == "~~*")?)),
+            "~~" | "!~~" | "~~*" | "!~~*" => {
+                Ok(not_if(is_negated, self.like(left, right, None, plain == "~~*")?))
+            }
             "~" | "!~" | "~*" | "!~*" => Ok(not_if(is_negated, self.regex_match(left, plain, right)?)),
             "&" | "|" | "#" => match operand_type(&left, &right).filter(|&both| is_integer(both)) {
                 Some(both) => {
-                    let operands = vec![self.cast(left, both, Context::Implicit)?, self.cast(right, both, Context::Implicit)?];
+                    let operands = vec![
+                        self.cast(left, both, Context::Implicit)?,
+                        self.cast(right, both, Context::Implicit)?,
+                    ];
                     self.operator(symbol, operands)
                 }
                 None => Err(no_operator(symbol, &[left, right])),

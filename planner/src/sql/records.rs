@@ -9,11 +9,11 @@ use super::binder::{Binder, Typed};
 use super::calls::wrong_object;
 use super::coercion::Context;
 use super::expressions::choose;
+use super::identifier;
 use super::names::{Named, as_outer, missing_relation};
 use super::operators::{boolean, connect};
 use super::parse::syntax_error_near;
 use super::plans::{self, fold};
-use super::identifier;
 use crate::semantics::function::call;
 
 pub(super) fn is_record(sql_type: SqlType) -> bool {
@@ -24,7 +24,8 @@ impl<'a> Binder<'a> {
     pub fn record(&mut self, fields: Vec<Named>) -> Result<Typed> {
         let (mut parts, mut shape) = (Vec::new(), Vec::new());
         for Named { name, value } in fields {
-            let (mut label, value) = (String::from(if parts.is_empty() { "" } else { "," }), self.settled(value)?);
+            let (mut label, value) =
+                (String::from(if parts.is_empty() { "" } else { "," }), self.settled(value)?);
             json::quote(&name, &mut label);
             shape.push((name, value.visible_type()));
             parts.extend([lit(label + ":"), self.json_text(value)?]);
@@ -36,16 +37,25 @@ impl<'a> Binder<'a> {
 
     /// `ROW(a, b)`.
     pub fn row(&mut self, values: Vec<Typed>) -> Result<Typed> {
-        self.record(values.into_iter().zip(1..).map(|(value, number)| Named { name: format!("f{number}"), value }).collect())
+        self.record(
+            values
+                .into_iter()
+                .zip(1..)
+                .map(|(value, number)| Named { name: format!("f{number}"), value })
+                .collect(),
+        )
     }
 
     /// The name of a table as a value.
     pub fn whole_row(&mut self, alias: &str) -> Result<Typed> {
         let mut levels = self.levels.iter().rev().enumerate();
-        let found = levels.find_map(|(distance, level)| Some((distance, level.names.relation(alias)?, &level.names.schema)));
+        let found = levels.find_map(|(distance, level)| {
+            Some((distance, level.names.relation(alias)?, &level.names.schema))
+        });
         let (distance, relation, schema) = found.ok_or_else(|| missing_relation(alias))?;
         let (mut fields, schema) = (relation.columns.clone(), schema.clone());
-        let is_padded = |field: &Named| field.value.expr.try_as_col().is_some_and(|column| self.padded.contains(column));
+        let is_padded =
+            |field: &Named| field.value.expr.try_as_col().is_some_and(|column| self.padded.contains(column));
         let can_be_absent = fields.iter().any(is_padded);
         for field in &mut fields {
             self.scope.relations.note_named(&field.value.expr);
@@ -53,7 +63,8 @@ impl<'a> Binder<'a> {
                 field.value = as_outer(field.value.clone(), &schema)?;
             }
         }
-        let all_null = connect(Operator::And, fields.iter().map(|field| field.value.expr.clone().is_null()).collect());
+        let all_null =
+            connect(Operator::And, fields.iter().map(|field| field.value.expr.clone().is_null()).collect());
         let record = self.record(fields)?;
         let absent = can_be_absent.then(|| (all_null.expr, plans::null(record.sql_type)));
         Ok(Typed { expr: choose(None, absent, record.expr), ..record })
@@ -79,11 +90,18 @@ impl<'a> Binder<'a> {
         for access in chain {
             let is_array = value.sql_type.element().is_some();
             value = match access {
-                AccessExpr::Subscript(_) if was_array => return Err(kindred_catalog::codec::array::too_many_dimensions()),
+                AccessExpr::Subscript(_) if was_array => {
+                    return Err(kindred_catalog::codec::array::too_many_dimensions());
+                }
                 AccessExpr::Subscript(subscript) => self.subscripted(value, subscript)?,
                 AccessExpr::Dot(ast::Expr::Identifier(name)) => {
                     let (name, fields) = (identifier(name), self.fields(&value)?);
-                    let missing = || SqlError::new(SqlState::UNDEFINED_COLUMN, format!("could not identify column \"{name}\" in record data type"));
+                    let missing = || {
+                        SqlError::new(
+                            SqlState::UNDEFINED_COLUMN,
+                            format!("could not identify column \"{name}\" in record data type"),
+                        )
+                    };
                     super::names::find(&fields, &name)?.ok_or_else(missing)?.clone()
                 }
                 AccessExpr::Dot(other) => return Err(syntax_error_near(other)),
@@ -99,10 +117,17 @@ impl<'a> Binder<'a> {
             other => return Err(wrong_object(format!("type {other} is not composite"))),
         };
         let shape = shape.ok_or_else(|| SqlError::unsupported("reading the fields of this record"))?;
-        if shape.iter().enumerate().any(|(at, (name, _))| shape[..at].iter().any(|(earlier, _)| earlier == name)) {
+        if shape
+            .iter()
+            .enumerate()
+            .any(|(at, (name, _))| shape[..at].iter().any(|(earlier, _)| earlier == name))
+        {
             return Err(SqlError::unsupported("reading a record that has two fields of one name"));
         }
-        shape.into_iter().map(|(name, to)| Ok(Named { value: self.json_field(record, &name, to)?, name })).collect()
+        shape
+            .into_iter()
+            .map(|(name, to)| Ok(Named { value: self.json_field(record, &name, to)?, name }))
+            .collect()
     }
 
     /// One member of a JSON object, as a value of any type.
@@ -114,7 +139,9 @@ impl<'a> Binder<'a> {
         match to {
             SqlType::Record(_) => Ok(Typed::new(text.expr, to)),
             _ if is_record(to) => Ok(Typed::new(self.convert(text, SqlType::Json.array())?, to)),
-            _ => self.convert(text, to.base()).and_then(|expr| self.cast(Typed::new(expr, to.base()), to, Context::Assignment)),
+            _ => self
+                .convert(text, to.base())
+                .and_then(|expr| self.cast(Typed::new(expr, to.base()), to, Context::Assignment)),
         }
     }
 
@@ -136,7 +163,10 @@ impl<'a> Binder<'a> {
         let mut parts = Vec::new();
         for Named { value, .. } in self.fields(&record)? {
             let text = self.output_text(value, SqlType::Text)?;
-            parts.extend([lit(if parts.is_empty() { "" } else { "," }), fold(call("record field", vec![text]))]);
+            parts.extend([
+                lit(if parts.is_empty() { "" } else { "," }),
+                fold(call("record field", vec![text])),
+            ]);
         }
         let absent = (fold(record.expr.is_null()), plans::null(SqlType::Text));
         Ok(choose(None, [absent], super::documents::enclosed("(", parts, ")")))

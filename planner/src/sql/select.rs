@@ -81,7 +81,7 @@ impl<'a> Binder<'a> {
         if group_by.is_some() || having.is_some() || has_calls {
             plan = self.expand_keys(plan, &mut sets, group_by.as_deref().unwrap_or_default())?;
             let later = values.iter_mut().map(|value| &mut value.expr).chain(&mut having);
-let later = later.chain(sets.iter_mut().map(|(list, _)| list));
+            let later = later.chain(sets.iter_mut().map(|(list, _)| list));
             plan = self.aggregate_level(plan, group_by.unwrap_or_else(|| vec![Vec::new()]), later)?;
         }
         if let Some(having) = having {

@@ -30,42 +30,48 @@ impl Binder<'_> {
         if arguments.iter().all(Typed::is_unknown) {
             return Err(ambiguous_function(NAME, &arguments));
         }
-        Ok(match (
-            arguments.len(),
-            common_base(NAME, &arguments),
-            common_base(NAME, arguments.iter().take(2)),
-        ) {
-            (2 | 3, Ok(common), _) if is_integer(common) || common == SqlType::Numeric(None) => {
-                arguments.resize(3, Typed::new(lit(1), SqlType::Integer));
-                match common {
-                    SqlType::Numeric(_) => self.numeric_series(arguments)?,
-                    SqlType::BigInt => self.integer_series(arguments, common)?,
-                    _ => self.integer_series(arguments, SqlType::Integer)?,
+        Ok(
+            match (
+                arguments.len(),
+                common_base(NAME, &arguments),
+                common_base(NAME, arguments.iter().take(2)),
+            ) {
+                (2 | 3, Ok(common), _) if is_integer(common) || common == SqlType::Numeric(None) => {
+                    arguments.resize(3, Typed::new(lit(1), SqlType::Integer));
+                    match common {
+                        SqlType::Numeric(_) => self.numeric_series(arguments)?,
+                        SqlType::BigInt => self.integer_series(arguments, common)?,
+                        _ => self.integer_series(arguments, SqlType::Integer)?,
+                    }
                 }
-            }
-            (3, _, Ok(common))
-                if category(common) == Category::DateTime || arguments[..2].iter().all(Typed::is_unknown) =>
-            {
-                self.time_series(
-                    arguments,
-                    if common == SqlType::Timestamp { common } else { SqlType::TimestampTz },
-                )?
-            }
-            _ => return Err(no_function(NAME, &arguments)),
-        })
+                (3, _, Ok(common))
+                    if category(common) == Category::DateTime
+                        || arguments[..2].iter().all(Typed::is_unknown) =>
+                {
+                    self.time_series(
+                        arguments,
+                        if common == SqlType::Timestamp { common } else { SqlType::TimestampTz },
+                    )?
+                }
+                _ => return Err(no_function(NAME, &arguments)),
+            },
+        )
     }
 
     /// A plan that counts into `column`, if `list` is a series that can stream.
     pub fn streamed_series(&mut self, list: &Expr, column: &Column) -> Result<Option<LogicalPlan>> {
         let Expr::ScalarFunction(list) = list else { return Ok(None) };
-        let bound = |bound: &Expr| if let ScalarValue::Int64(value) = bound.as_literal()? { *value } else { None };
-        let bounds = list.args.iter().map(bound).collect::<Option<Vec<_>>>().filter(|_| list.name() == "series");
+        let bound =
+            |bound: &Expr| if let ScalarValue::Int64(value) = bound.as_literal()? { *value } else { None };
+        let bounds =
+            list.args.iter().map(bound).collect::<Option<Vec<_>>>().filter(|_| list.name() == "series");
         let Some(&[start, end, step]) = bounds.as_deref() else { return Ok(None) };
         if step == 0 {
             return Err(zero_step());
         }
         let args = GenSeriesArgs::Int64Args { start, end, step, include_end: true, name: NAME };
-        let plan = plans::scan(self.fresh_qualifier(NAME), Arc::new(GenerateSeriesTable::new(schema(), args)))?;
+        let plan =
+            plans::scan(self.fresh_qualifier(NAME), Arc::new(GenerateSeriesTable::new(schema(), args)))?;
         let counter = plans::named(plans::columns_of(&plan).remove(0), column);
         plans::project(plan, vec![counter]).map(Some)
     }

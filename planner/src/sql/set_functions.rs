@@ -43,15 +43,17 @@ pub(super) fn columns_of(function: &str) -> Option<&'static [&'static str]> {
 pub(super) fn applied_to(left: &LogicalPlan, right: &LogicalPlan) -> Result<Option<LogicalPlan>> {
     let localize = |expr: &Expr| {
         plans::replace(expr.clone(), |node| match node {
-            Expr::OuterReferenceColumn(_, column) if left.schema().has_column(column) => Some(column.clone().into()),
+            Expr::OuterReferenceColumn(_, column) if left.schema().has_column(column) => {
+                Some(column.clone().into())
+            }
             _ => None,
         })
     };
     match right {
         LogicalPlan::EmptyRelation(empty) if empty.produce_one_row => Ok(Some(left.clone())),
-        LogicalPlan::Unnest(unnest) => {
-            applied_to(left, &unnest.input)?.map(|input| plans::unnest(input, unnest.exec_columns.clone())).transpose()
-        }
+        LogicalPlan::Unnest(unnest) => applied_to(left, &unnest.input)?
+            .map(|input| plans::unnest(input, unnest.exec_columns.clone()))
+            .transpose(),
         LogicalPlan::Projection(outputs) => {
             let Some(input) = applied_to(left, &outputs.input)? else { return Ok(None) };
             let exprs = plans::columns_of(left).into_iter().map(Ok).chain(outputs.expr.iter().map(localize));
@@ -104,7 +106,9 @@ impl<'a> Binder<'a> {
         let mut columns = Vec::new();
         for &column in columns_of(name).unwrap_or_default() {
             let list = match (name, arguments.as_slice()) {
-                ("generate_series", _) => return Ok(vec![Named { name: String::new(), value: self.series(arguments)? }]),
+                ("generate_series", _) => {
+                    return Ok(vec![Named { name: String::new(), value: self.series(arguments)? }]);
+                }
                 ("unnest", [array]) if array.is_unknown() => Err(ambiguous_function(name, &arguments)),
                 ("unnest", [_]) => Ok(arguments.remove(0)),
                 ("generate_subscripts", [array, _, reversed @ ..]) if array.sql_type.element().is_some() => {
@@ -117,11 +121,18 @@ impl<'a> Binder<'a> {
                 }
                 ("json_to_recordset" | "jsonb_to_recordset", _) => return Err(no_definitions()),
                 _ => {
-                    let copies = arguments.iter().map(|argument| self.copy(argument)).collect::<Result<_>>()?;
+                    let copies =
+                        arguments.iter().map(|argument| self.copy(argument)).collect::<Result<_>>()?;
                     self.function(&format!("{name} {column}"), copies)
                 }
             };
-            let list = list.map_err(|error| if error.message.starts_with("function") && error.state != SqlState::AMBIGUOUS_FUNCTION { refusal.clone() } else { error })?;
+            let list = list.map_err(|error| {
+                if error.message.starts_with("function") && error.state != SqlState::AMBIGUOUS_FUNCTION {
+                    refusal.clone()
+                } else {
+                    error
+                }
+            })?;
             let mut value = self.unnested(list).ok_or_else(|| refusal.clone())?;
             if name == "regexp_matches" {
                 value = self.cast(value, SqlType::Text.array(), Context::Explicit)?;
@@ -142,8 +153,12 @@ impl<'a> Binder<'a> {
         let bind = |binder: &mut Self| {
             let arguments = binder.expressions(arguments.iter().copied())?;
             let mut columns = binder.function_columns(name, arguments, alias)?;
-            let own_name = alias.filter(|_| columns.len() == 1).map_or(name.to_owned(), |alias| identifier(&alias.name));
-            columns.iter_mut().filter(|column| column.name.is_empty()).for_each(|column| column.name = own_name.clone());
+            let own_name =
+                alias.filter(|_| columns.len() == 1).map_or(name.to_owned(), |alias| identifier(&alias.name));
+            columns
+                .iter_mut()
+                .filter(|column| column.name.is_empty())
+                .for_each(|column| column.name = own_name.clone());
             let (sets, ordinal) = (std::mem::take(&mut binder.level().sets), binder.fresh("ordinality"));
             if with_ordinality {
                 let expr = if sets.is_empty() { lit(1_i64) } else { ordinal.clone().into() };
@@ -156,10 +171,17 @@ impl<'a> Binder<'a> {
         Ok(self.in_level(Names::default(), Clause::Other("functions in FROM"), bind)?.0)
     }
 
-    fn function_columns(&mut self, name: &str, arguments: Vec<Typed>, alias: Option<&ast::TableAlias>) -> Result<Vec<Named>> {
+    fn function_columns(
+        &mut self,
+        name: &str,
+        arguments: Vec<Typed>,
+        alias: Option<&ast::TableAlias>,
+    ) -> Result<Vec<Named>> {
         let definitions = alias.iter().flat_map(|alias| &alias.columns);
-        let definitions = definitions.filter_map(|column| Some((identifier(&column.name), column.data_type.as_ref()?)));
-        let definitions = definitions.map(|(name, syntax)| Ok((name, type_named(self.scope.relations, syntax)?)));
+        let definitions =
+            definitions.filter_map(|column| Some((identifier(&column.name), column.data_type.as_ref()?)));
+        let definitions =
+            definitions.map(|(name, syntax)| Ok((name, type_named(self.scope.relations, syntax)?)));
         let definitions = definitions.collect::<Result<Vec<_>>>()?;
         match name.split_once("_to_record") {
             Some(("json" | "jsonb", "" | "set")) if definitions.is_empty() => Err(no_definitions()),
@@ -169,12 +191,14 @@ impl<'a> Binder<'a> {
                     _ => self.function(&format!("{kind} itself"), arguments)?,
                 };
                 object = self.cast(object, SqlType::Json, Context::Explicit)?;
-                let field = |(name, to): (String, SqlType)| Ok(Named { value: self.json_field(&object, &name, to)?, name });
+                let field = |(name, to): (String, SqlType)| {
+                    Ok(Named { value: self.json_field(&object, &name, to)?, name })
+                };
                 definitions.into_iter().map(field).collect()
             }
-            _ if !definitions.is_empty() => {
-                Err(syntax_error("a column definition list is only allowed for functions returning \"record\""))
-            }
+            _ if !definitions.is_empty() => Err(syntax_error(
+                "a column definition list is only allowed for functions returning \"record\"",
+            )),
             _ if name == "unnest" => {
                 let each = arguments.into_iter().map(|array| Ok(self.set_call(name, vec![array])?.remove(0)));
                 each.collect()
@@ -185,8 +209,14 @@ impl<'a> Binder<'a> {
     }
 
     /// Expands those of `sets` that `keys` read, and leaves the others for after the grouping.
-    pub fn expand_keys(&mut self, plan: LogicalPlan, sets: &mut Vec<Set>, keys: &[Vec<Typed>]) -> Result<LogicalPlan> {
-        let mut read: Vec<Column> = keys.iter().flatten().flat_map(|key| key.expr.column_refs()).cloned().collect();
+    pub fn expand_keys(
+        &mut self,
+        plan: LogicalPlan,
+        sets: &mut Vec<Set>,
+        keys: &[Vec<Typed>],
+    ) -> Result<LogicalPlan> {
+        let mut read: Vec<Column> =
+            keys.iter().flatten().flat_map(|key| key.expr.column_refs()).cloned().collect();
         for (list, column) in sets.iter().rev() {
             if read.contains(column) {
                 read.extend(list.column_refs().into_iter().cloned());
@@ -197,7 +227,12 @@ impl<'a> Binder<'a> {
     }
 
     /// Gives each row of `plan` once for each item of the longest list. A list of another's items comes after it.
-    pub fn expand(&mut self, mut plan: LogicalPlan, mut sets: Vec<Set>, ordinal: Option<Column>) -> Result<LogicalPlan> {
+    pub fn expand(
+        &mut self,
+        mut plan: LogicalPlan,
+        mut sets: Vec<Set>,
+        ordinal: Option<Column>,
+    ) -> Result<LogicalPlan> {
         if let ([(list, column)], None) = (sets.as_slice(), &ordinal)
             && let Some(counter) = self.streamed_series(list, column)?
         {
@@ -205,7 +240,8 @@ impl<'a> Binder<'a> {
         }
         while !sets.is_empty() {
             let pending: Vec<_> = sets.iter().map(|(_, column)| column.clone()).collect();
-            let is_ready = |(list, _): &mut Set| list.column_refs().iter().all(|read| !pending.contains(read));
+            let is_ready =
+                |(list, _): &mut Set| list.column_refs().iter().all(|read| !pending.contains(read));
             let ready: Vec<_> = sets.extract_if(.., is_ready).collect();
             plan = self.attach_subqueries(plan, ready.iter().map(|(list, _)| list))?;
             let mut columns: Vec<_> = ready.iter().map(|(_, column)| column.clone()).collect();

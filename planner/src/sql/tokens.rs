@@ -69,23 +69,29 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
 /// The parser takes `ANY` and `ALL` only after a symbol, so `NOT LIKE ALL` becomes `!~~ ALL`, and
 /// `OPERATOR(pg_catalog.=) ANY` becomes `= ANY`.
 fn respell_quantifiers(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
-    let keyword = |token: &Token| if let Token::Word(word) = token { word.keyword } else { Keyword::NoKeyword };
+    let keyword =
+        |token: &Token| if let Token::Word(word) = token { word.keyword } else { Keyword::NoKeyword };
     for at in 0..tokens.len() {
         if !matches!(keyword(&tokens[at].token), Keyword::ANY | Keyword::ALL | Keyword::SOME) {
             continue;
         }
-        let before: Vec<_> = (0..at).rev().filter(|&at| !matches!(tokens[at].token, Token::Whitespace(_))).take(6).collect();
+        let before: Vec<_> =
+            (0..at).rev().filter(|&at| !matches!(tokens[at].token, Token::Whitespace(_))).take(6).collect();
         let token = |back: usize| before.get(back).map_or(&Token::EOF, |&at| &tokens[at].token);
         let (symbol, length) = match (keyword(token(0)), keyword(token(1))) {
             (Keyword::LIKE, Keyword::NOT) => (Token::ExclamationMarkDoubleTilde, 2),
             (Keyword::ILIKE, Keyword::NOT) => (Token::ExclamationMarkDoubleTildeAsterisk, 2),
             (Keyword::LIKE, _) => (Token::DoubleTilde, 1),
             (Keyword::ILIKE, _) => (Token::DoubleTildeAsterisk, 1),
-            _ if keyword(token(5)) == Keyword::OPERATOR && token(3).to_string() == "pg_catalog" => (token(1).clone(), 6),
+            _ if keyword(token(5)) == Keyword::OPERATOR && token(3).to_string() == "pg_catalog" => {
+                (token(1).clone(), 6)
+            }
             _ => continue,
         };
         // `CREATE TABLE t (LIKE all ...)` has no bracket next.
-        if tokens[at + 1..].iter().map(|next| &next.token).find(|next| !matches!(next, Token::Whitespace(_))) == Some(&Token::LParen) {
+        if tokens[at + 1..].iter().map(|next| &next.token).find(|next| !matches!(next, Token::Whitespace(_)))
+            == Some(&Token::LParen)
+        {
             before[..length].iter().for_each(|&at| tokens[at].token = Token::Whitespace(Whitespace::Space));
             tokens[before[0]].token = symbol;
         }

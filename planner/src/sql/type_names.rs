@@ -1,6 +1,8 @@
 //! The spellings of types.
 
-use datafusion::sql::sqlparser::ast::{ArrayElemTypeDef, CharacterLength, DataType, ExactNumberInfo, ObjectName, TimezoneInfo};
+use datafusion::sql::sqlparser::ast::{
+    ArrayElemTypeDef, CharacterLength, DataType, ExactNumberInfo, ObjectName, TimezoneInfo,
+};
 use kindred_catalog::{Reg, Result, SqlError, SqlState, SqlType};
 
 use super::coercion::{Category, category};
@@ -44,7 +46,9 @@ pub fn sql_type(data_type: &DataType) -> Result<SqlType> {
         DataType::Regclass => SqlType::Reg(Reg::Class),
         DataType::Array(ArrayElemTypeDef::SquareBracket(item, _)) => with_brackets(sql_type(item)?)?,
         DataType::Date => SqlType::Date,
-        DataType::Time(digits, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => with_digits(SqlType::Time, *digits),
+        DataType::Time(digits, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
+            with_digits(SqlType::Time, *digits)
+        }
         DataType::Timestamp(digits, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => {
             with_digits(SqlType::Timestamp, *digits)
         }
@@ -55,7 +59,7 @@ pub fn sql_type(data_type: &DataType) -> Result<SqlType> {
             let (schema, name) = qualified_name(name)?;
             match by_short_name(&name).filter(|_| schema.is_none_or(|schema| schema == "pg_catalog")) {
                 Some(found) if modifiers.is_empty() => found,
-Some(found) => with_modifiers(found, modifiers)?,
+                Some(found) => with_modifiers(found, modifiers)?,
                 None if !is_unbuilt(&name) => {
                     let message = format!("type \"{name}\" does not exist");
                     return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
@@ -80,7 +84,9 @@ pub fn check_collation(collation: &ObjectName, sql_type: SqlType) -> Result<()> 
         return Err(SqlError::new(SqlState::DATATYPE_MISMATCH, message));
     }
     if !["default", "pg_c_utf8", "C", "POSIX", "ucs_basic", "C.utf8"].contains(&name.as_str()) {
-        return Err(SqlError::unsupported(format_args!("collation \"{name}\"")).hint("Text compares by its bytes."));
+        return Err(
+            SqlError::unsupported(format_args!("collation \"{name}\"")).hint("Text compares by its bytes.")
+        );
     }
     Ok(())
 }
@@ -98,8 +104,12 @@ fn with_modifiers(found: SqlType, modifiers: &[String]) -> Result<SqlType> {
             with_length(found, Some(CharacterLength::IntegerLength { length, unit: None }))
         }
         (SqlType::Numeric(_), Some(&[precision])) => numeric(precision, 0),
-        (SqlType::Numeric(_), Some(&[precision, scale])) => numeric(precision, scale.try_into().unwrap_or(i64::MAX)),
-        (SqlType::Time | SqlType::Timestamp | SqlType::TimestampTz, Some(&[digits])) => Ok(with_digits(found, Some(digits))),
+        (SqlType::Numeric(_), Some(&[precision, scale])) => {
+            numeric(precision, scale.try_into().unwrap_or(i64::MAX))
+        }
+        (SqlType::Time | SqlType::Timestamp | SqlType::TimestampTz, Some(&[digits])) => {
+            Ok(with_digits(found, Some(digits)))
+        }
         _ => Err(syntax_error(format!("type modifier is not allowed for type \"{}\"", found.short_name()))),
     }
 }
@@ -107,10 +117,12 @@ fn with_modifiers(found: SqlType, modifiers: &[String]) -> Result<SqlType> {
 fn with_length(text: SqlType, length: Option<CharacterLength>) -> Result<SqlType> {
     match length {
         None => Ok(text),
-        Some(CharacterLength::IntegerLength { length: length @ 1..=VARCHAR_LENGTH_MAX, unit: None }) => {
-            Ok(if text == SqlType::Char(None) { SqlType::Char } else { SqlType::Varchar }(Some(length as u32)))
+        Some(CharacterLength::IntegerLength { length: length @ 1..=VARCHAR_LENGTH_MAX, unit: None }) => Ok(
+            if text == SqlType::Char(None) { SqlType::Char } else { SqlType::Varchar }(Some(length as u32)),
+        ),
+        Some(_) => {
+            Err(invalid(format!("length for type {} must be from 1 to {VARCHAR_LENGTH_MAX}", text.name())))
         }
-        Some(_) => Err(invalid(format!("length for type {} must be from 1 to {VARCHAR_LENGTH_MAX}", text.name()))),
     }
 }
 
