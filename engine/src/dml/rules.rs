@@ -194,11 +194,15 @@ impl RowTests {
     /// COPY and the key path read an enum's values as plain text.
     fn check_labels(&self, table: &Table, rows: &Chunk, lines: Option<&[u64]>) -> Result<()> {
         for (at, name, labels) in &self.labels {
-            let mut texts = rows.columns[*at].as_string::<i32>().iter().enumerate();
-            if let Some((row, Some(text))) =
-                texts.find(|(_, text)| text.is_some_and(|text| !labels.contains(text)))
-            {
-                return Err(violations::at_line(bad_label(name, text), table, lines.map(|lines| lines[row])));
+            let column = &rows.columns[*at];
+            let arrays = column.as_list_opt::<i32>();
+            let texts = arrays.map_or(column, |arrays| arrays.values()).as_string::<i32>();
+            for row in (0..column.len()).filter(|&row| column.is_valid(row)) {
+                let [start, end] = [row, row + 1].map(|at| arrays.map_or(at, |arrays| arrays.offsets()[at] as usize));
+                let mut held = (start..end).filter(|&at| texts.is_valid(at)).map(|at| texts.value(at));
+                if let Some(text) = held.find(|text| !labels.contains(*text)) {
+                    return Err(violations::at_line(bad_label(name, text), table, lines.map(|lines| lines[row])));
+                }
             }
         }
         Ok(())

@@ -143,6 +143,8 @@ pub(super) struct Binder<'a> {
     pub records: Vec<Vec<(String, SqlType)>>,
     /// The columns that an outer join pads with NULLs.
     pub padded: HashSet<Column>,
+    /// Each function in `FROM` that has one column, which its name then stands for.
+    pub lone_values: HashSet<(String, Column)>,
     /// What `statement_timestamp` gave.
     pub bound_at: Option<i64>,
     qualifiers: HashSet<String>,
@@ -164,7 +166,8 @@ impl<'a> Binder<'a> {
             final_steps: HashSet::new(),
             records: Vec::new(),
             padded: HashSet::new(),
-            bound_at: None,
+            lone_values: HashSet::new(),
+bound_at: None,
             qualifiers: HashSet::new(),
             names_made: 0,
             depth: 0,

@@ -120,10 +120,6 @@ impl Dialect for KindredDialect {
         false
     }
 
-    fn supports_select_expr_star(&self) -> bool {
-        true
-    }
-
     fn is_table_alias(&self, keyword: &Keyword, parser: &mut Parser) -> bool {
         matches!(keyword, Keyword::START | Keyword::FORMAT | Keyword::OPEN)
             || BASE.is_table_alias(keyword, parser)

@@ -20,6 +20,12 @@ pub(super) fn is_record(sql_type: SqlType) -> bool {
     matches!(sql_type.element().unwrap_or(sql_type), SqlType::Record(_))
 }
 
+/// The record in `(record).*`, whose star has been quoted for the parser.
+pub(super) fn starred(expr: &ast::Expr) -> Option<&ast::Expr> {
+    let ast::Expr::CompoundFieldAccess { root, access_chain } = expr else { return None };
+    matches!(access_chain.as_slice(), [AccessExpr::Dot(ast::Expr::Identifier(name))] if name.value == "*").then_some(&**root)
+}
+
 impl<'a> Binder<'a> {
     pub fn record(&mut self, fields: Vec<Named>) -> Result<Typed> {
         let (mut parts, mut shape) = (Vec::new(), Vec::new());
@@ -56,12 +62,16 @@ impl<'a> Binder<'a> {
         let (mut fields, schema) = (relation.columns.clone(), schema.clone());
         let is_padded =
             |field: &Named| field.value.expr.try_as_col().is_some_and(|column| self.padded.contains(column));
+        let is_lone = fields.iter().any(|field| field.value.expr.try_as_col().is_some_and(|column| self.lone_values.contains(&(alias.to_owned(), column.clone()))));
         let can_be_absent = fields.iter().any(is_padded);
         for field in &mut fields {
             self.scope.relations.note_named(&field.value.expr);
             if distance > 0 {
                 field.value = as_outer(field.value.clone(), &schema)?;
             }
+        }
+        if is_lone {
+            return Ok(fields.remove(0).value);
         }
         let all_null =
             connect(Operator::And, fields.iter().map(|field| field.value.expr.clone().is_null()).collect());

@@ -153,6 +153,11 @@ impl<'a> Binder<'a> {
         let mut columns = Vec::new();
         for item in items {
             let (expr, name) = match item {
+                ast::SelectItem::UnnamedExpr(expr) if let Some(record) = super::records::starred(expr) => {
+                    let record = self.expression(record)?;
+                    columns.extend(self.fields(&record)?);
+                    continue;
+                }
                 ast::SelectItem::UnnamedExpr(expr) => (expr, None),
                 ast::SelectItem::ExprWithAlias { alias, .. } if alias.quote_style == Some('\'') => {
                     return Err(syntax_error_near(alias));
@@ -175,11 +180,6 @@ impl<'a> Binder<'a> {
                         self.level().names.relation(&alias).ok_or_else(|| missing_relation(&alias))?;
                     let all = relation.columns.clone();
                     columns.extend(self.all_named(all));
-                    continue;
-                }
-                ast::SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::Expr(record), _) => {
-                    let record = self.expression(record)?;
-                    columns.extend(self.fields(&record)?);
                     continue;
                 }
                 _ => {

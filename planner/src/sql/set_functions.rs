@@ -168,7 +168,14 @@ impl<'a> Binder<'a> {
             let plan = binder.attach_subqueries(plan, columns.iter().map(|column| &column.value.expr))?;
             binder.settle_rows(Rows { plan, columns })
         };
-        Ok(self.in_level(Names::default(), Clause::Other("functions in FROM"), bind)?.0)
+        let rows = self.in_level(Names::default(), Clause::Other("functions in FROM"), bind)?.0;
+        if let [only] = rows.columns.as_slice()
+            && !name.contains("_to_record")
+        {
+            let name = alias.map_or(name.to_owned(), |alias| identifier(&alias.name));
+            self.lone_values.extend(only.value.expr.try_as_col().map(|column| (name, column.clone())));
+        }
+        Ok(rows)
     }
 
     fn function_columns(

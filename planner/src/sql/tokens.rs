@@ -63,7 +63,30 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
         push(token);
         recent = [current, recent[0], recent[1]];
     }
-    Ok(respell_quantifiers(tokens))
+    Ok(respell_stars(respell_quantifiers(tokens)))
+}
+
+/// The parser reads neither `(record).*` nor `f(t.*)` as an expression. They become `(record)."*"` and `f((t.*))`.
+fn respell_stars(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let mut out: Vec<TokenWithSpan> = Vec::with_capacity(tokens.len());
+    for mut next in tokens {
+        if next.token == Token::Mul {
+            let mut before = out.iter().map(|earlier| &earlier.token).rev();
+            match std::array::from_fn::<_, 4, _>(|_| before.next()) {
+                [Some(Token::Period), Some(Token::RParen), ..] => next.token = Token::make_word("*", Some('"')),
+                [Some(Token::Period), Some(Token::Word(_)), Some(Token::LParen), Some(Token::Word(function))]
+                    if function.keyword != Keyword::ROW =>
+                {
+                    out.insert(out.len() - 2, TokenWithSpan { token: Token::LParen, span: next.span });
+                    out.push(next.clone());
+                    next.token = Token::RParen;
+                }
+                _ => {}
+            }
+        }
+        out.push(next);
+    }
+    out
 }
 
 /// The parser takes `ANY` and `ALL` only after a symbol, so `NOT LIKE ALL` becomes `!~~ ALL`, and
