@@ -8,6 +8,7 @@ pub mod codec;
 mod constraints;
 mod error;
 mod ids;
+pub mod json;
 pub mod keys;
 mod notification;
 pub mod numeric;
@@ -28,4 +29,4 @@ pub use objects::{
 };
 pub use partition_map::PartitionMap;
 pub use table::{Column, OnCommit, Placement, PrimaryKey, Table};
-pub use types::SqlType;
+pub use types::{Clock, Element, Reg, SqlType};

@@ -11,21 +11,19 @@ use super::expressions::choose;
 use super::operators::{ambiguous_operator, no_operator, operand_type};
 use super::parse::{qualified_name, syntax_error_near};
 use super::plans::{self, fold};
-use super::{aggregates, identifier, type_names, windows};
+use super::{aggregates, identifier, set_functions, type_names, windows};
 use crate::semantics::arithmetic::Arithmetic;
 use crate::semantics::function::{call, can_fail};
 use crate::semantics::overloads::{self, Overload};
 
-const ARGUMENTS_MAX: usize = 100;
+pub(super) const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
-const UNBUILT: &str = "acosd acosh array* asind asinh atan2d atand atanh bit_* casefold \
-    clock_timestamp col_description convert* cosd cotd crc32* current_query current_schemas current_time \
-    cardinality date_add date_subtract decode encode enum_* erf* factorial format_type gamma gcd generate_* get_b* \
-    has_* inet_* json* lcm lgamma lo_* localtime make_time make_timestamptz normalize \
-    obj_description overlaps parse_ident pg_* quote_* random random_normal range_* regexp_* row row_to_json set_* \
-    setseed sha* sind statement_timestamp string_to_* substring tand time timeofday timezone to_ascii to_bin \
-    to_json* to_number to_oct to_reg* to_ts* trim_array ts_* txid_* unistr unnest uuid* xml*";
+const UNBUILT: &str = "array_sample array_shuffle casefold col_description convert crc32c current_query current_schemas \
+    current_time enum_range erf* format_type gamma gcd has_* inet_* is_normalized json_agg_* json_array json_exists \
+    json_object_agg_* json_populate_* json_query json_scalar json_serialize json_value jsonb_agg_* jsonb_object_agg_* \
+    jsonb_path_* jsonb_populate_* jsonb_set_lax lcm lgamma lo_* normalize obj_description parse_ident pg_* random range_* \
+    set_config setseed timeofday to_ascii to_reg* to_ts* ts_* txid_* unistr uuidv7 xml*";
 
 fn is_unbuilt(name: &str) -> bool {
     UNBUILT
@@ -53,6 +51,15 @@ pub(super) fn ambiguous_function(name: &str, arguments: &[Typed]) -> SqlError {
 
 pub(super) fn wrong_object(message: String) -> SqlError {
     SqlError::new(SqlState::WRONG_OBJECT_TYPE, message)
+}
+
+/// With its schema, unless that is `pg_catalog`.
+pub(super) fn function_name(name: &ast::ObjectName) -> Result<String> {
+    let (schema, name) = qualified_name(name)?;
+    Ok(match schema.as_deref() {
+        None | Some("pg_catalog") => name,
+        Some(schema) => format!("{schema}.{name}"),
+    })
 }
 
 /// The parts of a call that follow its name.
@@ -109,11 +116,7 @@ impl<'a> Call<'a> {
 
 impl<'a> Binder<'a> {
     pub fn call(&mut self, function: &'a ast::Function) -> Result<Typed> {
-        let (schema, name) = qualified_name(&function.name)?;
-        let name = match schema.as_deref() {
-            None | Some("pg_catalog") => name,
-            Some(schema) => format!("{schema}.{name}"),
-        };
+        let name = function_name(&function.name)?;
         if name == "make_interval" {
             return self.make_interval(function);
         }
@@ -133,16 +136,20 @@ impl<'a> Binder<'a> {
         if aggregates::is_aggregate(&name) {
             return self.aggregate_call(&name, &call);
         }
-        if name == "generate_series" {
-            return self.series_in_output(&call.arguments);
+        if set_functions::columns_of(&name).is_some() {
+            return self.set_in_output(&name, &call.arguments);
         }
         if windows::is_window_function(&name) {
             return Err(wrong_object(format!("window function {name} requires an OVER clause")));
         }
+        let sets = self.level().sets.len();
         let value = match self.session_call(&name, &call)? {
             Some(value) => value,
             None => self.expressions(call.arguments).and_then(|arguments| self.function(&name, arguments))?,
         };
+        if name == "coalesce" {
+            self.refuse_sets_since(sets, "COALESCE")?;
+        }
         if call.star || call.distinct || !call.order_by.is_empty() || call.filter.is_some() {
             return Err(wrong_object(format!("{name} is not an aggregate function")));
         }
@@ -155,18 +162,33 @@ impl<'a> Binder<'a> {
         let now = || late.clone().unwrap_or_else(|| Typed::literal(now.clone(), SqlType::TimestampTz));
         match (name, arguments.as_slice()) {
             ("now" | "current_timestamp" | "transaction_timestamp", []) => Ok(now()),
+            ("statement_timestamp", []) if late.is_some() => self.function("clock_timestamp", arguments),
+            ("statement_timestamp", []) => {
+                let bound_at = *self.bound_at.get_or_insert_with(crate::semantics::clock::now);
+                Ok(Typed::new(
+                    fold(plans::cast(lit(bound_at), SqlType::TimestampTz.arrow())),
+                    SqlType::TimestampTz,
+                ))
+            }
             ("merge_action", []) => self.merge_action(),
             ("current_date", []) => self.cast(now(), SqlType::Date, Context::Explicit),
             ("localtimestamp", []) => self.cast(now(), SqlType::Timestamp, Context::Explicit),
-            ("current_timestamp" | "localtimestamp", _) => {
-                Err(SqlError::unsupported(format_args!("{name} with a precision")))
+            ("localtime", []) => self.cast(now(), SqlType::Time, Context::Explicit),
+            ("current_timestamp" | "localtimestamp" | "localtime", [digits])
+                if let Some(&ScalarValue::Int32(Some(digits @ 0..))) = digits.constant() =>
+            {
+                let exact = self.function(name, Vec::new())?;
+                let rounded = type_names::with_digits(exact.sql_type, Some(digits as u64));
+                self.cast(exact, rounded, Context::Explicit)
             }
             ("current_user" | "session_user" | "current_role" | "user", []) => {
-                Ok(Typed::text(self.scope.user))
+                Ok(Typed::literal(self.scope.user.into(), SqlType::Name))
             }
-            ("current_database" | "current_catalog", []) => Ok(Typed::text(self.scope.relations.place().0)),
+            ("current_database" | "current_catalog", []) => {
+                Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name))
+            }
             ("current_schema", []) => {
-                Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Text))
+                Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Name))
             }
             ("version", []) => {
                 let imitated = (self.scope.setting)("server_version").unwrap_or_default();
@@ -186,8 +208,6 @@ impl<'a> Binder<'a> {
                 SqlType::Text,
             )),
             ("grouping", [_, ..]) => self.grouping(arguments),
-            ("date_trunc", [_, _, _]) => self.function("date_trunc at", arguments),
-            ("format", [_, ..]) => self.format(arguments),
             ("coalesce", [_, ..]) => self.coalesce(arguments),
             ("greatest" | "least", [_, ..]) => {
                 let (exprs, unified) = self.unify(&name.to_uppercase(), arguments)?;
@@ -201,6 +221,10 @@ impl<'a> Binder<'a> {
                 let message = format!("cannot pass more than {ARGUMENTS_MAX} arguments to a function");
                 Err(SqlError::new(SqlState::TOO_MANY_ARGUMENTS, message))
             }
+            ("row", _) => self.row(arguments),
+            _ if let Some(result) = self.array_function(name, &arguments)? => Ok(result),
+            _ if let Some(result) = self.json_function(name, &arguments)? => Ok(result),
+            _ if let Some(result) = self.composed_function(name, &arguments)? => Ok(result),
             ("concat", [_, ..]) => self.concat(Typed::text(""), arguments),
             ("concat_ws", [separator, _, ..]) if category(separator.sql_type) == Category::Text => {
                 self.concat(arguments.remove(0), arguments)
@@ -232,8 +256,11 @@ impl<'a> Binder<'a> {
             }
             ("age", [value]) if category(value.sql_type) == Category::DateTime => {
                 let today = self.cast(now(), SqlType::Date, Context::Explicit)?;
-                let midnight =
-                    if value.sql_type == SqlType::Timestamp { value.sql_type } else { SqlType::TimestampTz };
+                let midnight = if value.sql_type.base() == SqlType::Timestamp {
+                    SqlType::Timestamp
+                } else {
+                    SqlType::TimestampTz
+                };
                 arguments.insert(0, self.cast(today, midnight, Context::Implicit)?);
                 self.function("age", arguments)
             }
@@ -332,53 +359,9 @@ impl<'a> Binder<'a> {
     fn concat(&mut self, separator: Typed, parts: Vec<Typed>) -> Result<Typed> {
         let mut exprs = vec![self.convert(separator, SqlType::Text)?];
         for part in parts {
-            exprs.push(self.output_text(part)?);
+            exprs.push(self.output_text(part, SqlType::Text)?);
         }
         Ok(Typed::new(fold(call("concat_ws", exprs)), SqlType::Text))
-    }
-
-    /// Unlike a cast, this spells booleans as `t` and `f`.
-    fn output_text(&mut self, value: Typed) -> Result<Expr> {
-        let is_boolean = value.sql_type == SqlType::Boolean;
-        let text = self.convert(value, SqlType::Text)?;
-        Ok(if is_boolean { fold(call("left", vec![text, lit(1)])) } else { text })
-    }
-
-    /// Expands a constant format into the parts of a `concat`.
-    fn format(&mut self, arguments: Vec<Typed>) -> Result<Typed> {
-        let invalid = |message| SqlError::new(SqlState::INVALID_PARAMETER_VALUE, message);
-        let format = self.require(arguments[0].clone(), SqlType::Text, "format")?;
-        let ScalarValue::Utf8(Some(format)) = self.constant(&format, "a format")? else {
-            return Ok(Typed::new(plans::null(SqlType::Text), SqlType::Text));
-        };
-        let (mut rest, mut parts, mut position) = (format.as_str(), Vec::new(), 0);
-        while let Some((text, after)) = rest.split_once('%') {
-            parts.push(Typed::text(text));
-            let numbered =
-                after.split_once('$').and_then(|(digits, after)| Some((digits.parse().ok()?, after)));
-            let (next, after) = numbered.unwrap_or((position + 1, after));
-            let value = arguments
-                .get(next)
-                .filter(|_| next > 0)
-                .ok_or_else(|| invalid("too few arguments for format()"));
-            parts.push(match after.chars().next() {
-                Some('%') => Typed::text("%"),
-                Some('s') => self.copy(value?)?,
-                Some('L') => {
-                    let value = self.copy(value?)?;
-                    let text = Typed::new(self.output_text(value)?, SqlType::Text);
-                    let quoted = self.function("quote_literal", vec![text])?;
-                    self.coalesce(vec![quoted, Typed::text("NULL")])?
-                }
-                Some('I' | '-' | '*' | '0'..='9') => {
-                    return Err(SqlError::unsupported("%I or a width in a format"));
-                }
-                _ => return Err(invalid("unrecognized format() type specifier")),
-            });
-            (rest, position) = (&after[1..], if after.starts_with('%') { position } else { next });
-        }
-        parts.push(Typed::text(rest));
-        self.concat(Typed::text(""), parts)
     }
 
     /// The one function whose arguments may be named or left out.

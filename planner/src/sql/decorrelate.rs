@@ -13,7 +13,6 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::DataType;
 use datafusion::catalog::TableProvider;
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::utils::split_conjunction;
@@ -21,6 +20,7 @@ use datafusion::logical_expr::{
     Aggregate, BinaryExpr, Expr, FetchType, Filter, Join, JoinType, Limit, LogicalPlan, Operator, SkipType,
     binary_expr, lit,
 };
+use kindred_catalog::keys::has_one_spelling;
 use kindred_catalog::{Result, SqlError};
 
 use super::binder::Binder;
@@ -52,7 +52,7 @@ pub(super) fn outer_columns(plan: &LogicalPlan, outer: &DFSchema) -> Vec<Column>
 /// Whether equal values of the column can differ, as `1.0` and `1.00` or a day and 24 hours do.
 pub(super) fn has_spellings(schema: &DFSchema, column: &Column) -> bool {
     let field = schema.qualified_field_from_column(column);
-    field.is_ok_and(|(_, field)| matches!(field.data_type(), DataType::LargeBinary | DataType::Interval(_)))
+    field.is_ok_and(|(_, field)| !field.data_type().is_floating() && !has_one_spelling(field.data_type()))
 }
 
 /// The plan without the joins of earlier subqueries, which leave the values of `columns` as they are.
@@ -87,6 +87,11 @@ impl Binder<'_> {
         if matches!(kind, JoinType::Right | JoinType::Full) {
             let message = "the combining JOIN type must be INNER or LEFT for a LATERAL reference";
             return Err(SqlError::new(kindred_catalog::SqlState::INVALID_COLUMN_REFERENCE, message));
+        }
+        if kind == JoinType::Inner
+            && let Some(applied) = super::set_functions::applied_to(&left, &right)?
+        {
+            return plans::filter(applied, conditions);
         }
         self.rewritten(left, read, |rewrite| {
             let (right, carried) = rewrite.carry(&right)?;
@@ -235,7 +240,7 @@ impl Rewrite<'_, '_> {
             }
             LogicalPlan::Unnest(unnest) => {
                 let (input, carried) = self.carry(&unnest.input)?;
-                Ok((plans::unnest(input, unnest.exec_columns[0].clone())?, carried))
+                Ok((plans::unnest(input, unnest.exec_columns.clone())?, carried))
             }
             LogicalPlan::Sort(sort) => self.carry(&sort.input),
             LogicalPlan::Limit(limit) => self.limited(limit),

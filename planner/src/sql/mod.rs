@@ -7,12 +7,15 @@
 //! - Subqueries have become joins.
 
 mod aggregates;
+mod arrays;
 mod binder;
 mod calls;
 mod coercion;
 mod common_tables;
+mod composed;
 mod decorrelate;
 mod dialect;
+mod documents;
 mod enums;
 mod expressions;
 mod frames;
@@ -25,11 +28,13 @@ mod operators;
 mod parse;
 mod plans;
 mod query;
+mod records;
 mod recursive;
 mod select;
 mod series;
 mod session_calls;
 mod session_plans;
+mod set_functions;
 mod set_operations;
 mod shared;
 mod stored;
@@ -50,12 +55,13 @@ use datafusion::sql::sqlparser::ast;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
 
+pub use crate::semantics::quoting::{quote_ident, quote_literal};
 pub use enums::{can_assign, can_refer_to, type_name, type_named};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
 pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, unrecognized_setting};
 pub use stored::{Recorder, Remembered, stored_query};
-pub use type_names::sql_type;
+pub use type_names::{check_collation, sql_type};
 
 /// The objects and system views that a statement can see.
 pub trait Relations {
