@@ -127,11 +127,10 @@ impl Cluster {
         self.applier.sessions.get_or_init(|| sessions);
     }
 
-    /// Puts the request to every member that can be reached, and returns each session with its member's name.
-    pub async fn ask_sessions(&self, request: SessionRequest) -> Vec<(String, Activity)> {
-        let ask = async |member: &Member| match self.ask(member.id, Request::Sessions(request.clone())).await
-        {
-            Ok(Reply::Sessions(found)) => found.into_iter().map(|one| (member.name.clone(), one)).collect(),
+    /// Puts the request to every member that can be reached.
+    pub async fn ask_sessions(&self, request: SessionRequest) -> Vec<Activity> {
+        let ask = async |member: &Member| match self.ask(member.id, Request::Sessions(request.clone())).await {
+            Ok(Reply::Sessions(found)) => found,
             _ => Vec::new(),
         };
         join_all(self.state().members.iter().map(ask)).await.concat()

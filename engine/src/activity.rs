@@ -124,10 +124,14 @@ impl Drop for Presence {
     }
 }
 
-/// Whether a role may see what a session does, and stop it.
-pub fn oversees(rights: &Rights, catalog: &Catalog, session: &Activity) -> bool {
+/// Whether a role may see what a session does.
+pub fn may_see(rights: &Rights, session: &Activity) -> bool {
+    rights.is_superuser || rights.acts_as(session.role)
+}
+
+fn may_stop(rights: &Rights, catalog: &Catalog, session: &Activity) -> bool {
     let is_ordinary = catalog.role(session.role).is_some_and(|role| !role.is_superuser);
-    rights.is_superuser || is_ordinary && rights.acts_as(session.role)
+    may_see(rights, session) && (rights.is_superuser || is_ordinary)
 }
 
 /// Cancels a session's statement, or ends the session. Says whether there is such a session.
@@ -139,7 +143,7 @@ pub async fn signal(
     ends: bool,
 ) -> Result<bool> {
     let found = cluster.ask_sessions(SessionRequest::Find { process_id }).await;
-    if !found.iter().all(|(_, session)| oversees(rights, catalog, session)) {
+    if !found.iter().all(|session| may_stop(rights, catalog, session)) {
         let action = if ends { "terminate process" } else { "cancel query" };
         return Err(permission_denied(format!("permission denied to {action}")).detail(
             "Only a superuser can stop a superuser's session, or one of a role that is not their own.",
@@ -162,7 +166,7 @@ pub async fn await_leaving(
     let start = Instant::now();
     loop {
         let left =
-            cluster.ask_sessions(SessionRequest::List).await.iter().filter(|(_, one)| awaited(one)).count();
+            cluster.ask_sessions(SessionRequest::List).await.iter().filter(|one| awaited(one)).count();
         if left == 0 || start.elapsed() >= patience {
             return left;
         }
@@ -176,8 +180,8 @@ impl Context<'_> {
         let (cluster, catalog) = (&self.engine.cluster, self.statement.catalog());
         let uses = |session: &Activity| session.database == database;
         if forces {
-            for (_, session) in
-                cluster.ask_sessions(SessionRequest::List).await.iter().filter(|(_, one)| uses(one))
+            for session in
+                cluster.ask_sessions(SessionRequest::List).await.iter().filter(|one| uses(one))
             {
                 signal(cluster, self.rights, catalog, session.process_id, true).await?;
             }

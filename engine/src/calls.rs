@@ -43,6 +43,7 @@ pub struct SessionState {
     pub sequences: Drawn,
     pub process_id: i32,
     pub listing: Listing,
+    pub last_survey: crate::read_files::LastSurvey,
     /// That of the running statement, for rows that an earlier one left to be fetched.
     pub deadline: Mutex<Deadline>,
     /// The settings, from when the running statement binds `set_config`.
@@ -73,6 +74,7 @@ impl SessionState {
             sequences: Drawn::default(),
             process_id,
             listing: Listing::default(),
+            last_survey: Default::default(),
             deadline: Mutex::default(),
             configured: Mutex::default(),
             is_used: AtomicBool::new(false),

@@ -130,6 +130,10 @@ impl Relations for Context<'_> {
         self.lookup(schema, name).cloned()
     }
 
+    fn files(&self, call: kindred_planner::sql::FileCall) -> Result<kindred_planner::sql::FileRows> {
+        self.read_files(call)
+    }
+
     fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
         self.statement.note_read(table);
         Arc::new(StoredTable::new(table.clone(), self.statement.view, self.estimated_rows(table)))

@@ -24,6 +24,7 @@ mod listening;
 mod names;
 mod obey;
 mod parsed;
+mod read_files;
 mod sequences;
 mod session;
 mod set;

@@ -113,6 +113,9 @@ impl Listener {
     }
 
     pub fn commit(&mut self) {
+        if self.changes.is_empty() {
+            return;
+        }
         self.on_trial.clear();
         // Only the last change to a channel counts, so that one which stays has no gap.
         let mut settled = HashSet::new();
@@ -121,14 +124,25 @@ impl Listener {
                 Change::Join(channel) => _ = settled.insert(channel),
                 Change::Leave(channel) if settled.contains(&channel) => {}
                 Change::Leave(channel) => self.leave(&channel),
-                Change::LeaveAll => return self.leave_all_but(&settled),
+                Change::LeaveAll => {
+                    self.leave_all_but(&settled);
+                    break;
+                }
             }
         }
+        self.drop_unwanted();
     }
 
     pub fn roll_back(&mut self) {
         self.changes.clear();
-        std::mem::take(&mut self.on_trial).iter().for_each(|channel| self.leave(channel));
+        if !self.on_trial.is_empty() {
+            std::mem::take(&mut self.on_trial).iter().for_each(|channel| self.leave(channel));
+            self.drop_unwanted();
+        }
+    }
+
+    fn drop_unwanted(&self) {
+        self.mailbox.iter().for_each(|mailbox| mailbox.keep_only(|channel| self.joined.contains(channel)));
     }
 
     /// Says whether the channel is new to it.

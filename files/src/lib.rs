@@ -1,13 +1,38 @@
-//! Files as people save them.
+//! CSV, JSON and Parquet files as people save them, for `kindred import` and for SQL's `read_` functions.
+//!
+//! A `Survey` reads every row to settle what the files mean, and `Batches` then reads them for good.
+//!
+//! Invariant: nothing is guessed where a wrong guess would change a value. What the files leave open
+//! is refused, with the line, the value and the option that settles it.
 
+mod batches;
+mod csv;
+mod dates;
+mod evidence;
+mod fields;
+mod json;
+mod names;
+mod numbers;
+mod options;
+mod parquet_reader;
 mod parquet_writer;
+mod reading;
+mod survey;
+mod text;
 
 use std::io;
 use std::path::Path;
 
 use kindred_catalog::{SqlError, SqlState};
 
+pub use batches::Batches;
+pub use names::plain as plain_name;
+use options::Format;
+pub use options::Options;
 pub use parquet_writer::ParquetWriter;
+pub use survey::Survey;
+
+const BATCH_ROWS: usize = 8192;
 
 /// `action` is a verb, such as `read`.
 pub fn file_error(action: &str, path: &Path, error: &io::Error) -> SqlError {

@@ -81,8 +81,8 @@ impl ParquetWriter {
 }
 
 /// Each value as PostgreSQL prints it.
-pub(crate) fn as_text(values: &ArrayRef, _sql_type: SqlType) -> Result<ArrayRef> {
-    let writer = ColumnWriter::new(values, Zone::UTC)?;
+fn as_text(values: &ArrayRef, sql_type: SqlType) -> Result<ArrayRef> {
+    let writer = ColumnWriter::typed(values, sql_type, Zone::UTC)?;
     let (mut texts, mut text) = (StringBuilder::new(), Vec::new());
     for row in 0..values.len() {
         if writer.is_null(row) {

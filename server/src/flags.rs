@@ -29,6 +29,8 @@ pub enum Command {
     /// Create a cluster in a data folder, once
     #[command(after_help = ENVIRONMENT)]
     Init(MemberFlags),
+    /// Load CSV, JSON Lines or Parquet files into a table, in one transaction
+    Import(Box<crate::import::ImportFlags>),
 }
 
 #[derive(Args)]

@@ -1,10 +1,12 @@
-//! The `kindred` program: one member of a cluster, or a demo that runs several.
+//! The `kindred` program: one member of a cluster, a demo that runs several, or a client that loads files.
 
 mod certificate;
+mod client;
 mod credentials;
 mod demo;
 mod flags;
 mod http;
+mod import;
 mod memory;
 mod process;
 mod serve;
@@ -43,6 +45,7 @@ fn run(command: Command) -> Result<()> {
     raise_open_file_limit();
     match command {
         Command::Demo(flags) => block_on(demo::run(&flags)),
+        Command::Import(flags) => block_on(import::run(&flags)),
         Command::Init(flags) => block_on(serve::init(&flags)),
         Command::Serve(flags) => {
             let _folder =

@@ -48,6 +48,11 @@ impl Mailbox {
         self.interrupt.end(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message).detail(cause));
     }
 
+    /// Drops what is unread on channels that the session has left.
+    pub fn keep_only(&self, is_joined: impl Fn(&str) -> bool) {
+        self.unread.lock().notifications.retain(|notification| is_joined(&notification.channel));
+    }
+
     pub(crate) fn take(&self) -> Vec<Arc<Notification>> {
         let mut unread = self.unread.lock();
         if unread.bytes <= UNREAD_BYTES_MAX {

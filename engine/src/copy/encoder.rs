@@ -124,7 +124,7 @@ impl Encoder {
     }
 
     fn cells(&self, at: usize, values: &ArrayRef) -> Result<Cells> {
-        let writer = ColumnWriter::new(values, self.zone.clone())?;
+        let writer = ColumnWriter::typed(values, self.columns[at].1, self.zone.clone())?;
         let nulls = values.logical_nulls().filter(|nulls| nulls.null_count() > 0);
         if self.format.kind == Kind::Binary {
             return Ok(Cells::new(values.len(), nulls, |row, out| writer.write_binary(row, out)));

@@ -111,6 +111,11 @@ impl<'a> Binder<'a> {
     pub fn factor(&mut self, factor: &'a TableFactor) -> Result<Source> {
         self.count_relation()?;
         match factor {
+            TableFactor::Table { name, alias, args: Some(call), with_ordinality: false, .. }
+                if let Some(format) = super::files::format_of(name) =>
+            {
+                source(self.file_rows(format, &call.args)?, qualified_name(name)?.1, alias.as_ref(), None)
+            }
             TableFactor::Table {
                 name,
                 alias,

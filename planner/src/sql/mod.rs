@@ -18,6 +18,7 @@ mod dialect;
 mod documents;
 mod enums;
 mod expressions;
+mod files;
 mod frames;
 mod from;
 mod grouping;
@@ -57,6 +58,7 @@ use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlT
 
 pub use crate::semantics::quoting::{quote_ident, quote_literal};
 pub use enums::{can_assign, can_refer_to, type_name, type_named};
+pub use files::{FileCall, FileRows};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
 pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, unrecognized_setting};
@@ -79,6 +81,11 @@ pub trait Relations {
 
     /// Fails as for a missing relation if there is none.
     fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>>;
+
+    /// The columns and rows of a member's files. Stored SQL has none, since a file's columns can change.
+    fn files(&self, call: FileCall) -> Result<FileRows> {
+        Err(SqlError::unsupported(format_args!("read_{} in a view or a policy", call.format)))
+    }
 
     /// In stored SQL, what the name meant when it was written.
     fn reference(&self, _schema: Option<&str>, _name: &str) -> Option<&Reference> {

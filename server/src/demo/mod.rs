@@ -18,6 +18,7 @@ use crate::flags::DemoFlags;
 use crate::stop;
 use members::Members;
 pub use members::ThrowAwayFolder;
+pub use screen::progress_bar;
 use screen::{Grid, spinning};
 
 const EXAMPLE: &str = include_str!("../../../sql/examples/trading.sql");
