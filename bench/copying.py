@@ -76,7 +76,9 @@ def main() -> None:
     for at, direction in enumerate(DIRECTIONS):
         rates = [dataset.trades / statistics.median(run[at] for run in runs) for runs in (reference, ours)]
         table.append([direction, *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.2f}x"])
-    print_table(f"Rows a second, of {dataset.trades:,} trades", ["COPY", "PostgreSQL", "Kindred", "ratio"], table)
+    print_table(
+        f"Rows a second, of {dataset.trades:,} trades", ["COPY", "PostgreSQL", "Kindred", "ratio"], table
+    )
 
 
 if __name__ == "__main__":

@@ -3,8 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
+use futures::future::try_join_all;
 use tokio_postgres::NoTls;
-use tokio_postgres::types::Type;
+use tokio_postgres::binary_copy::{BinaryCopyInWriter, BinaryCopyOutStream};
+use tokio_postgres::types::{FromSql, IsNull, ToSql, Type, to_sql_checked};
 
 use crate::harness::{cluster, patiently, sessions};
 use crate::session::{lines, reported};
@@ -105,4 +107,63 @@ async fn long_statements_run_and_absurdly_deep_ones_are_refused() {
         assert_eq!(a.failure(&statement).await, "54001");
     }
     assert_eq!(a.row("SELECT count(*) FROM buyer").await, "10000");
+}
+
+#[tokio::test]
+async fn every_type_travels_in_binary_through_parameters_and_copy() {
+    const SAMPLES: &str = "true a, 1::int2 b, 2 c, 3::int8 d, 0.5::real e, 0.1::float8 f, -19.90::numeric(9, 2) g, \
+        1e40::numeric h, 'ü'::text i, 'x'::varchar(3) j, 'y'::char(3) k, '\\x00ff'::bytea l, date '2024-02-29' m, \
+        time '23:59:01.5' n, timestamp '1999-12-31 23:59' o, timestamptz '2024-03-10 06:30+01' p, interval '1 day 2s' q, \
+        'a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11'::uuid r, '[1, 2]'::json s, '{\"a\": 1}'::jsonb t, ARRAY[1, NULL] u";
+    let members = cluster::<3>().await;
+    let [a, b, _] = sessions(&members).await;
+    a.run(&format!("CREATE TABLE every AS SELECT {SAMPLES}")).await;
+    let select = a.client.prepare("SELECT * FROM every").await.unwrap();
+    let types: Vec<_> = select.columns().iter().map(|column| column.type_().clone()).collect();
+    let row = a.client.query_one(&select, &[]).await.unwrap();
+    let values: Vec<Raw> = (0..row.len()).map(|at| row.get(at)).collect();
+    let parameters: Vec<_> = values.iter().map(|value| value as &(dyn ToSql + Sync)).collect();
+    let marks: Vec<_> = (1..=values.len()).map(|number| format!("${number}")).collect();
+    let insert = b.client.prepare(&format!("INSERT INTO every VALUES ({})", marks.join(", "))).await.unwrap();
+    // Requests that are awaited together go out as one pipeline.
+    try_join_all((0..3).map(|_| b.client.execute(&insert, &parameters))).await.unwrap();
+
+    let out = a.client.copy_out("COPY every TO STDOUT (FORMAT binary)").await.unwrap();
+    let copied: Vec<_> = BinaryCopyOutStream::new(out, &types).map(Result::unwrap).collect().await;
+    assert_eq!(copied.len(), 4);
+    assert!(copied.iter().all(|row| (0..types.len()).all(|at| row.get::<Raw>(at).0 == values[at].0)));
+    let sink = b.client.copy_in("COPY every FROM STDIN (FORMAT binary)").await.unwrap();
+    let mut writer = Box::pin(BinaryCopyInWriter::new(sink, &types));
+    writer.as_mut().write(&parameters).await.unwrap();
+    assert_eq!(writer.as_mut().finish().await.unwrap(), 1);
+    assert_eq!(a.rows("SELECT * FROM every").await, vec![a.row(&format!("SELECT {SAMPLES}")).await; 5]);
+}
+
+/// A value of any type, as the protocol carries it.
+#[derive(Debug)]
+struct Raw(Vec<u8>);
+
+type Failure = Box<dyn std::error::Error + Sync + Send>;
+
+impl FromSql<'_> for Raw {
+    fn from_sql(_: &Type, raw: &[u8]) -> Result<Self, Failure> {
+        Ok(Self(raw.to_vec()))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
+
+impl ToSql for Raw {
+    fn to_sql(&self, _: &Type, out: &mut bytes::BytesMut) -> Result<IsNull, Failure> {
+        out.extend_from_slice(&self.0);
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
 }

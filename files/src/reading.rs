@@ -75,7 +75,7 @@ impl Reading {
         };
         if let Some(scale) = scale {
             number.fraction = number.fraction.trim_end_matches('0');
-            let power = number.exponent.get(1..).and_then(|power| power.parse().ok()).unwrap_or(0);
+            let power: i64 = number.exponent.get(1..).and_then(|power| power.parse().ok()).unwrap_or(0);
             if !number.fraction.is_empty() && number.fraction.len() as i64 - power > scale || number.fraction.is_empty() && -power > scale {
                 return Err(self.refusal(text, "it would be rounded"));
             }

@@ -18,6 +18,8 @@ use crate::{BATCH_ROWS, Format, Options, file_error, open};
 /// What a spreadsheet's last row is called when it sums up the others.
 const TOTALS: [&str; 6] = ["total", "totals", "grand total", "sum", "summe", "gesamt"];
 
+type Columns = Vec<(String, SqlType)>;
+
 pub struct Survey {
     pub(crate) options: Options,
     pub(crate) files: Vec<(PathBuf, Format)>,
@@ -130,9 +132,9 @@ impl Survey {
     /// Refuses a row of units at the top, or of totals at the bottom, which would pass for data.
     fn check_edges(&self, file: usize, first_line: u64, last: &Record) -> Result<()> {
         let typed = || self.columns.iter().filter(|column| column.evidence.is_typed());
-        let strays_at = |column: &&Column, line| column.evidence.strays().is_some_and(|(count, first)| count == 1 && first.place == (file, line));
+        let has_lone_stray = |column: &Column| column.evidence.strays().is_some_and(|(count, first)| count == 1 && first.place == (file, first_line));
         let label = last.values().next().unwrap_or_default().trim_end_matches(':').to_lowercase();
-        let is_units = typed().any(|column| strays_at(&column, first_line)) && typed().all(|column| !column.evidence.has_usual_at((file, first_line)));
+        let is_units = typed().any(has_lone_stray) && typed().all(|column| !column.evidence.has_usual_at((file, first_line)));
         let (line, looks) = if TOTALS.contains(&label.as_str()) && typed().count() > 0 {
             (last.line, "totals")
         } else if is_units {
@@ -160,7 +162,7 @@ impl Survey {
     }
 
     /// The type of each column, and notes on those that a user may not expect.
-    pub fn infer(&self) -> Result<(Vec<(String, SqlType)>, Vec<String>)> {
+    pub fn infer(&self) -> Result<(Columns, Vec<String>)> {
         let (mut columns, mut notes) = (Vec::new(), Vec::new());
         for column @ Column { name, evidence, declared, is_in_text } in &self.columns {
             let mut types = declared.clone();

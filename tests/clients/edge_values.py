@@ -111,7 +111,7 @@ BY_ROLE = {
     "moment": ("timestamp", ["2024-01-31 00:00", "2024-02-29 12:00", "2024-03-11 00:00"]),
     "instant": ("timestamptz", ["2024-01-31 00:00", "2024-02-29 12:00", "2024-03-11 00:00"]),
     "step": ("interval", ["0", "1 day", "1 mon", "-7 days", "36 hours"]),
-    "unit": ("text", "microseconds second minute hour day week month quarter year century epoch dow isoyear timezone what".split()),
+    "unit": ("text", ["microseconds", "second", "minute", "hour", "day", "week", "month", "quarter", "year", "century", "epoch", "dow", "isoyear", "timezone", "what"]),
     "zone": ("text", ["UTC", "America/New_York", "Asia/Kolkata", "EST", "Nowhere"]),
     "pattern": ("text", ["", "a", "b*", "^a", "c$", ",", "\\s+", "(a)(x)?", "(.),(.)", "[A-Z]+", "a|ab", "\\w+?", "(", "ë"]),
     "like": ("text", ["", "%", "_", "a%", "%b%", "a_c", "A%", "a\\%\\_", "a  ", "%Ë%", "(a|b)%"]),

@@ -7,7 +7,6 @@ import psycopg
 import pyarrow.parquet
 import pytest
 from psycopg.types.json import Json, Jsonb
-
 from values import COLUMNS, NULLS, ROW, adapted
 
 PIECES = ["a", "é", ",", ";", "|", "\t", "\n", "\r", '"', "'", "\\", ".", "N", " ", "\b", "\x01", "NULL"]
@@ -25,7 +24,13 @@ FORMATS = [
 @pytest.fixture(scope="module")
 def both(members, postgres):
     choose = random.Random(6)
-    texts = [None, "", "\\.", "\\N", *("".join(choose.choices(PIECES, k=choose.randint(1, 4))) for _ in range(200))]
+    texts = [
+        None,
+        "",
+        "\\.",
+        "\\N",
+        *("".join(choose.choices(PIECES, k=choose.randint(1, 4))) for _ in range(200)),
+    ]
     with members[0].connect() as ours, psycopg.connect(postgres, autocommit=True) as theirs:
         for connection in (ours, theirs):
             connection.execute('CREATE TABLE odd (id INTEGER PRIMARY KEY, "a,b" TEXT, c FLOAT8 DEFAULT 7)')
@@ -58,7 +63,11 @@ def copied_in(connection, statement, data):
 @pytest.mark.parametrize("options", FORMATS)
 def test_the_same_bytes_go_out_and_come_back(both, options):
     ours, theirs = both
-    for source in ['(SELECT "a,b" FROM odd ORDER BY id)', "(SELECT 1 LIMIT 0)", "(SELECT * FROM odd ORDER BY id)"]:
+    for source in [
+        '(SELECT "a,b" FROM odd ORDER BY id)',
+        "(SELECT 1 LIMIT 0)",
+        "(SELECT * FROM odd ORDER BY id)",
+    ]:
         rows = copied_out(ours, f"COPY {source} TO STDOUT {options}")
         assert rows == copied_out(theirs, f"COPY {source} TO STDOUT {options}")
     back = [copied_in(connection, f"COPY fresh FROM STDIN {options}", b"".join(rows)) for connection in both]
@@ -72,7 +81,12 @@ def test_tables_and_options_going_out(both):
         except psycopg.Error as error:
             return error.sqlstate
 
-    options = ["FORMAT csv, FORCE_QUOTE *", "FORMAT csv, FORCE_QUOTE (id), HEADER", "FORCE_QUOTE *", "HEADER match"]
+    options = [
+        "FORMAT csv, FORCE_QUOTE *",
+        "FORMAT csv, FORCE_QUOTE (id), HEADER",
+        "FORCE_QUOTE *",
+        "HEADER match",
+    ]
     options += ["FORMAT binary, HEADER", "FORMAT binary, NULL ''", "FORMAT csv, FORCE_NULL (id)", "FREEZE"]
     options += ["DEFAULT 'd'", "ON_ERROR ignore", "FORMAT csv, FORCE_NOT_NULL *", "ENCODING 'koi8r'"]
     cases = [f"odd TO STDOUT ({each})" for each in options] + [
@@ -93,12 +107,12 @@ def test_tables_and_options_going_out(both):
 
 def test_options_and_bad_data_coming_in(both):
     header, row = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\0\3\0\0\0\4\0\0\0\1" + b"\xff" * 8
-    mixed = b"1,a,1\nx,b,2\n3,d,D\n4,\"D\",y\n5,,\n"
+    mixed = b'1,a,1\nx,b,2\n3,d,D\n4,"D",y\n5,,\n'
     cases = [
         ("(FORMAT csv, ON_ERROR ignore)", mixed),
         ("(FORMAT csv, ON_ERROR ignore, DEFAULT 'D', LOG_VERBOSITY silent) WHERE id <> 1", mixed),
         ("(FORMAT csv, ON_ERROR ignore, REJECT_LIMIT 2)", mixed),
-        ("(FORMAT csv, ON_ERROR ignore, REJECT_LIMIT 3, FORCE_NOT_NULL (\"a,b\"))", mixed),
+        ('(FORMAT csv, ON_ERROR ignore, REJECT_LIMIT 3, FORCE_NOT_NULL ("a,b"))', mixed),
         ("(FORMAT csv, ON_ERROR ignore)", b"1,a\n"),
         ("(DEFAULT '\\D') WHERE c > 2", b"1\ta\t\\D\n2\tb\t1\n3\tc\t\\N\n"),
         ("(DEFAULT 'D')", b"1\tD\t1\n"),
@@ -115,7 +129,9 @@ def test_options_and_bad_data_coming_in(both):
         ("BINARY", header[:-1] + b"\2ab" + row * 200_000),
     ]
     for options, data in cases:
-        ours, theirs = (copied_in(connection, f"COPY fresh FROM STDIN {options}", data) for connection in both)
+        ours, theirs = (
+            copied_in(connection, f"COPY fresh FROM STDIN {options}", data) for connection in both
+        )
         assert ours == theirs, (options, data[:60])
 
 
@@ -134,7 +150,9 @@ def test_every_type_survives_a_member_file(members, tmp_path, kind):
 
 
 def test_other_programs_read_its_parquet(both):
-    query = "SELECT id, \"a,b\", c, (c / 2)::numeric(9, 4) AS d, DATE '2024-01-01' + id AS e FROM odd ORDER BY id"
+    query = (
+        "SELECT id, \"a,b\", c, (c / 2)::numeric(9, 4) AS d, DATE '2024-01-01' + id AS e FROM odd ORDER BY id"
+    )
     data = b"".join(copied_out(both[0], f"COPY ({query}) TO STDOUT (FORMAT parquet)"))
     rows = pyarrow.parquet.read_table(io.BytesIO(data)).to_pylist()
     assert [tuple(row.values()) for row in rows] == both[1].execute(query).fetchall()

@@ -17,9 +17,9 @@ import psycopg2.pool
 import psycopg_pool
 import pytest
 from psycopg.types.json import Json, Jsonb
+from values import COLUMNS, NULLS, ROW, adapted
 
 from bench.options import CACHE
-from values import COLUMNS, NULLS, ROW, adapted
 
 NODE = Path(__file__).parent / "node"
 MARKS = ", ".join(["%s"] * len(ROW))
@@ -40,7 +40,10 @@ def test_pgbench_keeps_its_balances(members):
         subprocess.run(["pgbench", "-M", mode, "-c", "3", "-t", "20", "-n", member.url], check=True)
     sums = [("abalance", "accounts"), ("tbalance", "tellers"), ("bbalance", "branches"), ("delta", "history")]
     with members[1].connect() as connection:
-        found = [connection.execute(f"SELECT sum({name}), count(*) FROM pgbench_{table}").fetchone() for name, table in sums]
+        found = [
+            connection.execute(f"SELECT sum({name}), count(*) FROM pgbench_{table}").fetchone()
+            for name, table in sums
+        ]
     assert found == [(found[0][0], count) for count in (100_000, 10, 1, 180)]
 
 
@@ -95,7 +98,9 @@ def test_psycopg2(url):
         cursor.itersize = 3
         cursor.execute("SELECT * FROM two ORDER BY c0")
         reader.commit()
-        rows = [tuple(bytes(cell) if isinstance(cell, memoryview) else cell for cell in row) for row in cursor]
+        rows = [
+            tuple(bytes(cell) if isinstance(cell, memoryview) else cell for cell in row) for row in cursor
+        ]
     assert rows == [ROW] * 6 + [NULLS] * 4
     pool.closeall()
 
@@ -119,10 +124,16 @@ def test_asyncpg(url):
                 with pytest.raises(TimeoutError):
                     await connection.execute("SELECT pg_sleep(600)", timeout=0.5)
                 async with connection.transaction():
-                    return [found async for found in connection.cursor("SELECT * FROM quick ORDER BY c0", prefetch=3)]
+                    return [
+                        found
+                        async for found in connection.cursor("SELECT * FROM quick ORDER BY c0", prefetch=3)
+                    ]
 
     def decoded(found):
-        return tuple(json.loads(cell) if cell and isinstance(sent, dict) else cell for cell, sent in zip(found, ROW, strict=True))
+        return tuple(
+            json.loads(cell) if cell and isinstance(sent, dict) else cell
+            for cell, sent in zip(found, ROW, strict=True)
+        )
 
     assert list(map(decoded, asyncio.run(drive()))) == [ROW] * 4 + [NULLS] * 4
 
@@ -133,4 +144,9 @@ def test_node_postgres(members):
     shutil.copy(NODE / "package.json", folder)
     subprocess.run(["npm", "install", "--silent", "--no-audit", "--ignore-scripts"], cwd=folder, check=True)
     environment = os.environ | {"NODE_PATH": str(folder / "node_modules"), "TZ": "UTC"}
-    subprocess.run(["node", NODE / "drive.js", *(member.url for member in members)], env=environment, check=True, timeout=300)
+    subprocess.run(
+        ["node", NODE / "drive.js", *(member.url for member in members)],
+        env=environment,
+        check=True,
+        timeout=300,
+    )

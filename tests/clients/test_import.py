@@ -129,7 +129,10 @@ def test_the_chosen_type_prints_every_value_again(read, values, sql_type):
 
 
 def test_json_keeps_its_numbers_and_its_nesting(read):
-    lines = ['{"Id": 12345678901234567890, "zip": "007", "tags": ["a", {"b": 1}]}', '{"tags": "c", "on": true}']
+    lines = [
+        '{"Id": 12345678901234567890, "zip": "007", "tags": ["a", {"b": 1}]}',
+        '{"tags": "c", "on": true}',
+    ]
     expected = [(12345678901234567890, "007", ["a", {"b": 1}], None), (None, None, "c", True)]
     assert read("\ufeff" + "\r\n\r\n".join(lines), kind="json").fetchall() == expected
     assert read(f" [{', '.join(lines)}]", kind="json").fetchall() == expected
@@ -153,7 +156,11 @@ def test_parquet_from_elsewhere(read):
 
 def test_damaged_files_get_errors_of_their_own(read):
     pyarrow.parquet.write_table(pa.table({"a": [1, 2], "b": ["x", None]}), sink := pa.BufferOutputStream())
-    samples = {"csv": GERMAN.encode(), "json": b'{"a": [1], "b": "1 Jan 2024"}', "parquet": sink.getvalue().to_pybytes()}
+    samples = {
+        "csv": GERMAN.encode(),
+        "json": b'{"a": [1], "b": "1 Jan 2024"}',
+        "parquet": sink.getvalue().to_pybytes(),
+    }
     choose, refused = random.Random(4), 0
     for kind, sample in list(samples.items()) * 60:
         data = bytearray(sample)
@@ -179,7 +186,9 @@ def test_import_creates_a_table_and_adds_to_it(load, connection, tmp_path):
 
 
 def test_import_loads_all_or_nothing(load, connection, tmp_path):
-    connection.execute("CREATE TABLE stock (id SERIAL PRIMARY KEY, unit_price NUMERIC(9, 2) CHECK (unit_price > 0))")
+    connection.execute(
+        "CREATE TABLE stock (id SERIAL PRIMARY KEY, unit_price NUMERIC(9, 2) CHECK (unit_price > 0))"
+    )
     (tmp_path / "good.csv").write_text("Unit Price\n" + "1.50\n" * 20_000)
     for text, cause in [
         ("UnitPrice\n2\n", "no column for unitprice"),
@@ -197,5 +206,7 @@ def test_import_loads_all_or_nothing(load, connection, tmp_path):
 def test_import_connects_by_the_usual_variables_over_tls(binary, members, connection):
     host, port = members[2].addresses["sql"].rsplit(":", 1)
     variables = {"PGHOST": host, "PGPORT": port, "PGPASSWORD": members[2].password, "PGSSLMODE": "require"}
-    subprocess.run([binary, "import", "piped", "-"], input=CLEAN.encode(), env=os.environ | variables, check=True)
+    subprocess.run(
+        [binary, "import", "piped", "-"], input=CLEAN.encode(), env=os.environ | variables, check=True
+    )
     assert connection.execute("SELECT * FROM piped ORDER BY id").fetchall() == ROWS

@@ -1,47 +1,18 @@
 import resource
 from contextlib import ExitStack, suppress
-from datetime import UTC, date, datetime, time
-from decimal import Decimal
-from uuid import UUID
 
 import psycopg
 import pytest
-
-VALUES = {
-    "BOOLEAN": True,
-    "SMALLINT": -32768,
-    "INTEGER": 2**31 - 1,
-    "BIGINT": -(2**63),
-    "REAL": 0.5,
-    "DOUBLE PRECISION": 0.1,
-    "NUMERIC(12, 2)": Decimal("-19.90"),
-    "NUMERIC": Decimal("123456789012345678901234567890123456789012.000000000120"),
-    "TEXT": "tab\t quote' back\\slash ünï 🙂",
-    "VARCHAR(5)": "five!",
-    "DATE": date(2024, 2, 29),
-    "TIMESTAMP": datetime(1999, 12, 31, 23, 59, 59, 999999),
-    "TIMESTAMPTZ": datetime(2024, 3, 10, 6, 30, tzinfo=UTC),
-    "UUID": UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"),
-    "CHAR(3)": "ab ",
-    "NAME": "a name",
-    "BYTEA": b"\x00\\\xff",
-    "TIME": time(23, 59, 59, 999999),
-    "TIMESTAMP(3)": datetime(2024, 1, 2, 3, 4, 5, 678000),
-    "OID": 2**32 - 1,
-    "BIGINT[]": [1, None, 2**40],
-    "NUMERIC(6, 2)[]": [Decimal("1.50")],
-    "DATE[]": [date(2024, 2, 29)],
-    "BYTEA[]": [b"a", b""],
-}
+from psycopg.types.json import Json, Jsonb
+from values import COLUMNS, NULLS, ROW, adapted
 
 
 @pytest.mark.parametrize("binary_format", [False, True])
 def test_every_type_comes_back_as_it_was_sent(members, binary_format):
     table, placeholder = ("in_binary", "%b") if binary_format else ("in_text", "%t")
-    columns = ", ".join(f"c{index} {name}" for index, name in enumerate(VALUES))
-    rows = [tuple(VALUES.values()), (None,) * len(VALUES)]
+    rows = [adapted(Json, Jsonb), NULLS]
     with members[0].connect() as connection:
-        connection.execute(f"CREATE TABLE {table} ({columns})")
+        connection.execute(f"CREATE TABLE {table} ({COLUMNS})")
         for row in rows:
             connection.execute(f"INSERT INTO {table} VALUES ({', '.join([placeholder] * len(row))})", row)
         with connection.cursor().copy(f"COPY {table} FROM STDIN") as copy:
@@ -50,7 +21,7 @@ def test_every_type_comes_back_as_it_was_sent(members, binary_format):
     with members[1].connect() as connection:
         found = connection.execute(f"SELECT * FROM {table} ORDER BY c0", binary=binary_format).fetchall()
     assert repr([row[6:8] for row in found[:2]]) == repr([rows[0][6:8]] * 2)
-    assert found == [rows[0], rows[0], rows[1], rows[1]]
+    assert found == [ROW, ROW, NULLS, NULLS]
 
 
 def test_default_transactions_pipelines_and_prepared_statements(members):

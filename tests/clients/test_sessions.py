@@ -100,7 +100,9 @@ def test_a_role_sees_and_stops_only_its_own_sessions(members):
     with members[0].connect() as owner:
         owner.execute("CREATE ROLE clerk LOGIN PASSWORD 'clerk'")
         urls = [member.url for member in members]
-        clerk, twin = (psycopg.connect(url, user="clerk", password="clerk", autocommit=True) for url in urls[1:])
+        clerk, twin = (
+            psycopg.connect(url, user="clerk", password="clerk", autocommit=True) for url in urls[1:]
+        )
         with clerk, twin:
             query_of = "SELECT query FROM pg_stat_activity WHERE pid = %s"
             assert value(clerk, query_of, owner.info.backend_pid) == "<insufficient privilege>"
@@ -136,7 +138,9 @@ def test_a_cancel_request_may_arrive_at_another_member(members):
         members[1].connect() as watcher,
         ThreadPoolExecutor(6) as pool,
     ):
-        opening = pool.submit(psycopg.connect, members[0].url, port=balancer.getsockname()[1], autocommit=True)
+        opening = pool.submit(
+            psycopg.connect, members[0].url, port=balancer.getsockname()[1], autocommit=True
+        )
         client = balancer.accept()[0]
         pipes = [pool.submit(pipe, client, upstream), pool.submit(pipe, upstream, client)]
         with opening.result(PATIENCE) as busy:

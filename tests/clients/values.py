@@ -13,7 +13,7 @@ VALUES = {
     "DOUBLE PRECISION": 0.1,
     "NUMERIC(12, 2)": Decimal("-19.90"),
     "NUMERIC": Decimal("123456789012345678901234567890123456789012.000000000120"),
-    "TEXT": "tab\t quote' \"twice\", back\\slash\nünï 🙂",
+    "TEXT": 'tab\t quote\' "twice", back\\slash\nünï 🙂',
     "VARCHAR(5)": "five!",
     "CHAR(4)": "ab  ",
     "BYTEA": b"\x00\xff\\'\n",

@@ -4,19 +4,19 @@ use anyhow::{Result, bail, ensure};
 use kindred_catalog::SqlType;
 use kindred_files::{Survey, plain_name};
 use tokio_postgres::Transaction;
+use tokio_postgres::error::SqlState;
 
 use super::{ImportFlags, failure, say};
 use crate::client::{explained, reported};
-
-const COLUMNS: &str = "SELECT attname::text, atttypid, atttypmod FROM pg_catalog.pg_attribute \
-    WHERE attrelid = pg_catalog.to_regclass($1) AND attnum > 0 AND NOT attisdropped ORDER BY attnum";
 
 pub struct Target {
     /// As SQL spells it.
     pub table: String,
     /// The columns to fill, each with the position of its source in the survey.
-    pub columns: Vec<(usize, (String, SqlType))>,
+    pub columns: Pairs,
 }
+
+type Pairs = Vec<(usize, (String, SqlType))>;
 
 pub fn quoted(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
@@ -42,14 +42,19 @@ impl Target {
     /// Creates the table if it is missing.
     pub async fn open(transaction: &Transaction<'_>, flags: &ImportFlags, survey: &Survey) -> Result<Self> {
         let table = table_name(&flags.table)?;
-        let column = |row: &tokio_postgres::Row| {
-            // An enum has an OID of its own, and travels as text.
-            (row.get(0), SqlType::from_oid(row.get(1)).map_or(SqlType::Text, |known| known.with_modifier(row.get(2))))
+        let column = |column: &tokio_postgres::Column| {
+            // An enum may have an OID of its own, and travels as text.
+            let known = SqlType::from_oid(column.type_().oid()).unwrap_or(SqlType::Text);
+            (column.name().to_owned(), known.with_modifier(column.type_modifier()))
         };
-        let existing: Vec<_> = transaction.query(COLUMNS, &[&table]).await.map_err(reported)?.iter().map(column).collect();
-        if existing.is_empty() {
-            return Self::create(transaction, table, flags, survey).await;
-        }
+        transaction.batch_execute("SAVEPOINT looking").await.map_err(reported)?;
+        let existing: Vec<_> = match transaction.prepare(&format!("SELECT * FROM {table}")).await {
+            Err(error) if error.code() == Some(&SqlState::UNDEFINED_TABLE) => {
+                transaction.batch_execute("ROLLBACK TO looking").await.map_err(reported)?;
+                return Self::create(transaction, table, flags, survey).await;
+            }
+            described => described.map_err(reported)?.columns().iter().map(column).collect(),
+        };
         if flags.affinity.is_some() {
             say(&format!("Table {table} exists, and keeps its placement. ALTER TABLE ... SET (affinity = ...) changes that."));
         }
@@ -72,10 +77,10 @@ impl Target {
 }
 
 /// Pairs columns by name, whatever their letter case and punctuation, or by position if the files name none.
-fn pair(survey: &Survey, existing: &[(String, SqlType)], flags: &ImportFlags) -> Result<Vec<(usize, (String, SqlType))>> {
+fn pair(survey: &Survey, existing: &[(String, SqlType)], flags: &ImportFlags) -> Result<Pairs> {
     let letters = |name: &str| plain_name(name).replace('_', "");
     let spellings: Vec<_> = existing.iter().map(|(name, _)| letters(name)).collect();
-    let (mut paired, mut extra) = (Vec::<(usize, (String, SqlType))>::new(), Vec::new());
+    let (mut paired, mut extra) = (Pairs::new(), Vec::new());
     for (position, name) in survey.names().enumerate() {
         let wanted = letters(name);
         let alike: Vec<_> = existing.iter().zip(&spellings).filter(|(_, spelling)| **spelling == wanted).map(|(column, _)| column).collect();
