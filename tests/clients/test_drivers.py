@@ -34,10 +34,11 @@ def url(members):
         yield f"postgresql://kindred:{members[0].password}@{','.join(hosts)}/kindred?target_session_attrs=read-write"
 
 
-def test_pgbench_keeps_its_balances(members):
-    subprocess.run(["pgbench", "-iq", "--foreign-keys", members[0].url], check=True)
+def test_pgbench_keeps_its_balances(members, postgres_programs):
+    pgbench = postgres_programs / "bin" / "pgbench"
+    subprocess.run([pgbench, "-iq", "--foreign-keys", members[0].url], check=True)
     for member, mode in zip(members, ["simple", "prepared", "extended"], strict=True):
-        subprocess.run(["pgbench", "-M", mode, "-c", "3", "-t", "20", "-n", member.url], check=True)
+        subprocess.run([pgbench, "-M", mode, "-c", "3", "-t", "20", "-n", member.url], check=True)
     sums = [("abalance", "accounts"), ("tbalance", "tellers"), ("bbalance", "branches"), ("delta", "history")]
     with members[1].connect() as connection:
         found = [
