@@ -9,7 +9,7 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef};
 use arrow::json::writer::{EncoderOptions, make_encoder};
 use kindred_catalog::codec::{ColumnBuilder, ColumnWriter, Zone};
-use kindred_catalog::{Result, SqlError, SqlType};
+use kindred_catalog::{Result, SqlType};
 use parquet::arrow::arrow_reader::{ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder};
 
 use crate::names::Names;
