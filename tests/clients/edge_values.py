@@ -108,6 +108,7 @@ BY_ROLE = {
     "sizes": ("int4[]", ["{}", "{0}", "{3}", "{NULL}", "{-1}"]),
     "exact": ("numeric", ["0", "1", "-1", "0.5", "2.50", "-3.555", "1234.5", "10"]),
     "float": ("float8", ["0", "1", "-1", "0.5", "0.25", "2.5", "59.5", "1234.5", "-3"]),
+    "sample": ("float8", ["0", "1", "-1", "0.5", "1e9", "2.5", "59.5", "1234.5", "NaN", "Infinity"]),
     "moment": ("timestamp", ["2024-01-31 00:00", "2024-02-29 12:00", "2024-03-11 00:00"]),
     "instant": ("timestamptz", ["2024-01-31 00:00", "2024-02-29 12:00", "2024-03-11 00:00"]),
     "step": ("interval", ["0", "1 day", "1 mon", "-7 days", "36 hours"]),
@@ -159,5 +160,7 @@ ROLES = {
     "format": {"text": "format text"},
     "to_date to_timestamp": {"text": "dated date_format"},
     "to_number": {"text": "numeral numeral_format"},
-    "percentile_cont percentile_disc": {"float8": "float"},
+    "variance var_samp var_pop stddev stddev_samp stddev_pop": {"float8": "sample"},
+    "corr covar_pop covar_samp regr_avgx regr_avgy regr_intercept regr_r2": {"float8": "sample"},
+    "regr_slope regr_sxx regr_sxy regr_syy": {"float8": "sample"},
 }

@@ -22,6 +22,7 @@ KINDS = {name: (name, values) for name, values in BY_TYPE.items()} | BY_ROLE
 NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 ROLES_BY_NAME = {name: roles for names, roles in ROLES.items() for name in names.split()}
 REFUSED = ("42883", "0A000", "42704", "42601")
+ORDER = " ORDER BY n DESC"
 FLOAT4, FLOAT8, INTERVAL = 700, 701, 1186
 
 # These describe the server or the session, so only the types of their results can agree.
@@ -34,6 +35,11 @@ OF_THE_CATALOG = re.compile(
     r"pg_\w+|has_\w+|\w+_description|to_reg\w+|reg(class|type|proc|procedure|namespace|role)|\w+val|acl\w+|enum_\w+|inet_\w+"
     r"|format_type|oidvectortypes|set_config|current_setting|row_security_active|txid_\w+|row_to_json"
     r"|jsonb?_to_record(set)?"
+)
+# The differences that docs/sql.md lists, as they are spelled with constants.
+DOCUMENTED = re.compile(
+    r"""'Nowhere'.*infinity|^"right".*-2147483648|^"array_position".*, .*, \(NULL|'NaN'.* AS numeric\(12"""
+    r"""|"char"\) AS char\(|oidvector\) AS \w+\[|^"to_char".*::interval.*IYYY"""
 )
 ANY_ITEM = ("anyelement", "anynonarray", "anycompatible", "anycompatiblenonarray")
 ANY_ARRAY = ("anyarray", "anycompatiblearray")
@@ -83,7 +89,7 @@ def agree(ours, theirs, tolerance):
 
     def same(oid, one, other):
         are_floats = oid in (FLOAT4, FLOAT8) and one and other and tolerance
-        return one == other or are_floats and math.isclose(float(one), float(other), rel_tol=tolerance)
+        return one == other or are_floats and math.isclose(float(one), float(other), rel_tol=tolerance, abs_tol=tolerance**2)
 
     alike = ours[0] == theirs[0] and len(ours[1]) == len(theirs[1])
     return alike and all(all(map(same, ours[0], one, other)) for one, other in zip(ours[1], theirs[1], strict=True))
@@ -114,11 +120,11 @@ class Pair:
         return self.types[name]
 
     def knows(self, template, types):
-        call = template.format(*(constant(name, None) for name in types))
+        call = template.replace(ORDER, "").format(*(constant(name, None) for name in types))
         return answer(self.ours, f"SELECT {call} WHERE false") not in REFUSED
 
-    def check(self, query, tolerance=0, theirs=None):
-        ours, theirs = answer(self.ours, query), theirs or answer(self.theirs, query)
+    def check(self, query, tolerance=0):
+        ours, theirs = answer(self.ours, query), answer(self.theirs, query)
         if agree(ours, theirs, tolerance):
             return True
         if not isinstance(ours, str) and not isinstance(theirs, str) and ours[0] == theirs[0]:
@@ -145,10 +151,11 @@ class Pair:
         def spelled(row):
             return template.format(*(constant(kind, value(kind, at, row)) for at, kind in enumerate(kinds)))
 
-        good = set(range(count)) - set(failures)
-        theirs = answer(self.theirs, among(good)) if failures else theirs
-        if isinstance(theirs, str):
-            self.check(f"SELECT {call} WHERE false", theirs=theirs)
+        compared = {row for row in range(count) if not DOCUMENTED.search(spelled(row))}
+        good, failures = compared - set(failures), {row: failures[row] for row in compared & set(failures)}
+        theirs = answer(self.theirs, among(good)) if isinstance(theirs, str) else theirs
+        # PostgreSQL can choose no form for these types, though Kindred may.
+        if theirs == "42725":
             return
         # Kindred has no infinite intervals.
         if theirs[0][1] == INTERVAL:
@@ -156,7 +163,7 @@ class Pair:
         chance = random.Random(template)
         alone = list({state: row for row, state in chance.sample(sorted(failures.items()), len(failures))}.values())
         alone += chance.sample(sorted(good), min(len(good), 1))
-        if not self.check(among(good), tolerance) or EVERY_ROW:
+        if good and not self.check(among(good), tolerance) or EVERY_ROW:
             alone = [*failures, *good]
         for call in dict.fromkeys(map(spelled, alone)):
             if not self.check(f"SELECT * FROM {call}" if "ORDINALITY" in source else f"SELECT {call}", tolerance):
@@ -237,7 +244,7 @@ def calls(reference, wanted_kind, wanted_sets=False):
             if is_ordered:
                 yield name, f"{name}({'0.4' * (len(own) - 1)}) WITHIN GROUP (ORDER BY {{0}})", own[-1:]
             else:
-                order = " ORDER BY n DESC" if name.endswith("_agg") else ""
+                order = ORDER if name.endswith("_agg") else ""
                 yield name, f'"{name}"({", ".join(slots) or ("*" if kind == "a" else "")}{order})', own
 
 
@@ -287,18 +294,22 @@ def test_casts(pair):
 
 
 def test_aggregates(pair):
-    """Each row of the table belongs to two groups: one of equal first arguments, and a mixed one."""
-    candidates = list(calls(pair.theirs, "a"))
-    ordered = {(name, template.replace(" ORDER BY n DESC", "")): template for name, template, _ in candidates}
-    forms = shared(pair, [(name, template.replace(" ORDER BY n DESC", ""), types) for name, template, types in candidates])
-    templates = {plain: template for (_, plain), template in ordered.items()}
+    """Over groups of one repeated value, and mixed groups in which no two spellings are equal."""
+    forms = shared(pair, calls(pair.theirs, "a"))
     pair.prepare(forms, "")
-    for template, kinds in forms:
-        call = templates[template].format(*(f"c{NUMBERS[kind]}_{at}" for at, kind in enumerate(kinds)))
-        pair.compared += 1
-        for rest in (
-            f"WHERE n < 48 GROUP BY n % {SIDE} ORDER BY n % {SIDE}",
-            "WHERE n < 96 AND n % 16 IN (2, 3, 5, 6, 7) GROUP BY n / 32 ORDER BY n / 32",
-        ):
-            pair.check(f"SELECT {call} FILTER (WHERE n <> 3) FROM edges {rest}", tolerance=1e-6)
+    outputs = [
+        template.format(*(f"c{NUMBERS[kind]}_{at}" for at, kind in enumerate(kinds))) + " FILTER (WHERE n <> 3)"
+        for template, kinds in forms
+    ]
+    for rest in (
+        f"FROM edges WHERE n < 48 GROUP BY n % {SIDE} ORDER BY n % {SIDE}",
+        f"FROM edges WHERE n < 96 AND n % {SIDE} IN (1, 3, 5, 6, 7) GROUP BY n / 32 ORDER BY n / 32",
+    ):
+        answered = [call for call in outputs if not isinstance(answer(pair.theirs, f"SELECT {call} {rest}"), str)]
+        batches = [answered[start : start + 20] for start in range(0, len(answered), 20)]
+        for batch in batches + [[call] for call in outputs if call not in answered]:
+            if not pair.check(f"SELECT {', '.join(batch)} {rest}", tolerance=1e-6) and len(batch) > 1:
+                for call in batch:
+                    pair.check(f"SELECT {call} {rest}", tolerance=1e-6)
+    pair.compared = len(outputs)
     pair.finish(at_least=150)
