@@ -231,4 +231,6 @@ pub(super) struct DropNamed {
     pub if_exists: bool,
     pub cascades: bool,
     pub is_concurrent: bool,
+    /// Whether the sessions of a database are ended.
+    pub forces: bool,
 }
