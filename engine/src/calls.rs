@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, StringArray};
 use arrow::datatypes::{Float64Type, Int32Type, Int64Type};
+use kindred_catalog::access::{Privileges, Rights};
 use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState};
 use kindred_cluster::{ClientId, Cluster, Statement};
 use kindred_planner::sql::{SessionCall, SessionFunction, SessionScope};
@@ -161,6 +162,7 @@ impl SessionScope for Context<'_> {
             cluster: self.engine.cluster.clone(),
             statement: self.statement.clone(),
             database: self.database,
+            rights: self.rights.clone(),
             deadline: self.deadline,
             lock_timeout: self.settings.lock_timeout(),
             is_read_only: self.settings.modes.is_read_only,
@@ -195,6 +197,7 @@ struct Caller {
     cluster: Arc<Cluster>,
     statement: Statement,
     database: ObjectId,
+    rights: Arc<Rights>,
     deadline: Deadline,
     lock_timeout: Option<Duration>,
     is_read_only: bool,
@@ -226,6 +229,12 @@ impl Caller {
         rows: usize,
     ) -> Result<ArrayRef> {
         let (drawn, catalog) = (&self.session.sequences, self.statement.catalog());
+        match call {
+            SessionCall::NextValue(id) => self.rights.require(catalog, id, Privileges::USAGE | Privileges::UPDATE)?,
+            SessionCall::CurrentValue(id) => self.rights.require(catalog, id, Privileges::USAGE | Privileges::SELECT)?,
+            SessionCall::SetValue(id) => self.rights.require(catalog, id, Privileges::UPDATE)?,
+            _ => {}
+        }
         // A function does nothing for a row with a NULL argument.
         let is_given = |row: usize| arguments.iter().all(|argument| argument.is_valid(row));
         let given = || (0..rows).filter(|&row| is_given(row));

@@ -68,6 +68,7 @@ impl Context<'_> {
             now: self.now,
             partition_count: self.statement.state().partition_map.partition_count(),
             user: self.user,
+            rights: self.rights,
             setting: &|name| self.settings.get(name).map(str::to_owned),
         })
     }
@@ -123,7 +124,7 @@ impl Relations for Context<'_> {
     }
 
     fn place(&self) -> (&str, Option<&str>) {
-        (self.database_name(), self.search_path().find_map(|name| self.schema(&name)).map(Object::name))
+        (self.database_name(), self.search_path().find_map(|name| self.usable_schema(&name)).map(Object::name))
     }
 
     fn find(&self, schema: Option<&str>, name: &str) -> Option<Object> {
@@ -136,6 +137,7 @@ impl Relations for Context<'_> {
     }
 
     fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
+        self.require_usage(schema)?;
         let found = match schema {
             Some(SYSTEM_SCHEMA) => system_views::find(name, self),
             Some(schema @ ("pg_catalog" | "information_schema")) => {

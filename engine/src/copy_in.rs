@@ -26,6 +26,8 @@ use crate::settings::Settings;
 pub async fn start(context: &Context<'_>, copy: &CopyFrom, deadline: Deadline) -> Result<Outcome> {
     let table = context.table(&copy.table)?;
     let (splitter, parser) = copy.open(&table, context.settings.zone(), context.now)?;
+    let loaded = table.visible_columns().iter().enumerate().filter(|(at, _)| parser.reads(*at));
+    context.require_loading(&table, &Vec::from_iter(loaded.map(|(_, column)| column.id)))?;
     let (columns, rules) = (parser.column_count(), TableRules::new(context, &table)?);
     // The client sends its rows only once, so this is the last moment at which the statement can be redone.
     rules.keep_definitions(&context.statement).await?;

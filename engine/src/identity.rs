@@ -11,11 +11,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use kindred_catalog::access::{Privileges, Rights, Role, permission_denied};
-use kindred_catalog::{Catalog, ObjectId, Result, SqlError, SqlState};
+use kindred_catalog::{Catalog, ColumnId, Object, ObjectId, Result, SqlError, SqlState, Table};
 use kindred_cluster::Cluster;
+use kindred_planner::sql::{Relations, Scope};
 use parking_lot::Mutex;
 
 use crate::context::Context;
+use crate::names::TEMPORARY_SCHEMA;
 use crate::settings::{Edition, Settings};
 
 pub const ROLE: &str = "role";
@@ -33,6 +35,8 @@ pub struct Logins(Mutex<HashMap<ObjectId, u32>>);
 pub struct Identity {
     /// The role that proved its password.
     login: ObjectId,
+    /// Its name at the time, which stays good in this session.
+    login_name: String,
     logins: Arc<Logins>,
     pub user: String,
     pub rights: Arc<Rights>,
@@ -69,7 +73,8 @@ impl Identity {
             return Err(SqlError::new(SqlState::TOO_MANY_CONNECTIONS, message));
         }
         *count += 1;
-        Ok(Self { login: role.object, logins: logins.clone(), user: user.to_owned(), rights, basis: None })
+        let (login_name, user) = (user.to_owned(), user.to_owned());
+        Ok(Self { login: role.object, login_name, logins: logins.clone(), user, rights, basis: None })
     }
 
     /// What the session starts with, the weakest first: those of ALTER DATABASE and ALTER ROLE, then `asked`.
@@ -104,7 +109,7 @@ impl Identity {
             .role(self.login)
             .ok_or_else(|| permission_denied("the session's role has been dropped"))?;
         let name = settings.get(SESSION_USER).unwrap_or_default();
-        let session_user = role_in_setting(catalog, name)?;
+        let session_user = if name == self.login_name { login } else { role_in_setting(catalog, name)? };
         if session_user.object != login.object && !login.is_superuser {
             return Err(permission_denied(format!(
                 "permission denied to set session authorization \"{name}\""
@@ -137,6 +142,37 @@ impl Context<'_> {
     /// Fails unless the current role has one of `any` on the object.
     pub fn require(&self, object: ObjectId, any: Privileges) -> Result<()> {
         self.rights.require(self.statement.catalog(), object, any)
+    }
+
+    /// The schema of this name, if the role may look up names in it.
+    pub fn usable_schema(&self, name: &str) -> Option<&Object> {
+        self.require_usage(Some(name)).ok().and(self.schema(name))
+    }
+
+    pub fn require_usage(&self, schema: Option<&str>) -> Result<()> {
+        let schema = schema.filter(|&name| name != TEMPORARY_SCHEMA && !self.is_superuser());
+        schema.and_then(|name| self.schema(name)).map_or(Ok(()), |found| self.require(found.id(), Privileges::USAGE))
+    }
+
+    /// As `in_scope`, for the engine's own queries and for text that is only being stored.
+    pub fn in_unchecked_scope<T>(&self, relations: &dyn Relations, bind: impl FnOnce(&Scope) -> T) -> T {
+        let rights = &Rights::of(self.statement.catalog(), ObjectId::FIRST_ROLE, self.database);
+        self.in_scope(relations, |scope| bind(&Scope { rights, zone: scope.zone.clone(), ..*scope }))
+    }
+
+    /// Whether an error may quote the table's rows.
+    pub fn sees_all_of(&self, table: &Table) -> bool {
+        self.rights.sees_all_of(self.statement.catalog(), table.object)
+    }
+
+    /// Fails unless the role may COPY into these columns. Policies are for INSERT to apply.
+    pub fn require_loading(&self, table: &Table, columns: &[ColumnId]) -> Result<()> {
+        let catalog = self.statement.catalog();
+        self.rights.require_on_columns(catalog, table.object, Privileges::INSERT, columns)?;
+        if self.rights.is_under_policies(catalog, table.object) {
+            return Err(SqlError::unsupported("COPY FROM with row-level security").hint("Use INSERT instead."));
+        }
+        Ok(())
     }
 
     pub fn require_owner(&self, object: ObjectId) -> Result<()> {

@@ -56,7 +56,7 @@ impl Context<'_> {
 
     /// The schemas in which to look for a name, in order.
     pub fn searched(&self, schema: Option<&str>) -> Vec<ObjectId> {
-        let id = |name: &str| self.schema(name).map(Object::id);
+        let id = |name: &str| self.usable_schema(name).map(Object::id);
         match schema {
             Some(schema) => Vec::from_iter(id(schema)),
             None => {
@@ -76,6 +76,7 @@ impl Context<'_> {
 
     /// The table, view or sequence that a name means.
     pub fn relation(&self, schema: Option<&str>, name: &str) -> Result<Object> {
+        self.require_usage(schema)?;
         let found = self.lookup(schema, name).filter(|object| !matches!(object, Object::Enum(_)));
         found.cloned().ok_or_else(|| missing_relation(schema, name))
     }

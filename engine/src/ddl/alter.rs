@@ -7,6 +7,7 @@ use kindred_catalog::{
 };
 
 use super::Job;
+use super::access::Switch;
 use super::constraints::{constraint_exists, missing_constraint};
 use super::drop::{Found, wrong_kind};
 use super::naming::{check_free, index_names, relation_exists, type_exists};
@@ -66,11 +67,14 @@ impl Job<'_, '_> {
         if found.kind() != *kind && !matches!(kind, Kind::Table | Kind::Index) {
             return Err(wrong_kind(name, *kind));
         }
+        self.context.require_owner(found.object())?;
         match (found, change) {
-            (_, Change::Owner(Some(user))) if user != self.context.user => {
-                Err(SqlError::new(SqlState::UNDEFINED_OBJECT, format!("role \"{user}\" does not exist")))
+            (Found::Object(object), Change::Owner(role)) => self.set_owner(&object, role),
+            // An index has its table's owner.
+            (Found::Index(..), Change::Owner(role)) => self.role_id(role).map(drop),
+            (Found::Object(Object::View(view)), Change::Invoker(is_on)) => {
+                is_on.map_or(Ok(()), |is_on| self.flip(view.object, Switch::Invoker, is_on))
             }
-            (_, Change::Owner(_)) => Ok(()),
             (Found::Index(table, old), Change::Rename(new)) => {
                 self.rename_part(&table, &old, new, true).await
             }
@@ -119,10 +123,13 @@ impl Job<'_, '_> {
                     "current database cannot be renamed",
                 ));
             }
-            Object::Database(_) => {}
+            Object::Database(_) => self.require_database_creator()?,
             Object::Schema(_) => self.check_schema_name(name)?,
             Object::Enum(_) => check_free(&self.catalog(), within, name).map_err(|_| type_exists(name))?,
             _ => check_free(&self.catalog(), within, name)?,
+        }
+        if within != ObjectId::ROOT {
+            self.require_room_in(within)?;
         }
         if let Object::Table(table) = object {
             self.lock(table).await?;
@@ -140,6 +147,7 @@ impl Job<'_, '_> {
             ));
         }
         let to = self.existing_schema(name)?;
+        self.require_room_in(to)?;
         if to == from {
             return Ok(());
         }

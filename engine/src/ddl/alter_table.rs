@@ -106,6 +106,7 @@ impl Job<'_, '_> {
                 };
                 key.map(|key| key.deferral = *deferral).ok_or_else(wrong)
             }
+            Alteration::Switch(switch, is_on) => self.flip(draft.table.object, *switch, *is_on),
             Alteration::Set(options) => draft.set_options(options),
             Alteration::Reset(names) => names.iter().try_for_each(|name| draft.reset_option(name)),
             Alteration::AddColumn { .. } | Alteration::AddConstraint(_) => Ok(()),
@@ -201,6 +202,7 @@ impl Job<'_, '_> {
             ));
         }
         self.refuse_if_viewed(&old, column)?;
+        self.refuse_if_in_policy(&old, column)?;
         let uncastable = |what: &str, error: SqlError| match error.state {
             SqlState::DATATYPE_MISMATCH => {
                 let to = kindred_planner::sql::type_name(&*self.context, new.sql_type);

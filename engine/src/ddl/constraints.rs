@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::AsArray;
+use kindred_catalog::access::Privileges;
 use kindred_catalog::{
     Catalog, Check, ColumnId, ForeignKey, Object, Result, SqlError, SqlState, SqlType, Table,
 };
@@ -229,6 +230,10 @@ impl Job<'_, '_> {
                 })?,
             names => key_columns(parent, names, "referenced")?,
         };
+        if other.is_some() {
+            let catalog = self.context.statement.catalog();
+            self.context.rights.require_on_columns(catalog, parent.object, Privileges::REFERENCES, &parent_columns)?;
+        }
         if !keys.iter().any(|key| key.is_on(&parent_columns)) {
             return Err(invalid(format!(
                 "there is no unique constraint matching given keys for referenced table \"{}\"",

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use kindred_catalog::access::Access;
 use kindred_catalog::{Catalog, Database, Object, ObjectId, Result, Schema, SqlError, SqlState};
 use kindred_cluster::fresh_id;
 
 use super::Job;
+use super::access::RoleName;
 use crate::names::{SYSTEM_SCHEMA, USER_SCHEMA};
 
 /// The database that a client asks to connect to.
@@ -20,17 +22,24 @@ pub(super) fn missing_schema(name: &str) -> SqlError {
 }
 
 impl Job<'_, '_> {
-    pub(super) fn create_database(&mut self, name: &str) -> Result<()> {
-        let object = ObjectId(fresh_id());
+    pub(super) fn create_database(&mut self, name: &str, owner: &RoleName) -> Result<()> {
+        self.require_database_creator()?;
+        let (object, owner) = (ObjectId(fresh_id()), self.new_owner_role(owner)?);
         self.put(Object::Database(Arc::new(Database { object, name: name.to_owned() })))?;
-        self.add_schema(object, USER_SCHEMA)
+        self.hand_over(object, owner)?;
+        let public = self.add_schema(object, USER_SCHEMA)?;
+        self.put_access(Access::of_public_schema(public.id()))
     }
 
-    pub(super) fn create_schema(&mut self, name: &str, if_not_exists: bool) -> Result<()> {
-        match self.check_schema_name(name) {
-            Ok(()) => self.add_schema(self.context.database, name),
-            Err(error) => self.skip_if(if_not_exists && error.state == SqlState::DUPLICATE_SCHEMA, error),
+    pub(super) fn create_schema(&mut self, name: Option<&str>, owner: &RoleName, if_not_exists: bool) -> Result<()> {
+        let (database, owner) = (self.context.database, self.new_owner_role(owner)?);
+        let name = name.unwrap_or(self.name_of(owner)).to_owned();
+        self.require_room_in(database)?;
+        if let Err(error) = self.check_schema_name(&name) {
+            return self.skip_if(if_not_exists && error.state == SqlState::DUPLICATE_SCHEMA, error);
         }
+        let schema = self.add_schema(database, &name)?;
+        self.put_access(self.context.statement.catalog().first_access(&schema, owner, database))
     }
 
     pub(super) fn check_schema_name(&self, name: &str) -> Result<()> {
@@ -61,9 +70,9 @@ impl Job<'_, '_> {
         }
     }
 
-    fn add_schema(&mut self, database: ObjectId, name: &str) -> Result<()> {
+    fn add_schema(&mut self, database: ObjectId, name: &str) -> Result<Object> {
         let schema =
             Schema { object: ObjectId(fresh_id()), database, name: name.to_owned(), temporary_on: None };
-        self.put(Object::Schema(Arc::new(schema))).map(drop)
+        self.put(Object::Schema(Arc::new(schema)))
     }
 }

@@ -18,6 +18,7 @@ pub(super) enum Part {
     Constraint(ObjectId, String),
     /// An index, or a primary or unique key.
     Index(ObjectId, String),
+    Policy(ObjectId, String),
 }
 
 impl Part {
@@ -26,6 +27,7 @@ impl Part {
         | Self::Column(id, _)
         | Self::Default(id, _)
         | Self::Constraint(id, _)
+        | Self::Policy(id, _)
         | Self::Index(id, _)) = self;
         *id
     }
@@ -55,6 +57,7 @@ impl Part {
             Self::Object(_) => whole,
             Self::Column(_, id) => format!("column {} of {whole}", column(*id)),
             Self::Default(_, id) => format!("default value for column {} of {whole}", column(*id)),
+            Self::Policy(_, name) => format!("policy {name} on {whole}"),
             Self::Index(_, name) if !is_key(name) => format!("index {name}"),
             Self::Constraint(_, name) | Self::Index(_, name) => format!("constraint {name} on {whole}"),
         }
@@ -170,6 +173,11 @@ impl Graph {
                 on(&Vec::from_iter(check.condition.columns.iter().map(|(_, id)| *id))),
             );
             self.add_references(part, &check.condition);
+        }
+        for policy in &catalog.access(id).policies {
+            let part = &Part::Policy(id, policy.name.clone());
+            self.add(part, Bond::Belongs, [Part::Object(id)]);
+            policy.conditions().for_each(|sql| self.add_references(part, sql));
         }
         for key in keys_of(table) {
             self.add(&Part::Index(id, key.name), Bond::Belongs, on(&key.columns));

@@ -146,7 +146,7 @@ impl Draft {
             Part::Default(_, id) => {
                 self.table.columns.iter().any(|column| column.id == *id && column.default.is_some())
             }
-            Part::Object(_) => true,
+            Part::Object(_) | Part::Policy(..) => true,
         }
     }
 
@@ -170,7 +170,7 @@ impl Draft {
                 keys.retain(|key| key.name != *name);
                 table.indexes.retain(|index| index.name != *name);
             }
-            Part::Object(_) => {}
+            Part::Object(_) | Part::Policy(..) => {}
         }
     }
 

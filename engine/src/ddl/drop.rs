@@ -24,6 +24,14 @@ pub(super) enum Found {
 }
 
 impl Found {
+    /// For an index, its table.
+    pub fn object(&self) -> ObjectId {
+        match self {
+            Self::Object(object) => object.id(),
+            Self::Index(table, _) => table.object,
+        }
+    }
+
     pub fn kind(&self) -> Kind {
         let is_own = |kind: &Kind| matches!(self, Self::Object(object) if object.kind() == kind.word());
         Kind::ALL.into_iter().find(is_own).unwrap_or(Kind::Index)
@@ -59,6 +67,7 @@ impl Job<'_, '_> {
         }
         let (schema, name) = self.context.split(name)?;
         refuse_system_schema(schema.as_deref())?;
+        self.context.require_usage(schema.as_deref())?;
         let schemas = self.context.searched(schema.as_deref());
         if let (Some(schema), []) = (&schema, schemas.as_slice()) {
             return Ok(Err(missing_schema(schema)));
@@ -102,6 +111,11 @@ impl Job<'_, '_> {
 
     fn droppable(&self, found: Found) -> Result<Part> {
         let catalog = &self.catalog();
+        // A schema's owner may drop whatever is in it.
+        let within = catalog.get(found.object()).and_then(|object| catalog.get(object.identity().1));
+        if !matches!(within, Some(Object::Schema(schema)) if self.context.rights.owns(catalog, schema.object)) {
+            self.context.require_owner(found.object())?;
+        }
         let required = |what: String, by: Part| {
             still_needed(format!("cannot drop {what} because {} requires it", by.describe(self.context)))
         };
@@ -155,6 +169,7 @@ impl Job<'_, '_> {
         }
         gone.into_iter().for_each(|id| self.context.statement.remove(id));
         for table in changed.into_iter().filter_map(|id| catalog.table(id)) {
+            self.drop_from_access(table.object, &parts)?;
             let own = parts.iter().filter(|part| part.object() == table.object);
             match open.as_deref_mut().filter(|draft| draft.table.object == table.object) {
                 Some(draft) => own.for_each(|part| draft.remove(part)),

@@ -56,6 +56,10 @@ pub(super) fn faithful_text<T: ToString + PartialEq + VisitMut>(
     Err(SqlError::unsupported("storing this SQL as it is written"))
 }
 
+pub(super) fn expression_text(expr: Expr) -> Result<String> {
+    faithful_text(expr, |text| Ok(parse_each(text, |parser| parser.parse_expr().map_err(parse_error))?.pop()))
+}
+
 /// Drops the table's name from before its columns, and returns the columns that `expr` names.
 fn bare_columns(expr: &mut Expr, table: &Table) -> Vec<(String, ColumnId)> {
     let mut named = Vec::new();
@@ -118,9 +122,7 @@ impl Job<'_, '_> {
         let (columns, recorder) = (bare_columns(&mut expr, table), Recorder::new(&*self.context));
         self.context
             .in_scope(&recorder, |scope| RowExpression::new(scope, (table, ""), &expr, &[], purpose))?;
-        let read =
-            |text: &str| Ok(parse_each(text, |parser| parser.parse_expr().map_err(parse_error))?.pop());
-        Ok(StoredSql { text: faithful_text(expr, read)?, columns, references: recorder.into_references() })
+        Ok(StoredSql { text: expression_text(expr)?, columns, references: recorder.into_references() })
     }
 
     pub(super) fn default_of(&self, column: &Column, expr: &Expr) -> Result<Option<ColumnDefault>> {
@@ -152,7 +154,7 @@ impl Job<'_, '_> {
     pub(super) fn own_query(&self, text: String, references: Vec<Reference>) -> Result<BoundQuery> {
         let sql = &StoredSql { text, columns: Vec::new(), references };
         let (query, relations) = (stored_query(sql)?, Remembered { base: &*self.context, sql });
-        self.context.in_scope(&relations, |scope| bind_query(&query, scope, &mut no_parameters(), None))
+        self.context.in_unchecked_scope(&relations, |scope| bind_query(&query, scope, &mut no_parameters(), None))
     }
 
     /// The first row of a query, if it has any.

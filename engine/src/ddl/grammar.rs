@@ -4,6 +4,7 @@ use datafusion::sql::sqlparser::parser::Parser;
 use kindred_catalog::{Result, SqlError, SqlState};
 use kindred_planner::sql::parse_error;
 
+use super::access::RoleName;
 use super::syntax::{
     Action, Alter, Change, CreateIndex, CreateView, Definition, DropNamed, Kind, NewName, SequenceOption,
 };
@@ -13,12 +14,15 @@ use crate::names::{option_text, syntax_error};
 
 /// The first words of PostgreSQL's other kinds of object.
 const UNBUILT: &str = "access aggregate cast collation constraint conversion default domain event extension foreign \
-    function group language large materialized operator owned policy procedural procedure publication recursive role \
+    function language large materialized operator procedural procedure publication recursive \
     routine rule server statistics subscription system tablespace text transform trigger trusted user";
 
-/// Reads the next statement if it starts with CREATE, ALTER or DROP.
+/// Reads the next statement if it starts with CREATE, ALTER or DROP, or is about access.
 pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Definition>> {
     let words = &mut Words(parser);
+    if let Some(definition) = words.access_statement()? {
+        return Ok(Some(definition));
+    }
     let Some(verb) = words.take_any(&["CREATE", "ALTER", "DROP"]) else { return Ok(None) };
     let (kind, action) = match verb {
         "CREATE" => words.create()?,
@@ -75,13 +79,11 @@ impl Words<'_, '_> {
 
     fn view(&mut self, new: NewName, replaces: bool) -> Result<CreateView> {
         let column_names = self.optional_names()?;
-        if self.sees("with") {
-            return Err(SqlError::unsupported("a view with options"));
-        }
+        let is_invoker = self.take("with") && self.view_options()? == Some(true);
         self.expect("as")?;
         let query = self.0.parse_query().map_err(parse_error)?;
         self.refuse(&["with check option", "with local check option", "with cascaded check option"])?;
-        Ok(CreateView { new, replaces, column_names, query })
+        Ok(CreateView { new, replaces, is_invoker, column_names, query })
     }
 
     fn index(&mut self, is_unique: bool) -> Result<CreateIndex> {
@@ -115,19 +117,17 @@ impl Words<'_, '_> {
 
     fn schema(&mut self) -> Result<Action> {
         let if_not_exists = self.take("if not exists");
-        self.refuse(&["authorization"])?;
-        let name = self.name()?;
-        self.take_any(&["authorization kindred", "authorization current_user"]);
-        self.refuse(&["authorization"])?;
+        let name = (!self.sees("authorization")).then(|| self.name()).transpose()?;
+        let owner = if self.take("authorization") { self.role_name()? } else { RoleName::Current };
         if self.sees("create") || self.sees("grant") {
             return Err(SqlError::unsupported("a statement inside CREATE SCHEMA"));
         }
-        Ok(Action::CreateSchema { name, if_not_exists })
+        Ok(Action::CreateSchema { name, owner, if_not_exists })
     }
 
     /// Takes only the options that describe every database as it is.
     fn database(&mut self) -> Result<Action> {
-        let name = self.name()?;
+        let (name, mut owner) = (self.name()?, RoleName::Current);
         self.take("with");
         while !self.is_at_end() {
             let option =
@@ -137,6 +137,10 @@ impl Words<'_, '_> {
                 "connection limit" => self.integer()?.to_string(),
                 _ => option_text(&self.0.parse_prefix().map_err(parse_error)?)?,
             };
+            if option == "owner" && value != "default" {
+                owner = RoleName::Named(value);
+                continue;
+            }
             let accepted: &[&str] = match option.as_str() {
                 "encoding" => &["utf8", "utf-8", "unicode"],
                 "template" => &["template0", "template1"],
@@ -144,7 +148,6 @@ impl Words<'_, '_> {
                     &["c", "posix", "c.utf8", "c.utf-8"]
                 }
                 "locale_provider" => &["libc", "builtin"],
-                "owner" => &["kindred"],
                 "connection limit" => &["-1"],
                 "strategy" => &["wal_log", "file_copy"],
                 _ => &[],
@@ -153,7 +156,7 @@ impl Words<'_, '_> {
                 return Err(SqlError::unsupported(format_args!("a database with {option} \"{value}\"")));
             }
         }
-        Ok(Action::CreateDatabase(name))
+        Ok(Action::CreateDatabase(name, owner))
     }
 
     pub fn sequence_options(&mut self) -> Result<Vec<SequenceOption>> {
@@ -207,8 +210,7 @@ impl Words<'_, '_> {
         } else if !matches!(kind, Kind::Database | Kind::Schema | Kind::Index) && self.take("set schema") {
             Change::SetSchema(self.name()?)
         } else if self.take("owner to") {
-            let is_current = self.take_any(&["current_user", "current_role", "session_user"]).is_some();
-            Change::Owner((!is_current).then(|| self.name()).transpose()?)
+            Change::Owner(self.role_name()?)
         } else {
             self.change_of(kind)?
         };
@@ -220,6 +222,11 @@ impl Words<'_, '_> {
             Kind::Table if self.take("rename constraint") => self.renaming(Change::RenameConstraint)?,
             Kind::Table | Kind::View if self.take_any(&["rename column", "rename"]).is_some() => {
                 self.renaming(Change::RenameColumn)?
+            }
+            Kind::View if self.sees("set (") && self.take("set") => Change::Invoker(self.view_options()?),
+            Kind::View if self.take("reset") => {
+                let names = self.bracketed(Self::name)?;
+                Change::Invoker(names.iter().any(|name| name == "security_invoker").then_some(false))
             }
             Kind::Table => Change::Table(self.list(Self::alteration)?),
             Kind::Sequence => match self.sequence_options()? {

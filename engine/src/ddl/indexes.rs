@@ -28,6 +28,8 @@ impl Job<'_, '_> {
                 format!("cannot create index on relation \"{name}\""),
             ));
         };
+        self.context.require_owner(table.object)?;
+        self.require_room_in(table.schema)?;
         if let Some(name) = create.name.as_ref().filter(|name| is_taken(&catalog, table.schema, name)) {
             return self.skip_if(create.if_not_exists, relation_exists(name));
         }

@@ -3,6 +3,7 @@
 //! `parse` reads all of them, CREATE TABLE too, so none arrives as one of sqlparser's statements.
 //! A table is changed through a `Draft`, which rewrites its rows at most once.
 
+mod access;
 mod alter;
 mod alter_table;
 mod constraints;
@@ -53,8 +54,9 @@ pub async fn run(
         Action::CreateView(create) => job.create_view(create)?,
         Action::CreateSequence(new, options) => job.create_sequence(new, options)?,
         Action::CreateEnum(name, labels) => job.create_enum(name, labels)?,
-        Action::CreateSchema { name, if_not_exists } => job.create_schema(name, *if_not_exists)?,
-        Action::CreateDatabase(name) => job.create_database(name)?,
+        Action::CreateSchema { name, owner, if_not_exists } => job.create_schema(name.as_deref(), owner, *if_not_exists)?,
+        Action::CreateDatabase(name, owner) => job.create_database(name, owner)?,
+        Action::Access(action) => job.change_access(action).await?,
         Action::Alter(alter) => job.alter(alter).await?,
         Action::Drop(drop) => job.drop_named(drop).await?,
     }
@@ -74,7 +76,13 @@ impl Job<'_, '_> {
 
     fn put(&mut self, object: Object) -> Result<Object> {
         self.refuse_temporary_needs(&object)?;
-        self.context.statement.put(object)
+        self.require_types(&object)?;
+        let is_new = self.context.statement.catalog().get(object.id()).is_none();
+        let object = self.context.statement.put(object)?;
+        if is_new {
+            self.adopt(&object)?;
+        }
+        Ok(object)
     }
 
     /// Moves on to a step that sees the rows written so far.

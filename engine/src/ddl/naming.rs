@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::ObjectName;
+use kindred_catalog::access::Privileges;
 use kindred_catalog::{Catalog, Object, ObjectId, Result, SqlError, SqlState, Table};
 
 use super::Job;
@@ -78,7 +79,7 @@ impl Job<'_, '_> {
     ) -> Result<(ObjectId, String)> {
         self.require_database()?;
         let (schema, name) = self.context.split(name)?;
-        let is_usable = |name: &String| name == TEMPORARY_SCHEMA || self.context.schema(name).is_some();
+        let is_usable = |name: &String| name == TEMPORARY_SCHEMA || self.context.usable_schema(name).is_some();
         let schema = match schema {
             None if is_temporary => TEMPORARY_SCHEMA.to_owned(),
             None => self.context.search_path().find(is_usable).ok_or_else(|| {
@@ -87,6 +88,7 @@ impl Job<'_, '_> {
             Some(schema) => schema,
         };
         if schema == TEMPORARY_SCHEMA {
+            self.context.require(self.context.database, Privileges::TEMPORARY)?;
             return Ok((self.temporary_schema()?, name));
         }
         let schema = self.existing_schema(&schema)?;
@@ -94,7 +96,12 @@ impl Job<'_, '_> {
             let message = "cannot create temporary relation in non-temporary schema";
             return Err(SqlError::new(SqlState::INVALID_TABLE_DEFINITION, message));
         }
-        Ok((schema, name))
+        self.require_room_in(schema).map(|()| (schema, name))
+    }
+
+    /// Fails unless the role may give out names in a schema or a database.
+    pub(super) fn require_room_in(&self, place: ObjectId) -> Result<()> {
+        if place == self.context.temporary.schema() { Ok(()) } else { self.context.require(place, Privileges::CREATE) }
     }
 
     pub(super) fn existing_schema(&self, name: &str) -> Result<ObjectId> {

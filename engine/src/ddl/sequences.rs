@@ -219,6 +219,12 @@ impl Job<'_, '_> {
             let message = "sequence must be in same schema as table it is linked to";
             return Err(SqlError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
         }
+        let catalog = self.context.statement.catalog();
+        let owner = catalog.get(sequence.object).map_or(self.context.rights.role, |_| catalog.access(sequence.object).owner);
+        if catalog.access(table.object).owner != owner {
+            let message = "sequence must have same owner as table it is linked to";
+            return Err(SqlError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
+        }
         let position = table.position(&name).ok_or_else(|| missing_column(&table.name, &name))?;
         Ok(Some((table.object, table.columns[position].id)))
     }

@@ -3,6 +3,8 @@
 use datafusion::sql::sqlparser::ast::{DataType, Expr, ObjectName, Query};
 use kindred_catalog::{Deferral, Identity, OnCommit, ReferentialAction};
 
+use super::access::{AccessAction, RoleName, Switch};
+
 pub struct Definition {
     pub(super) command: String,
     pub(super) action: Action,
@@ -22,7 +24,7 @@ impl Definition {
     /// Whether PostgreSQL refuses it inside a transaction block.
     pub fn must_run_alone(&self) -> bool {
         match &self.action {
-            Action::CreateDatabase(_) => true,
+            Action::CreateDatabase(..) => true,
             Action::CreateIndex(create) => create.is_concurrent,
             Action::Drop(drop) => drop.kind == Kind::Database || drop.is_concurrent,
             _ => false,
@@ -36,8 +38,10 @@ pub(super) enum Action {
     CreateView(CreateView),
     CreateSequence(NewName, Vec<SequenceOption>),
     CreateEnum(ObjectName, Vec<String>),
-    CreateSchema { name: String, if_not_exists: bool },
-    CreateDatabase(String),
+    /// With no name, it takes its owner's.
+    CreateSchema { name: Option<String>, owner: RoleName, if_not_exists: bool },
+    CreateDatabase(String, RoleName),
+    Access(Box<AccessAction>),
     Alter(Alter),
     Drop(DropNamed),
 }
@@ -154,6 +158,7 @@ pub(super) struct CreateIndex {
 pub(super) struct CreateView {
     pub new: NewName,
     pub replaces: bool,
+    pub is_invoker: bool,
     pub column_names: Vec<String>,
     pub query: Box<Query>,
 }
@@ -181,8 +186,9 @@ pub(super) struct Alter {
 pub(super) enum Change {
     Rename(String),
     SetSchema(String),
-    /// `None` for the current user.
-    Owner(Option<String>),
+    Owner(RoleName),
+    /// A view's `security_invoker`, if its options name that.
+    Invoker(Option<bool>),
     RenameColumn(String, String),
     RenameConstraint(String, String),
     Table(Vec<Alteration>),
@@ -205,6 +211,7 @@ pub(super) enum Alteration {
     Defer(String, Deferral),
     Set(Vec<TableOption>),
     Reset(Vec<String>),
+    Switch(Switch, bool),
 }
 
 pub(super) struct Removal {

@@ -74,7 +74,7 @@ impl Words<'_, '_> {
         Ok(CreateTable { new, elements, options, on_commit, query, column_names, has_data })
     }
 
-    fn table_option(&mut self) -> Result<TableOption> {
+    pub fn table_option(&mut self) -> Result<TableOption> {
         let name = self.option_name()?;
         Ok((name, if self.take("=") { option_text(&*self.expression()?)? } else { "true".to_owned() }))
     }
@@ -333,6 +333,8 @@ impl Words<'_, '_> {
         } else if self.sees("set (") {
             self.take("set");
             Alteration::Set(self.bracketed(Self::table_option)?)
+        } else if let Some((switch, is_on)) = self.row_security() {
+            Alteration::Switch(switch, is_on)
         } else if self.take("reset") {
             Alteration::Reset(self.bracketed(Self::option_name)?)
         } else if self

@@ -1,6 +1,7 @@
 //! CREATE TABLE, and the columns that it and ALTER TABLE define.
 
 use datafusion::sql::sqlparser::ast::DataType;
+use kindred_catalog::access::Privileges;
 use kindred_catalog::{
     Check, ColumnDefault, ColumnId, Identity, Index, Object, OnCommit, Result, SqlError, SqlState, SqlType,
     StoredSql,
@@ -142,7 +143,9 @@ impl Job<'_, '_> {
 
     fn add_like(&mut self, draft: &mut Draft, like: &Like) -> Result<()> {
         let (schema, name) = self.context.split(&like.table)?;
-        let model = match self.context.relation(schema.as_deref(), &name)? {
+        let model = self.context.relation(schema.as_deref(), &name)?;
+        self.context.require(model.id(), Privileges::SELECT)?;
+        let model = match model {
             Object::Table(model) => model,
             Object::View(view) => {
                 return view.columns.iter().try_for_each(|(name, of)| draft.add_column(name, *of).map(drop));

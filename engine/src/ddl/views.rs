@@ -9,6 +9,7 @@ use kindred_cluster::fresh_id;
 use kindred_planner::sql::{Recorder, bind_query, parse};
 
 use super::Job;
+use super::access::Switch;
 use super::drop::wrong_kind;
 use super::expressions::{faithful_text, no_parameters};
 use super::naming::check_free;
@@ -22,7 +23,7 @@ impl Job<'_, '_> {
         let (catalog, recorder) = (self.catalog(), Recorder::new(&*self.context));
         let bound = self
             .context
-            .in_scope(&recorder, |scope| bind_query(&create.query, scope, &mut no_parameters(), None))?;
+            .in_unchecked_scope(&recorder, |scope| bind_query(&create.query, scope, &mut no_parameters(), None))?;
         let text = faithful_text(Statement::Query(create.query.clone()), |text| Ok(parse(text)?.pop()))?;
         let query = StoredSql { text, columns: Vec::new(), references: recorder.into_references() };
         let (columns, mut seen) = (renamed(&bound.columns, &create.column_names)?, HashSet::new());
@@ -44,13 +45,15 @@ impl Job<'_, '_> {
         let mut view = View { object: ObjectId(fresh_id()), schema, name, columns, query };
         match catalog.find(schema, &view.name).filter(|_| create.replaces) {
             Some(Object::View(old)) => {
+                self.context.require_owner(old.object)?;
                 view.object = old.object;
                 check_replacement(&catalog, old, &view)?;
             }
             Some(_) => return Err(wrong_kind(&create.new.name, Kind::View)),
             None => check_free(&catalog, schema, &view.name)?,
         }
-        self.put(Object::View(Arc::new(view))).map(drop)
+        let view = self.put(Object::View(Arc::new(view)))?;
+        self.flip(view.id(), Switch::Invoker, create.is_invoker)
     }
 
     /// Fails if a view groups by a primary key that has just gone, and selects other columns.

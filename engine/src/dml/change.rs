@@ -9,7 +9,7 @@ use arrow::array::AsArray;
 use arrow::buffer::BooleanBuffer;
 use futures::{StreamExt, TryStreamExt, stream};
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{Result, Table};
+use kindred_catalog::{Result, SqlError, Table};
 use kindred_cluster::{Statement, TableWriter};
 use kindred_planner::sql::BoundQuery;
 use kindred_storage::{Chunk, Intent, LockMode};
@@ -36,6 +36,14 @@ struct Origin {
     statement: Statement,
     zone: Zone,
     has_locks: bool,
+    may_quote_rows: bool,
+}
+
+impl Origin {
+    /// A violation's detail shows values that the role may not be allowed to read.
+    fn told(&self, error: SqlError) -> SqlError {
+        if self.may_quote_rows || !error.state.as_str().starts_with("23") { error } else { error.without_detail() }
+    }
 }
 
 /// Those of one table, in the order in which they finish. Each starts with its first row.
@@ -63,7 +71,7 @@ impl Writers {
         if rows.rows == 0 {
             return Ok(());
         }
-        self.writer(origin, table, fate).await?.write(rows, lines).await
+        self.writer(origin, table, fate).await?.write(rows, lines).await.map_err(|error| origin.told(error))
     }
 
     async fn writer(&mut self, origin: &Origin, table: &Arc<Table>, fate: Fate) -> Result<&mut TableWriter> {
@@ -116,6 +124,7 @@ impl TableChange {
                 statement: context.statement.clone(),
                 zone: context.settings.zone(),
                 has_locks: false,
+                may_quote_rows: context.sees_all_of(&rules.table),
             },
             now: context.now,
             rows: Writers::default(),
@@ -137,7 +146,7 @@ impl TableChange {
             return Ok(());
         }
         origin.statement.add_row_ids(&rules.table, &mut new).await?;
-        rules.check(&new, lines.as_deref(), &origin.zone, self.now)?;
+        rules.check(&new, lines.as_deref(), &origin.zone, self.now).map_err(|error| origin.told(error))?;
         for (unique, writers) in rules.unique_keys.iter().zip(&mut self.hidden_rows) {
             // A NULL in the stored key is for the table's own writer to report.
             let keyed = without_nulls(&project(&new, rules.table.key_columns()));
@@ -192,7 +201,7 @@ impl TableChange {
         if old.rows == 0 {
             return Ok(());
         }
-        rules.check(&new, None, &origin.zone, self.now)?;
+        rules.check(&new, None, &origin.zone, self.now).map_err(|error| origin.told(error))?;
         self.rows.write(origin, &rules.table, Fate::Added, new.clone(), None).await?;
         let (keys, moved) = (project(old, &rules.stored_key), changed(old, &new, &rules.stored_key)?);
         if moved.count_set_bits() == 0 {
@@ -229,7 +238,7 @@ impl TableChange {
         for fates in [&[Fate::Removed, Fate::Replaced][..], &[Fate::Added]] {
             for writers in std::iter::once(&mut self.rows).chain(&mut self.hidden_rows) {
                 for &fate in fates {
-                    writers.finish(fate).await?;
+                    writers.finish(fate).await.map_err(|error| self.origin.told(error))?;
                 }
             }
         }

@@ -139,6 +139,7 @@ impl<'a> Upsert<'a> {
         note(filter(&proposed_keys, &(&is_new & &without_nulls(&proposed_keys)))?)?;
         let (returned, mut order) = (writing.take_returned(), Vec::new());
         if existing.rows > 0 {
+            writing.test(&writing.tests.to_update, &existing).await?;
             let mut excluded = proposed.take(conflicting.clone())?.columns;
             excluded.truncate(table.visible_columns().len());
             excluded.push(Arc::new(Int64Array::from_iter_values(conflicting.into_iter().map(i64::from))));

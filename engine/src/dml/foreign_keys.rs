@@ -432,7 +432,7 @@ impl<'a> Ends<'a> {
             )
         };
         let parent_key = key(self.parent, &self.parent_columns);
-        Ok(match duty.event {
+        let error = match duty.event {
             Event::HalfReferenced => {
                 added.detail("MATCH FULL does not allow mixing of null and nonnull key values.")
             }
@@ -445,6 +445,8 @@ impl<'a> Ends<'a> {
             _ => {
                 removed(state, "").detail(format!("{parent_key} is still referenced from table \"{child}\"."))
             }
-        })
+        };
+        let quoted = if matches!(duty.event, Event::Referenced | Event::HalfReferenced) { self.child } else { self.parent };
+        Ok(if self.context.sees_all_of(quoted) { error } else { error.without_detail() })
     }
 }

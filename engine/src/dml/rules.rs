@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, new_null_array};
+use kindred_catalog::access::Privileges;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{
     Catalog, Column, ColumnDefault, ColumnId, ForeignKey, ObjectId, Result, SqlError, SqlState, SqlType,
@@ -146,6 +147,10 @@ impl TableRules {
                 value.evaluate(&Chunk { columns: Vec::new(), rows }, &[], context.now)
             }
             DefaultValue::Sequence(sequence) if rows > 0 => {
+                // An identity's sequence is part of its table.
+                if matches!(self.table.columns[column].default, Some(ColumnDefault::Sequence(_, None))) {
+                    context.require(*sequence, Privileges::USAGE | Privileges::UPDATE)?;
+                }
                 let (column, values) =
                     (&self.table.columns[column], context.next_values(*sequence, rows).await?);
                 from_sequence(context, Arc::new(values), column)

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::new_empty_array;
 use datafusion::sql::sqlparser::ast::{self, CascadeOption, LockTableMode, TruncateIdentityOption};
+use kindred_catalog::access::Privileges;
 use kindred_catalog::{Catalog, Object, ObjectId, Result, Sequence, SqlError, SqlState, Table, TableId};
 use kindred_cluster::{Statement, Wait, fresh_id};
 use kindred_storage::{Chunk, LockMode};
@@ -25,6 +26,9 @@ pub async fn truncate(context: &Context<'_>, truncate: &ast::Truncate) -> Result
         tables.collect::<Result<_>>()?,
         truncate.cascade == Some(CascadeOption::Cascade),
     )?;
+    for table in &tables {
+        context.require(table.object, Privileges::TRUNCATE)?;
+    }
     // Two such statements then take their locks in one order.
     tables.sort_by_key(|table| table.object);
     tables.dedup_by_key(|table| table.object);
@@ -49,6 +53,7 @@ pub async fn truncate(context: &Context<'_>, truncate: &ast::Truncate) -> Result
                 if truncate.identity == Some(TruncateIdentityOption::Restart)
                     && sequence.owner.is_some_and(|(table, _)| is_emptied(table)) =>
             {
+                context.require_owner(sequence.object)?;
                 let restarted = Sequence {
                     counter: ObjectId(fresh_id()),
                     first: sequence.start,
@@ -96,8 +101,15 @@ pub async fn lock(context: &Context<'_>, lock: &ast::Lock) -> Result<Outcome> {
     let admits_writers =
         matches!(lock.lock_mode, Some(AccessShare | RowShare | RowExclusive | ShareUpdateExclusive));
     let wait = if lock.nowait { Wait::Never } else { Wait::UntilFree };
+    let any_privilege = Privileges::MAINTAIN | Privileges::UPDATE | Privileges::DELETE | Privileges::TRUNCATE;
+    let any_privilege = match lock.lock_mode {
+        Some(AccessShare) => any_privilege | Privileges::INSERT | Privileges::SELECT,
+        Some(RowShare | RowExclusive) => any_privilege | Privileges::INSERT,
+        _ => any_privilege,
+    };
     for target in &lock.tables {
         let table = context.table(&target.name)?;
+        context.require(table.object, any_privilege)?;
         match context.statement.lock_table_name(&table, !admits_writers, wait).await {
             Err(error) if error.state == SqlState::LOCK_NOT_AVAILABLE && lock.nowait => {
                 let message = format!("could not obtain lock on relation \"{}\"", table.name);

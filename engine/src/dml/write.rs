@@ -8,7 +8,7 @@ use arrow::compute::interleave;
 use arrow::datatypes::Int32Type;
 use futures::TryStreamExt;
 use kindred_catalog::{Result, SqlError, SqlState};
-use kindred_planner::sql::writes::{Action, Assigned, Change, Conflict, InsertSource, Work, Write};
+use kindred_planner::sql::writes::{Action, Assigned, Change, Conflict, InsertSource, RowTest, RowTests, Work, Write};
 use kindred_storage::Chunk;
 
 use super::change::TableChange;
@@ -21,6 +21,7 @@ use crate::context::Context;
 pub struct Writing<'a> {
     pub context: &'a Context<'a>,
     pub rules: Arc<TableRules>,
+    pub tests: &'a RowTests,
     change: TableChange,
     /// The stored keys that the statement has changed so far, if it may come to one again.
     touched: Option<&'a mut KeySet>,
@@ -46,7 +47,7 @@ pub async fn run(
         change = change.of_locked_rows();
     }
     let returned = write.returning.as_ref().map(|_| Vec::new());
-    let mut writing = Writing { context, rules, change, touched, returned, count: 0 };
+    let mut writing = Writing { context, rules, tests: &write.tests, change, touched, returned, count: 0 };
     match &write.work {
         Work::Insert(sources, conflict) => writing.insert_from(sources, conflict.as_deref()).await?,
         Work::Change(change) => writing.change_from(change).await?,
@@ -68,7 +69,7 @@ impl Writing<'_> {
     async fn insert_from(&mut self, sources: &[InsertSource], conflict: Option<&Conflict>) -> Result<()> {
         let mut upsert = conflict.map(|conflict| Upsert::new(&self.rules, conflict));
         for source in sources {
-            let mut batches = if upsert.is_none() && self.returned.is_none() && self.touched.is_none() {
+            let mut batches = if upsert.is_none() && self.returned.is_none() && self.touched.is_none() && self.tests.inserted.is_none() {
                 let mut given = vec![None; self.rules.table.visible_columns().len()];
                 source.assigned.iter().for_each(|assigned| given[assigned.column] = assigned.value);
                 let (count, rest) =
@@ -84,6 +85,7 @@ impl Writing<'_> {
                     let defaults = self.rules.default(self.context, *column, gaps.count_set_bits()).await?;
                     new.columns[*column] = fill(&new.columns[*column], gaps, &defaults)?;
                 }
+                self.test(&self.tests.inserted, &new).await?;
                 match &mut upsert {
                     Some(upsert) => Box::pin(upsert.take(self, &new)).await?,
                     None => self.insert_proposed(new).await?,
@@ -114,10 +116,16 @@ impl Writing<'_> {
                 match action {
                     _ if rows.rows == 0 => {}
                     Action::Insert(assigned) => {
-                        self.insert(self.new_rows(&rows, assigned).await?, others).await?
+                        let new = self.new_rows(&rows, assigned).await?;
+                        self.test(&self.tests.inserted, &new).await?;
+                        self.insert(new, others).await?
                     }
-                    Action::Update(assigned) => self.update(&rows, assigned, others).await?,
+                    Action::Update(assigned) => {
+                        self.test(&self.tests.to_update, &rows).await?;
+                        self.update(&rows, assigned, others).await?
+                    }
                     Action::Delete => {
+                        self.test(&self.tests.to_delete, &rows).await?;
                         let old = self.old_rows(&rows);
                         self.note("DELETE", Some(&old), None, others);
                         self.change.delete(&old).await?;
@@ -126,6 +134,15 @@ impl Writing<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Fails if a policy rules out one of `rows`, which start with the table's visible columns.
+    pub async fn test(&self, test: &Option<RowTest>, rows: &Chunk) -> Result<()> {
+        let Some(RowTest { input, verdicts, complaints }) = test else { return Ok(()) };
+        input.fill(vec![Chunk { columns: rows.columns[..input.width()].to_vec(), rows: rows.rows }]);
+        let verdicts = super::derive(self.context, verdicts).await?;
+        let fails = |at: usize| verdicts.iter().any(|own| own.columns[at].as_boolean().true_count() < own.rows);
+        (0..complaints.len()).find(|&at| fails(at)).map_or(Ok(()), |at| Err(complaints[at].clone()))
     }
 
     /// Those that the statement has not changed yet, each once. They count as changed from now on.
@@ -197,6 +214,7 @@ impl Writing<'_> {
                 None => self.rules.default(self.context, *column, rows.rows).await?,
             };
         }
+        self.test(&self.tests.updated, &new).await?;
         self.note("UPDATE", Some(&old), Some(&new), others);
         self.change.update(&old, new).await
     }

@@ -150,6 +150,9 @@ impl<'a> Recognizer<'a> {
         let Self { context, parameter_types } = *self;
         let (schema, name) = context.split(name).ok()?;
         let table = context.lookup(schema.as_deref(), &name).and_then(Object::as_table)?.clone();
+        if context.rights.is_under_policies(context.statement.catalog(), table.object) {
+            return None;
+        }
         Some(Names { context, table, alias: alias.unwrap_or(name), parameter_types })
     }
 }

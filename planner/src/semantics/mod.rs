@@ -16,6 +16,7 @@ mod decimal;
 pub(crate) mod enums;
 mod errors;
 mod extract;
+pub(crate) mod fence;
 pub(crate) mod function;
 pub(crate) mod guards;
 mod kinds;
@@ -67,5 +68,6 @@ pub fn session(mut config: SessionConfig) -> SessionStateBuilder {
             Arc::new(PushDownLimit::new()),
             Arc::new(OptimizeProjections::new()),
             Arc::new(guards::GuardConditions),
+            Arc::new(fence::LiftFences),
         ])
 }

@@ -14,6 +14,7 @@ use datafusion::optimizer::eliminate_outer_join::EliminateOuterJoin;
 use datafusion::optimizer::push_down_filter::PushDownFilter;
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
+use super::fence::{fenced, let_harmless_through};
 use super::guards::balanced;
 
 /// A condition takes a copy of each expression that it moves past, so its size can double at every step.
@@ -36,6 +37,9 @@ impl OptimizerRule for PushDownSafeFilters {
         while let LogicalPlan::Filter(filter) = below {
             is_volatile |= filter.predicate.is_volatile();
             below = &filter.input;
+        }
+        if matches!(plan, LogicalPlan::Filter(_)) && fenced(below).is_some() {
+            return let_harmless_through(&plan).map(Transformed::yes);
         }
         let must_stay = match below {
             LogicalPlan::Aggregate(aggregate) => {

@@ -139,6 +139,7 @@ pub(super) struct Binder<'a> {
     pub writes: super::writes::Writes<'a>,
     /// What turns sums, counts and lists into the results of aggregates. Each is NULL for no rows.
     pub final_steps: HashSet<Expr>,
+    pub policed: Vec<super::access::Policed>,
     qualifiers: HashSet<String>,
     names_made: usize,
     depth: usize,
@@ -156,6 +157,7 @@ impl<'a> Binder<'a> {
             float_sums: HashSet::new(),
             writes: Default::default(),
             final_steps: HashSet::new(),
+            policed: Vec::new(),
             qualifiers: HashSet::new(),
             names_made: 0,
             depth: 0,
@@ -211,6 +213,7 @@ impl<'a> Binder<'a> {
     /// Swaps the names made and the limits used up, to and from the binder of a view.
     pub fn trade_counts(&mut self, other: &mut Binder<'_>) {
         swap(&mut self.float_sums, &mut other.float_sums);
+        swap(&mut self.policed, &mut other.policed);
         swap(&mut self.qualifiers, &mut other.qualifiers);
         swap(&mut self.names_made, &mut other.names_made);
         swap(&mut self.depth, &mut other.depth);

@@ -188,6 +188,7 @@ impl<'a> Binder<'a> {
         }
         let column_at = |position: usize| Column::from(plan.schema().qualified_field(position));
         let primary_key = key_positions.map(|positions| positions.into_iter().map(column_at).collect());
+        let Rows { plan, columns } = self.permitted(schema.as_deref(), &name, Rows { plan, columns })?;
         let columns = self.as_remembered(schema.as_deref(), &name, columns)?;
         source(Rows { plan, columns }, name, alias, primary_key)
     }
@@ -231,7 +232,7 @@ impl<'a> Binder<'a> {
                     .ok_or_else(|| SqlError::new(SqlState::UNDEFINED_COLUMN, message()))
             };
             let (first, second) = (side(&left, "left")?, side(&right, "right")?);
-            [&first, &second].into_iter().for_each(|value| self.scope.relations.note_named(&value.expr));
+            [&first, &second].into_iter().try_for_each(|value| self.name_value(value))?;
             if columns.iter().any(|column| column.name == *name) {
                 let message = format!("column name \"{name}\" appears more than once in USING clause");
                 return Err(SqlError::new(SqlState::DUPLICATE_COLUMN, message));

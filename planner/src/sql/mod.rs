@@ -6,6 +6,7 @@
 //! - Every column has a name of its own across the whole statement, so no rewrite can capture one.
 //! - Subqueries have become joins.
 
+mod access;
 mod aggregates;
 mod binder;
 mod calls;
@@ -44,6 +45,7 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast;
+use kindred_catalog::access::Rights;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
 
@@ -101,6 +103,8 @@ pub struct Scope<'a> {
     pub now: i64,
     pub partition_count: u16,
     pub user: &'a str,
+    /// Those of the current role, or inside a view those of its owner.
+    pub rights: &'a Rights,
     /// The value that `SHOW` gives for a setting, by its name in lower case.
     pub setting: &'a dyn Fn(&str) -> Option<String>,
 }

@@ -103,7 +103,8 @@ impl Binder<'_> {
                     None => None,
                 },
             };
-            match found.inspect(|value| self.scope.relations.note_named(&value.expr)) {
+            found.map(|value| self.name_value(value)).transpose()?;
+            match found {
                 Some(value) if distance == 0 => return Ok(value.clone()),
                 Some(value) => return as_outer(value.clone(), &level.names.schema),
                 None => {}

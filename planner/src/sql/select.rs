@@ -165,7 +165,7 @@ impl<'a> Binder<'a> {
                 }
                 ast::SelectItem::Wildcard(_) => {
                     let all = self.level().names.columns.clone();
-                    columns.extend(self.all_named(all));
+                    columns.extend(self.all_named(all)?);
                     continue;
                 }
                 ast::SelectItem::QualifiedWildcard(
@@ -176,7 +176,7 @@ impl<'a> Binder<'a> {
                     let relation =
                         self.level().names.relation(&alias).ok_or_else(|| missing_relation(&alias))?;
                     let all = relation.columns.clone();
-                    columns.extend(self.all_named(all));
+                    columns.extend(self.all_named(all)?);
                     continue;
                 }
                 _ => {

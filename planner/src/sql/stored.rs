@@ -140,14 +140,16 @@ impl Binder<'_> {
     /// The rows of the view of this name, if it is one.
     pub fn view(&mut self, schema: Option<&str>, name: &str) -> Result<Option<Rows>> {
         let Some(Object::View(view)) = self.scope.relations.find(schema, name) else { return Ok(None) };
-        let Rows { plan, columns } = self.view_rows(&view)?;
+        let Rows { plan, columns } = self.view_rows(&view).and_then(|rows| self.permitted(schema, name, rows))?;
+        let plan = self.fence_view(&view, plan);
         Ok(Some(Rows { plan, columns: self.as_remembered(schema, name, columns)? }))
     }
 
     fn view_rows(&mut self, view: &View) -> Result<Rows> {
         let query = stored_query(&view.query)?;
         let relations = Remembered { base: self.scope.relations, sql: &view.query };
-        let scope = Scope { relations: &relations, zone: self.scope.zone.clone(), ..*self.scope };
+        let rights = &self.rights_within(view)?;
+        let scope = Scope { relations: &relations, rights, zone: self.scope.zone.clone(), ..*self.scope };
         let mut parameters = Parameters::default();
         let mut inner = Binder::new(&scope, &mut parameters);
         inner.trade_counts(self);
@@ -187,9 +189,8 @@ impl Binder<'_> {
     }
 
     /// The columns that a `*` stands for.
-    pub fn all_named(&self, columns: Vec<Named>) -> Vec<Named> {
-        columns.iter().for_each(|column| self.scope.relations.note_named(&column.value.expr));
-        columns
+    pub fn all_named(&self, columns: Vec<Named>) -> Result<Vec<Named>> {
+        columns.iter().try_for_each(|column| self.name_value(&column.value)).map(|()| columns)
     }
 
     fn position_now(&self, relation: ObjectId, column: ColumnId) -> Option<usize> {

@@ -121,7 +121,7 @@ impl<'a> Binder<'a> {
         };
         let (returning, columns) =
             self.returning(&target, &Others::default(), insert.returning.as_deref())?;
-        Ok((Write { table: target.table, work: Work::Insert(sources, conflict), returning }, columns))
+        Ok((Write { table: target.table, work: Work::Insert(sources, conflict), returning, tests: Default::default() }, columns))
     }
 
     fn insert_sources(
@@ -210,10 +210,14 @@ impl<'a> Binder<'a> {
         let Rows { mut plan, columns } = self.read_slot(&slot, columns)?;
         let (whole, rest) = columns.split_at(table.columns.len());
         let (proposed, number) = rest.split_at(table.visible_columns().len());
-        let existing = &whole[..proposed.len()];
+        let [existing, proposed] = &[&whole[..proposed.len()], proposed].map(|columns| {
+            let mut columns = columns.to_vec();
+            self.hide_columns(table.object, &mut columns, true);
+            columns
+        });
         let names = Names {
             relations: vec![relation(alias, existing), relation("excluded", proposed)],
-            columns: [existing, proposed].concat(),
+            columns: [&existing[..], proposed].concat(),
             schema: plan.schema().clone(),
         };
         let ((query, assigned), _) = self.in_level(names, Clause::Other("UPDATE"), |binder| {

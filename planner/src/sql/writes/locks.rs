@@ -100,7 +100,7 @@ impl Search {
 
     /// Makes `plan` output the keys of the tables to lock. Subqueries in expressions have become the
     /// right sides of joins, which are not `is_main`, and their rows are not locked.
-    fn carry_keys(&mut self, plan: &LogicalPlan, is_main: bool) -> Result<LogicalPlan> {
+    fn carry_keys(&mut self, binder: &mut Binder, plan: &LogicalPlan, is_main: bool) -> Result<LogicalPlan> {
         let (earlier, mut exprs) = (self.found.len(), plan.expressions());
         let inputs = match plan {
             LogicalPlan::TableScan(scan) if let Some((alias, rows, requests)) = self.wanted(plan) => {
@@ -112,6 +112,7 @@ impl Search {
                 let scan = plans::scan(scan.table_name.table().to_owned(), Arc::new(rows))?;
                 let columns = plans::columns_of(&scan);
                 let key = table.sort_columns().iter().map(|&at| columns[at].clone()).collect();
+                let scan = binder.lockable(&table, scan)?;
                 self.found.push(LockedTable {
                     table,
                     mode: mode.unwrap_or(LockMode::Update),
@@ -125,16 +126,16 @@ impl Search {
             | LogicalPlan::Filter(_)
             | LogicalPlan::Sort(_)
             | LogicalPlan::Limit(_) => {
-                vec![self.carry_keys(plan.inputs()[0], is_main)?]
+                vec![self.carry_keys(binder, plan.inputs()[0], is_main)?]
             }
             LogicalPlan::Join(join) => {
-                let left = self.carry_keys(&join.left, is_main)?;
+                let left = self.carry_keys(binder, &join.left, is_main)?;
                 let on_left = self.found.len();
                 let right = match join.join_type {
                     JoinType::LeftSemi | JoinType::LeftAnti | JoinType::LeftMark => {
                         LogicalPlan::clone(&join.right)
                     }
-                    _ => self.carry_keys(&join.right, false)?,
+                    _ => self.carry_keys(binder, &join.right, false)?,
                 };
                 if on_left > earlier && matches!(join.join_type, JoinType::Right | JoinType::Full)
                     || self.found.len() > on_left && matches!(join.join_type, JoinType::Left | JoinType::Full)
@@ -206,7 +207,7 @@ impl Binder<'_> {
         self.step(std::ptr::from_ref(&query.locks[0]).addr(), |binder| {
             let requests = query.locks.iter().map(Request::new).collect::<Result<_>>()?;
             let mut search = Search { requests, found: Vec::new(), aliases_found: Vec::new() };
-            let plan = search.carry_keys(&rows.plan, true)?;
+            let plan = search.carry_keys(binder, &rows.plan, true)?;
             let mut aliases = search.requests.iter().flat_map(|request| &request.aliases);
             match aliases.find(|alias| !search.aliases_found.contains(alias)) {
                 Some(alias) if has_alias(&query.body, alias) => {

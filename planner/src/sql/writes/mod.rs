@@ -13,6 +13,7 @@
 mod insert;
 mod locks;
 mod merge;
+mod permission;
 mod row_expression;
 mod slot;
 mod spelling;
@@ -27,6 +28,8 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType, Table};
 
 pub use insert::{Arbiter, Conflict, InsertSource};
 pub use locks::{Lock, LockedTable};
+pub use permission::{RowTest, RowTests};
+pub(super) use row_expression::parse_expression;
 pub use row_expression::{Purpose, RowExpression};
 pub use slot::{Derived, Slot};
 pub(super) use spelling::respell;
@@ -62,6 +65,7 @@ pub struct Write {
     pub table: Arc<Table>,
     pub work: Work,
     pub returning: Option<Returning>,
+    pub tests: RowTests,
 }
 
 pub enum Work {
@@ -110,6 +114,8 @@ pub(super) struct Writes<'a> {
     targets: Option<Targets<'a>>,
     /// The writes that stand where one may.
     allowed: Vec<&'a Statement>,
+    /// The one whose target is bound next.
+    current: Option<&'a Statement>,
     steps: Vec<Step>,
     /// What each step returns, by the address of its syntax. A WITH query is bound again for each use.
     results: Vec<(usize, Arc<Slot>, Vec<Named>)>,
@@ -201,13 +207,15 @@ impl<'a> Binder<'a> {
 
     fn write(&mut self, statement: &'a Statement) -> Result<Rows> {
         self.step(std::ptr::from_ref(statement).addr(), |binder| {
-            let (write, columns) = match statement {
+            binder.writes.current = Some(statement);
+            let (mut write, columns) = match statement {
                 Statement::Insert(insert) => binder.insert(insert)?,
                 Statement::Update(update) => binder.update(update)?,
                 Statement::Delete(delete) => binder.delete(delete)?,
                 Statement::Merge(merge) => binder.merge(merge)?,
                 _ => return Err(SqlError::internal("the statement changes no rows")),
             };
+            write.tests = binder.authorize(statement, &write)?;
             let slot = write.returning.as_ref().map_or_else(Slot::unreadable, |own| own.output.clone());
             Ok((Step::Write(Box::new(write)), slot, columns))
         })

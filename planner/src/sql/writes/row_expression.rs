@@ -164,7 +164,7 @@ impl RowExpression {
     }
 }
 
-fn parse_expression(text: &str) -> Result<ast::Expr> {
+pub(in crate::sql) fn parse_expression(text: &str) -> Result<ast::Expr> {
     let parsed = parse_each(text, |parser: &mut Parser| parser.parse_expr().map_err(parse_error))?.pop();
     parsed.ok_or_else(|| SqlError::internal("a stored expression is empty"))
 }

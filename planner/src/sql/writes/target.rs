@@ -14,6 +14,7 @@ use super::spelling::Marker;
 use super::{Assigned, Derived, Returning, Slot};
 use crate::StoredTable;
 use crate::semantics::function::call;
+use crate::sql::access::denial;
 use crate::sql::aggregates::{count_rows, plain_aggregate};
 use crate::sql::binder::{Binder, Clause, Origin, Rows, Typed};
 use crate::sql::decorrelate::outer_columns;
@@ -174,10 +175,11 @@ impl<'a> Binder<'a> {
     }
 
     /// The plan has the row id too, which has no name.
-    pub(super) fn scan_target(&mut self, Target { table, alias }: &Target) -> Result<(LogicalPlan, Names)> {
+    pub(super) fn scan_target(&mut self, target @ Target { table, alias }: &Target) -> Result<(LogicalPlan, Names)> {
         let plan = scan_whole(self.scope.relations, table, self.fresh_qualifier(alias))?;
         let mut columns = declared(table.visible_columns());
         columns.iter_mut().zip(plans::columns_of(&plan)).for_each(|(column, read)| column.value.expr = read);
+        let plan = self.findable(target, plan, &mut columns)?;
         let names =
             Names { relations: vec![relation(alias, &columns)], columns, schema: plan.schema().clone() };
         Ok((plan, names))
@@ -276,13 +278,14 @@ impl<'a> Binder<'a> {
             (declared(table.visible_columns()), Named { name: String::new(), value: Typed::text("") });
         let columns = [&own[..], &own, &own, &others.values, &[action]].concat();
         let input = Slot::new(&columns);
-        let Rows { plan, columns } = self.read_slot(&input, columns)?;
+        let Rows { plan, mut columns } = self.read_slot(&input, columns)?;
+        columns.chunks_mut(own.len()).take(3).for_each(|version| self.hide_columns(table.object, version, true));
         let (versions, rest) = columns.split_at(3 * own.len());
         let version = |number: usize| &versions[number * own.len()..][..own.len()];
 
         let mut names = Names { schema: plan.schema().clone(), ..others.names.clone() };
         let named = names.relations.iter_mut().flat_map(|relation| &mut relation.columns);
-        for Named { value, .. } in named.chain(&mut names.columns) {
+        for Named { value, .. } in named.chain(&mut names.columns).filter(|named| denial(&named.value).is_none()) {
             let position = others.values.iter().position(|known| known.value == *value);
             *value = position.map_or_else(|| value.clone(), |position| rest[position].value.clone());
         }
