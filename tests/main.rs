@@ -3,6 +3,7 @@
 //! `KINDRED_BINARY` names another binary to test, such as a release build.
 
 mod access;
+mod affinity;
 mod cases;
 mod crashes;
 mod definitions;
@@ -23,6 +24,7 @@ mod power;
 #[path = "../server/src/process.rs"]
 mod process;
 mod protocol;
+mod roles;
 mod schedules;
 mod sequences;
 mod session;

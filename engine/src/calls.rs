@@ -14,8 +14,9 @@ use std::time::Duration;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, StringArray};
 use arrow::datatypes::{Float64Type, Int32Type, Int64Type};
+use datafusion::catalog::TableProvider;
 use kindred_catalog::access::{Privileges, Rights};
-use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState};
+use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, Table};
 use kindred_cluster::{ClientId, Cluster, Statement};
 use kindred_planner::sql::{SessionCall, SessionFunction, SessionScope};
 use kindred_storage::LockName;
@@ -172,6 +173,10 @@ impl SessionScope for Context<'_> {
                 Handle::current().block_on(caller.until_stopped(call, arguments, rows))
             })
         })
+    }
+
+    fn affinity_advice(&self, table: Option<Arc<Table>>) -> Result<Arc<dyn TableProvider>> {
+        crate::system_views::advice(self, table)
     }
 
     fn serial_sequence(&self, table: &Object, column: &str) -> Result<Option<String>> {

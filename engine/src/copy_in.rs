@@ -45,7 +45,7 @@ pub async fn start(context: &Context<'_>, copy: &CopyFrom, deadline: Deadline) -
 }
 
 /// A statement's context, kept beyond the call that began the statement.
-struct KeptContext {
+pub struct KeptContext {
     engine: Arc<Engine>,
     statement: Statement,
     settings: Settings,
@@ -62,7 +62,7 @@ struct KeptContext {
 }
 
 impl KeptContext {
-    fn new(context: &Context<'_>) -> Self {
+    pub fn new(context: &Context<'_>) -> Self {
         Self {
             engine: context.engine.clone(),
             statement: context.statement.clone(),
@@ -79,7 +79,7 @@ impl KeptContext {
         }
     }
 
-    fn get(&self) -> Context<'_> {
+    pub fn get(&self) -> Context<'_> {
         Context {
             engine: &self.engine,
             statement: self.statement.clone(),

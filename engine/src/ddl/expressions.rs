@@ -14,6 +14,7 @@ use kindred_planner::sql::{
 };
 
 use super::Job;
+use crate::context::Context;
 use crate::dml::{Purpose, RowExpression};
 
 /// A schema that no user can create, for the tables in our own queries.
@@ -96,7 +97,7 @@ fn is_next_value(expr: &Expr) -> bool {
 }
 
 /// `table` as `pg_own.{alias}`, with only these columns and under these names.
-pub(super) fn own_reference(alias: &str, table: &Arc<Table>, columns: &[(String, ColumnId)]) -> Reference {
+pub fn own_reference(alias: &str, table: &Arc<Table>, columns: &[(String, ColumnId)]) -> Reference {
     let mut reference = Reference::new(Some(OWN_SCHEMA), alias, &Object::Table(table.clone()));
     let renamed = |(name, id): &(String, ColumnId)| {
         let column = reference.columns.iter().find(|column| column.id == *id)?;
@@ -107,8 +108,17 @@ pub(super) fn own_reference(alias: &str, table: &Arc<Table>, columns: &[(String,
 }
 
 /// Names the columns `c0`, `c1` and so on.
-pub(super) fn numbered(columns: impl IntoIterator<Item = ColumnId>) -> Vec<(String, ColumnId)> {
+pub fn numbered(columns: impl IntoIterator<Item = ColumnId>) -> Vec<(String, ColumnId)> {
     columns.into_iter().enumerate().map(|(at, id)| (format!("c{at}"), id)).collect()
+}
+
+impl Context<'_> {
+    /// Binds a query of the engine's own, which no privilege or policy narrows.
+    pub fn own_query(&self, text: String, references: Vec<Reference>) -> Result<BoundQuery> {
+        let sql = &StoredSql { text, columns: Vec::new(), references };
+        let (query, relations) = (stored_query(sql)?, Remembered { base: self, sql });
+        self.in_unchecked_scope(&relations, |scope| bind_query(&query, scope, &mut no_parameters(), None))
+    }
 }
 
 impl Job<'_, '_> {
@@ -151,19 +161,13 @@ impl Job<'_, '_> {
             .map(drop)
     }
 
-    pub(super) fn own_query(&self, text: String, references: Vec<Reference>) -> Result<BoundQuery> {
-        let sql = &StoredSql { text, columns: Vec::new(), references };
-        let (query, relations) = (stored_query(sql)?, Remembered { base: &*self.context, sql });
-        self.context.in_unchecked_scope(&relations, |scope| bind_query(&query, scope, &mut no_parameters(), None))
-    }
-
     /// The first row of a query, if it has any.
     pub(super) async fn first_row(
         &self,
         text: String,
         references: Vec<Reference>,
     ) -> Result<Option<arrow::array::RecordBatch>> {
-        let query = self.own_query(text + " LIMIT 1", references)?;
+        let query = self.context.own_query(text + " LIMIT 1", references)?;
         self.context
             .run(&query)
             .await?

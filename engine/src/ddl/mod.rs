@@ -33,6 +33,7 @@ use kindred_planner::sql::Parameters;
 use kindred_wire::Notice;
 
 pub use self::databases::find_database;
+pub use self::expressions::{numbered, own_reference};
 pub use self::grammar::parse;
 pub use self::placement::BACKUPS_DEFAULT;
 use self::syntax::Action;

@@ -18,6 +18,7 @@ use super::constraints::contains_nulls;
 use super::draft::{Built, Draft, names_of};
 use super::expressions::{numbered, own_reference};
 use crate::dml::{RowExpression, TableChange, TableRules};
+use crate::system_views::tell_of_skew;
 
 /// Where a column's values come from when a table is filled.
 pub(super) enum Source<'a> {
@@ -139,7 +140,7 @@ impl Job<'_, '_> {
 
     async fn rewrite(&mut self, draft: &Draft, old: &Arc<Table>, built: Built) -> Result<Arc<Table>> {
         let every_column = numbered(old.visible_columns().iter().map(|column| column.id));
-        let old_rows = self
+        let old_rows = self.context
             .own_query("SELECT * FROM pg_own.t".to_owned(), vec![own_reference("t", old, &every_column)])?;
         let table = self.put_table(built, true)?;
         let source = |id| match draft.conversions.iter().find(|(retyped, _)| *retyped == id) {
@@ -196,7 +197,9 @@ impl Job<'_, '_> {
             change.insert(new, None).await?;
             count += rows;
         }
-        change.finish(context).await.map(|()| count)
+        change.finish(context).await?;
+        tell_of_skew(context, table, count).await;
+        Ok(count)
     }
 }
 

@@ -61,7 +61,7 @@ impl Job<'_, '_> {
         for object in self.catalog().objects() {
             if let Object::View(view) = object
                 && view.query.objects().any(|read| read == table.object)
-                && let Err(error) = self.own_query(view.query.text.clone(), view.query.references.clone())
+                && let Err(error) = self.context.own_query(view.query.text.clone(), view.query.references.clone())
                 && error.state == SqlState::GROUPING_ERROR
             {
                 let message = format!(

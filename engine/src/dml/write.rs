@@ -17,6 +17,7 @@ use super::conflicts::Upsert;
 use super::foreign_keys::Duty;
 use super::rules::TableRules;
 use crate::context::Context;
+use crate::system_views::tell_of_skew;
 
 pub struct Writing<'a> {
     pub context: &'a Context<'a>,
@@ -53,6 +54,9 @@ pub async fn run(
         Work::Change(change) => writing.change_from(change).await?,
     }
     let duties = writing.change.write_out().await?;
+    if matches!(write.work, Work::Insert(..)) {
+        tell_of_skew(context, &write.table, writing.count).await;
+    }
     if let Some((returning, rows)) = write.returning.as_ref().zip(writing.returned) {
         returning.input.fill(rows);
         returning.output.fill(super::derive(context, &returning.rows).await?);

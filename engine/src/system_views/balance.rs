@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::common::ScalarValue;
 use kindred_catalog::SqlType::{self, BigInt, Double, Integer, Text};
 use kindred_catalog::{MemberId, PartitionId, Placement, Result, Table, TableId};
-use kindred_cluster::{Cluster, ClusterState, CopySize};
+use kindred_cluster::{Cluster, ClusterState, CopySize, Statement};
 
 use super::{Definition, Row, View, bigint, integer, text};
 
@@ -42,6 +42,9 @@ const FIGURES: &[(&str, SqlType)] = &[
     ("skew", Double),
     ("member_skew", Double),
     ("byte_skew", Double),
+    ("min_bytes", BigInt),
+    ("max_bytes", BigInt),
+    ("member_byte_skew", Double),
 ];
 
 /// The size of every copy that can be reached.
@@ -51,49 +54,84 @@ struct Sizes<'a> {
     copies: HashMap<(TableId, PartitionId, MemberId), CopySize>,
 }
 
+/// Some tables together, counting one copy of each partition.
+#[derive(Default)]
+pub struct Tally {
+    pub rows: u64,
+    pub bytes: u64,
+    pub partition_rows: Vec<u64>,
+    partition_bytes: Vec<u64>,
+    /// The rows and bytes that each member serves.
+    members: HashMap<MemberId, (u64, u64)>,
+}
+
 impl<'a> Sizes<'a> {
-    async fn ask(view @ View { cluster, statement, .. }: &'a View) -> Result<Self> {
-        let state = statement.state();
+    async fn ask(view: &'a View) -> Result<Self> {
         let tables: Vec<Arc<Table>> = view.tables().map(|(_, table)| table.clone()).collect();
+        Self::of(&view.cluster, &view.statement, &tables).await
+    }
+
+    async fn of(cluster: &'a Cluster, statement: &'a Statement, tables: &[Arc<Table>]) -> Result<Self> {
+        let state = statement.state();
         statement.share_writes().await?;
-        let copies = cluster.copy_sizes(state, &tables, statement.view).await?;
+        let copies = cluster.copy_sizes(state, tables, statement.view).await?;
         let copies =
             copies.into_iter().map(|copy| ((copy.table, copy.partition, copy.member), copy)).collect();
         Ok(Self { cluster, state, copies })
     }
 
-    /// The figures of `tables` together, counting one copy of each partition.
-    fn figures(&self, tables: &[&Arc<Table>]) -> Result<Row> {
+    fn tally(&self, tables: &[&Arc<Table>]) -> Result<Tally> {
         let partition_count = tables.iter().map(|table| self.state.partitions(table).count()).max();
-        let mut rows = vec![0; partition_count.unwrap_or(self.state.partition_map.partition_count().into())];
-        let mut bytes = rows.clone();
-        let mut member_rows: HashMap<MemberId, u64> =
-            self.state.members.iter().map(|member| (member.id, 0)).collect();
+        let empty = vec![0; partition_count.unwrap_or(self.state.partition_map.partition_count().into())];
+        let members = self.state.members.iter().map(|member| (member.id, (0, 0))).collect();
+        let mut tally = Tally { partition_rows: empty.clone(), partition_bytes: empty, members, ..Tally::default() };
         for table in tables {
             for partition in self.state.partitions(table) {
                 let holders = self.state.holders(table, partition);
                 let copy = holders.iter().find_map(|&member| self.copies.get(&(table.id, partition, member)));
                 let copy = copy.ok_or_else(|| self.cluster.unreachable(holders[0]))?;
-                rows[usize::from(partition.0)] += copy.rows;
-                bytes[usize::from(partition.0)] += copy.bytes;
-                let servers = if table.placement == Placement::Replicated { holders } else { &holders[..1] };
-                servers.iter().for_each(|&member| *member_rows.entry(member).or_default() += copy.rows);
+                let is_replicated = table.placement == Placement::Replicated;
+                (tally.rows, tally.bytes) = (tally.rows + copy.rows, tally.bytes + copy.bytes);
+                // A replicated table is everywhere, so it would only make partition 0 look crowded.
+                if !is_replicated || partition_count == Some(1) {
+                    tally.partition_rows[usize::from(partition.0)] += copy.rows;
+                    tally.partition_bytes[usize::from(partition.0)] += copy.bytes;
+                }
+                for &member in if is_replicated { holders } else { &holders[..1] } {
+                    let (rows, bytes) = tally.members.entry(member).or_default();
+                    (*rows, *bytes) = (*rows + copy.rows, *bytes + copy.bytes);
+                }
             }
         }
-        let mean_rows = mean(&rows);
+        Ok(tally)
+    }
+}
+
+impl Tally {
+    pub async fn of(cluster: &Cluster, statement: &Statement, table: &Arc<Table>) -> Result<Self> {
+        Sizes::of(cluster, statement, std::slice::from_ref(table)).await?.tally(&[table])
+    }
+
+    fn figures(self) -> Row {
+        let Self { partition_rows: rows, partition_bytes: bytes, .. } = &self;
+        let (member_rows, member_bytes): (Vec<_>, Vec<_>) = self.members.values().copied().unzip();
+        let mean_rows = mean(rows);
         let variance =
             rows.iter().map(|&rows| (rows as f64 - mean_rows).powi(2)).sum::<f64>() / rows.len() as f64;
-        Ok(vec![
-            bigint(rows.iter().sum::<u64>()),
-            bigint(bytes.iter().sum::<u64>()),
+        vec![
+            bigint(self.rows),
+            bigint(self.bytes),
             bigint(rows.iter().copied().min()),
             bigint(rows.iter().copied().max()),
             rounded(Some(variance.sqrt())),
             integer(rows.iter().filter(|&&rows| rows == 0).count()),
-            skew(&rows),
-            skew(&member_rows.into_values().collect::<Vec<_>>()),
-            skew(&bytes),
-        ])
+            rounded(skew_of(rows)),
+            rounded(skew_of(&member_rows)),
+            rounded(skew_of(bytes)),
+            bigint(bytes.iter().copied().min()),
+            bigint(bytes.iter().copied().max()),
+            rounded(skew_of(&member_bytes)),
+        ]
     }
 }
 
@@ -101,12 +139,12 @@ fn mean(values: &[u64]) -> f64 {
     values.iter().sum::<u64>() as f64 / values.len() as f64
 }
 
-/// The greatest over the mean; NULL where all are zero.
-fn skew(values: &[u64]) -> ScalarValue {
-    rounded(values.iter().max().filter(|&&most| most > 0).map(|&most| most as f64 / mean(values)))
+/// The greatest over the mean; `None` where all are zero.
+pub fn skew_of(values: &[u64]) -> Option<f64> {
+    values.iter().max().filter(|&&most| most > 0).map(|&most| most as f64 / mean(values))
 }
 
-fn rounded(value: Option<f64>) -> ScalarValue {
+pub fn rounded(value: Option<f64>) -> ScalarValue {
     ScalarValue::Float64(value.map(|value| (value * 1e3).round() / 1e3))
 }
 
@@ -134,10 +172,10 @@ async fn partitions(view: &View) -> Result<Vec<Row>> {
 
 async fn balance(view: &View) -> Result<Vec<Row>> {
     let sizes = Sizes::ask(view).await?;
-    view.tables().map(|(name, table)| Ok([vec![text(&name)], sizes.figures(&[table])?].concat())).collect()
+    view.tables().map(|(name, table)| Ok([vec![text(&name)], sizes.tally(&[table])?.figures()].concat())).collect()
 }
 
 async fn cluster_balance(view: &View) -> Result<Vec<Row>> {
     let tables: Vec<_> = view.tables().map(|(_, table)| table).collect();
-    Ok(vec![Sizes::ask(view).await?.figures(&tables)?])
+    Ok(vec![Sizes::ask(view).await?.tally(&tables)?.figures()])
 }

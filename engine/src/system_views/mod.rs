@@ -1,7 +1,9 @@
 //! The views of schema `kindred`. Each asks the members when a query reads it.
 
+mod advice;
 mod balance;
 mod members;
+mod skew;
 
 use std::fmt;
 use std::sync::Arc;
@@ -19,7 +21,9 @@ use kindred_catalog::{Object, ObjectId, Result, SqlType, Table};
 use kindred_cluster::{Cluster, Statement};
 use kindred_planner::semantics::to_engine_error;
 
+pub use self::skew::tell_of_skew;
 use crate::context::Context;
+use crate::copy_in::KeptContext;
 use crate::names::shown_name;
 
 type Row = Vec<ScalarValue>;
@@ -37,10 +41,23 @@ static VIEWS: [&Definition; 5] =
 
 pub fn find(name: &str, context: &Context) -> Option<Arc<dyn TableProvider>> {
     let definition = VIEWS.into_iter().find(|view| view.name == name)?;
+    Some(provider(definition, context, None))
+}
+
+/// What a table's values are like is as private as the values.
+pub fn advice(context: &Context, subject: Option<Arc<Table>>) -> Result<Arc<dyn TableProvider>> {
+    match subject.as_ref().filter(|table| !context.sees_all_of(table)) {
+        Some(table) => Err(context.statement.catalog().denial(table.object).detail("Advice takes the right to read every row.")),
+        None => Ok(provider(&advice::ADVICE, context, subject)),
+    }
+}
+
+fn provider(definition: &'static Definition, context: &Context, subject: Option<Arc<Table>>) -> Arc<dyn TableProvider> {
     let fields: Vec<_> = definition.columns.concat().iter().map(|(name, of)| of.field(name, true)).collect();
     let schema = Arc::new(Schema::new(fields));
     let (cluster, statement) = (context.engine.cluster.clone(), context.statement.clone());
-    Some(Arc::new(View { definition, schema, cluster, statement, database: context.database }))
+    let (database, context) = (context.database, KeptContext::new(context));
+    Arc::new(View { definition, schema, cluster, statement, database, context, subject })
 }
 
 fn text(value: &str) -> ScalarValue {
@@ -61,11 +78,22 @@ struct View {
     cluster: Arc<Cluster>,
     statement: Statement,
     database: ObjectId,
+    context: KeptContext,
+    /// The table that a function was asked about.
+    subject: Option<Arc<Table>>,
 }
 
 impl View {
-    /// Users' tables in the current database, each with its `table_name`.
+    /// Those whose size the role may know.
     fn tables(&self) -> impl Iterator<Item = (String, &Arc<Table>)> {
+        let (catalog, rights) = (self.statement.catalog(), self.context.get().rights);
+        self.all_tables().filter(|(_, table)| {
+            rights.acts_as(ObjectId::MONITOR) || rights.owns(catalog, table.object) || rights.sees_all_of(catalog, table.object)
+        })
+    }
+
+    /// Users' tables in the current database, each with its `table_name`.
+    fn all_tables(&self) -> impl Iterator<Item = (String, &Arc<Table>)> {
         let catalog = self.statement.catalog();
         let objects = catalog.children(self.database).flat_map(|schema| catalog.children(schema.id()));
         let tables = objects.filter_map(Object::as_table).filter(|table| table.owner.is_none());

@@ -52,6 +52,21 @@ fn combine(left: Names, right: Names, columns: Vec<Named>) -> Result<Names> {
     Ok(Names { relations: left.relations.into_iter().chain(right.relations).collect(), columns, schema })
 }
 
+/// The columns of a scan, by their own names.
+fn scanned(plan: &LogicalPlan) -> Result<Vec<Named>> {
+        let mut columns = Vec::new();
+        for (qualifier, field) in plan.schema().iter() {
+            let sql_type = SqlType::of_field(field)
+                .ok_or_else(|| SqlError::internal(format_args!("{field} has no SQL type")))?;
+            let expr = Expr::Column(Column::new(qualifier.cloned(), field.name()));
+            columns.push(Named {
+                name: field.name().clone(),
+                value: Typed { expr, sql_type, origin: Origin::Declared },
+            });
+        }
+    Ok(columns)
+}
+
 fn is_lateral(factor: &TableFactor) -> bool {
     matches!(
         factor,
@@ -109,6 +124,9 @@ impl<'a> Binder<'a> {
 
     pub fn factor(&mut self, factor: &'a TableFactor) -> Result<Source> {
         self.count_relation()?;
+        if let Some((plan, alias)) = self.advice(factor)? {
+            return source(Rows { columns: scanned(&plan)?, plan }, "advise_affinity".to_owned(), alias, None);
+        }
         match factor {
             TableFactor::Table {
                 name,
@@ -176,16 +194,7 @@ impl<'a> Binder<'a> {
             });
         let qualifier = self.fresh_qualifier(&alias.map_or(name.clone(), |alias| identifier(&alias.name)));
         let plan = plans::scan(qualifier, provider)?;
-        let mut columns = Vec::new();
-        for (qualifier, field) in plan.schema().iter() {
-            let sql_type = SqlType::of_field(field)
-                .ok_or_else(|| SqlError::internal(format_args!("{field} has no SQL type")))?;
-            let expr = Expr::Column(Column::new(qualifier.cloned(), field.name()));
-            columns.push(Named {
-                name: field.name().clone(),
-                value: Typed { expr, sql_type, origin: Origin::Declared },
-            });
-        }
+        let columns = scanned(&plan)?;
         let column_at = |position: usize| Column::from(plan.schema().qualified_field(position));
         let primary_key = key_positions.map(|positions| positions.into_iter().map(column_at).collect());
         let Rows { plan, columns } = self.permitted(schema.as_deref(), &name, Rows { plan, columns })?;

@@ -7,6 +7,7 @@
 //! - Subqueries have become joins.
 
 mod access;
+mod advice;
 mod aggregates;
 mod binder;
 mod calls;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, new_empty_array};
 use arrow::datatypes::DataType;
+use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
@@ -16,7 +17,7 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
-use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, SqlType};
+use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, SqlType, Table};
 
 use super::binder::{Binder, Typed};
 use super::calls::{Call, no_function, wrong_object};
@@ -59,6 +60,9 @@ pub trait SessionScope {
     fn process_id(&self) -> i32;
 
     fn function(&self, call: SessionCall) -> SessionFunction;
+
+    /// The rows of `kindred.advise_affinity`, which has none for NULL.
+    fn affinity_advice(&self, table: Option<Arc<Table>>) -> Result<Arc<dyn TableProvider>>;
 
     /// The qualified name of the sequence that goes with a column, if one does.
     fn serial_sequence(&self, table: &Object, column: &str) -> Result<Option<String>>;
@@ -110,7 +114,7 @@ fn by_name(name: &str) -> Option<(SessionCall, SqlType)> {
 }
 
 /// Looks through `::regclass`, which tools write after the name of a sequence.
-fn without_regclass(expr: &ast::Expr) -> &ast::Expr {
+pub(super) fn without_regclass(expr: &ast::Expr) -> &ast::Expr {
     match expr {
         ast::Expr::Cast { expr, data_type, .. }
             if matches!(
@@ -125,7 +129,7 @@ fn without_regclass(expr: &ast::Expr) -> &ast::Expr {
 }
 
 /// The table or sequence that a text names.
-fn find(relations: &dyn Relations, text: &str) -> Result<Object> {
+pub(super) fn find(relations: &dyn Relations, text: &str) -> Result<Object> {
     let parts = name_parts(text)?;
     let found = match parts.as_slice() {
         [name] => relations.find(None, name),
