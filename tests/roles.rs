@@ -116,7 +116,9 @@ async fn loads_errors_and_system_views_show_no_hidden_row() {
     let advice = "SELECT count(*) FROM kindred.advise_affinity('pay')";
     assert_eq!(copy("COPY pay (id, grade) FROM STDIN").await.unwrap_err(), "42501");
     assert_eq!(ann.row(known).await, "0|f|0");
-    assert_eq!(ann.failure(advice).await, "42501");
+    for sql in [advice, "COPY pay TO STDOUT", "DECLARE c CURSOR WITH HOLD FOR SELECT * FROM pay"] {
+        assert_eq!(ann.failure(sql).await, "42501", "{sql}");
+    }
 
     admin.run("GRANT INSERT (id, grade), UPDATE (grade), DELETE ON pay TO ann").await;
     for sql in ["UPDATE pay SET grade = 0", "UPDATE pay SET grade = NULL", "UPDATE pay SET grade = 3", "DELETE FROM pay"] {

@@ -32,11 +32,17 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Logins(Mutex<HashMap<ObjectId, u32>>);
 
-pub struct Identity {
-    /// The role that proved its password.
-    login: ObjectId,
+/// The role that proved its password.
+#[derive(Clone)]
+pub struct Login {
+    role: ObjectId,
     /// Its name at the time, which stays good in this session.
-    login_name: String,
+    name: String,
+    database: ObjectId,
+}
+
+pub struct Identity {
+    pub login: Login,
     logins: Arc<Logins>,
     pub user: String,
     pub rights: Arc<Rights>,
@@ -73,15 +79,15 @@ impl Identity {
             return Err(SqlError::new(SqlState::TOO_MANY_CONNECTIONS, message));
         }
         *count += 1;
-        let (login_name, user) = (user.to_owned(), user.to_owned());
-        Ok(Self { login: role.object, login_name, logins: logins.clone(), user, rights, basis: None })
+        let login = Login { role: role.object, name: user.to_owned(), database };
+        Ok(Self { login, logins: logins.clone(), user: user.to_owned(), rights, basis: None })
     }
 
     /// What the session starts with, the weakest first: those of ALTER DATABASE and ALTER ROLE, then `asked`.
     pub fn first_settings(&self, catalog: &Catalog, asked: &[(String, String)]) -> Vec<(String, String)> {
         let database = catalog.access(self.rights.database);
-        let own = catalog.role(self.login).map(|role| &role.settings);
-        let stored = [database.settings.get(&ObjectId::PUBLIC), own, database.settings.get(&self.login)];
+        let own = catalog.role(self.login.role).map(|role| &role.settings);
+        let stored = [database.settings.get(&ObjectId::PUBLIC), own, database.settings.get(&self.login.role)];
         let stored =
             stored.into_iter().flatten().flatten().map(|(name, value)| (name.clone(), value.clone()));
         let first = (SESSION_USER.to_owned(), self.user.clone());
@@ -89,7 +95,7 @@ impl Identity {
     }
 
     /// Makes `user` and `rights` those that the settings ask for, or fails if the session may not have them.
-    pub fn refresh(&mut self, catalog: &Arc<Catalog>, settings: &Settings) -> Result<()> {
+    pub fn refresh(&mut self, catalog: &Arc<Catalog>, settings: &mut Settings) -> Result<()> {
         if self
             .basis
             .as_ref()
@@ -97,19 +103,23 @@ impl Identity {
         {
             return Ok(());
         }
-        let role = self.wanted(catalog, settings)?;
+        let role = self.login.wanted(catalog, settings)?;
+        settings.show_superuser(role.is_superuser);
         self.user.clone_from(&role.name);
         self.rights = Arc::new(Rights::of(catalog, role.object, self.rights.database));
         self.basis = Some((catalog.clone(), settings.edition()));
         Ok(())
     }
+}
 
-    fn wanted<'a>(&self, catalog: &'a Catalog, settings: &Settings) -> Result<&'a Arc<Role>> {
+impl Login {
+    /// The role that the settings ask for, if the session may have it.
+    pub fn wanted<'a>(&self, catalog: &'a Catalog, settings: &Settings) -> Result<&'a Arc<Role>> {
         let login = catalog
             .role(self.login)
             .ok_or_else(|| permission_denied("the session's role has been dropped"))?;
         let name = settings.get(SESSION_USER).unwrap_or_default();
-        let session_user = if name == self.login_name { login } else { role_in_setting(catalog, name)? };
+        let session_user = if name == self.name { login } else { role_in_setting(catalog, name)? };
         if session_user.object != login.object && !login.is_superuser {
             return Err(permission_denied(format!(
                 "permission denied to set session authorization \"{name}\""
@@ -117,7 +127,7 @@ impl Identity {
         }
         let Some(name) = settings.get(ROLE).filter(|&name| name != NO_ROLE) else { return Ok(session_user) };
         let role = role_in_setting(catalog, name)?;
-        if !Rights::of(catalog, session_user.object, self.rights.database).can_set_role(catalog, role.object)
+        if !Rights::of(catalog, session_user.object, self.database).can_set_role(catalog, role.object)
         {
             return Err(permission_denied(format!("permission denied to set role \"{name}\"")));
         }
@@ -128,8 +138,8 @@ impl Identity {
 impl Drop for Identity {
     fn drop(&mut self) {
         let mut counts = self.logins.0.lock();
-        if *counts.entry(self.login).and_modify(|count| *count -= 1).or_default() == 0 {
-            counts.remove(&self.login);
+        if *counts.entry(self.login.role).and_modify(|count| *count -= 1).or_default() == 0 {
+            counts.remove(&self.login.role);
         }
     }
 }

@@ -68,7 +68,7 @@ fn read_startup(mut body: Body, version: i32, channel: &Channel, outbox: &mut Ou
         user,
         client: channel.client,
         settings,
-        process_id: rand::random_range(1..=i32::MAX),
+        process_id: 0,
         interrupt: Interrupt::default(),
     })
 }

@@ -159,7 +159,7 @@ impl Words<'_, '_> {
         Ok(Action::CreateDatabase(name, owner))
     }
 
-    pub fn sequence_options(&mut self) -> Result<Vec<SequenceOption>> {
+    pub(super) fn sequence_options(&mut self) -> Result<Vec<SequenceOption>> {
         let mut options: Vec<SequenceOption> = Vec::new();
         while let Some(option) = self.sequence_option()? {
             if options
@@ -173,7 +173,7 @@ impl Words<'_, '_> {
         Ok(options)
     }
 
-    pub fn sequence_option(&mut self) -> Result<Option<SequenceOption>> {
+    pub(super) fn sequence_option(&mut self) -> Result<Option<SequenceOption>> {
         Ok(Some(if self.take("as") {
             SequenceOption::Type(self.0.parse_data_type().map_err(parse_error)?)
         } else if self.take_any(&["increment by", "increment"]).is_some() {
@@ -261,10 +261,7 @@ impl Words<'_, '_> {
             (kind == Kind::Index && self.take("concurrently"), self.take("if exists"));
         let names = self.list(Self::object_name)?;
         let cascades = kind == Kind::Database || self.cascades();
-        if kind == Kind::Database {
-            // Other connections never hold a drop up.
-            self.take_any(&["with ( force )", "( force )"]);
-        }
-        Ok(DropNamed { kind, names, if_exists, cascades, is_concurrent })
+        let forces = kind == Kind::Database && self.take_any(&["with ( force )", "( force )"]).is_some();
+        Ok(DropNamed { kind, names, if_exists, cascades, is_concurrent, forces })
     }
 }

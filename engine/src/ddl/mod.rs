@@ -39,6 +39,7 @@ pub use self::placement::BACKUPS_DEFAULT;
 use self::syntax::Action;
 pub use self::syntax::Definition;
 pub use self::temporary::{TemporarySchema, before_commit, discard_temporary, sweep_temporary};
+pub use self::words::Words;
 use crate::context::Context;
 
 /// Runs a statement, and returns its command tag.
