@@ -116,7 +116,7 @@ impl Login {
     /// The role that the settings ask for, if the session may have it.
     pub fn wanted<'a>(&self, catalog: &'a Catalog, settings: &Settings) -> Result<&'a Arc<Role>> {
         let login = catalog
-            .role(self.login)
+            .role(self.role)
             .ok_or_else(|| permission_denied("the session's role has been dropped"))?;
         let name = settings.get(SESSION_USER).unwrap_or_default();
         let session_user = if name == self.name { login } else { role_in_setting(catalog, name)? };

@@ -5,6 +5,7 @@
 //! prepared statement keeps its plan for as long as the catalog and the settings stay the same.
 
 mod key;
+mod policies;
 mod recognize;
 mod value;
 
@@ -21,6 +22,7 @@ use kindred_wire::{Outcome, Parameter, Rows};
 use parking_lot::Mutex;
 
 use self::key::Key;
+use self::policies::Policies;
 use self::value::{Inputs, Value};
 use crate::context::Context;
 use crate::dml::{TableChange, TableRules};
@@ -39,6 +41,8 @@ struct Cached {
 pub struct KeyPlan {
     table: Arc<Table>,
     action: Action,
+    /// What a row that it writes must pass.
+    new_rows: Policies,
     /// The select list, or RETURNING.
     outputs: Option<Outputs>,
 }
@@ -54,6 +58,8 @@ enum Action {
 
 struct Lookup {
     key: Key,
+    /// What a row must pass to be found, before anything else looks at it.
+    policies: Policies,
     /// The whole condition, if it asks more than the key.
     condition: Option<Value>,
 }
@@ -129,6 +135,7 @@ impl KeyPlan {
                     .iter()
                     .map(|value| value.as_ref().map(|value| value.of(&nothing, inputs)).transpose());
                 let new = rules.complete(context, given.collect::<Result<_>>()?, 1).await?;
+                self.new_rows.admit(&new, inputs.now)?;
                 let mut change = TableChange::new(context, rules);
                 change.insert(new.clone(), None).await?;
                 change.finish(context).await.map(|()| (Some(new), Some("INSERT 0")))
@@ -141,6 +148,7 @@ impl KeyPlan {
                 for (column, value) in assignments {
                     new.columns[*column] = value.of(&old, inputs)?;
                 }
+                self.new_rows.admit(&new, inputs.now)?;
                 let mut change = TableChange::new(context, rules);
                 change.update(&old, new.clone()).await?;
                 change.finish(context).await.map(|()| (Some(new), Some("UPDATE")))
@@ -168,6 +176,7 @@ impl Lookup {
             return Ok(None);
         };
         let passes = match &self.condition {
+            _ if self.policies.complaint(&row, inputs.now)?.is_some() => false,
             Some(condition) => condition.of(&row, inputs)?.as_boolean().true_count() == 1,
             None => true,
         };

@@ -7,11 +7,13 @@ use datafusion::sql::sqlparser::ast::{
     self, AssignmentTarget, Expr, FromTable, GroupByExpr, LimitClause, LockType, ObjectName, SelectItem,
     SetExpr, Statement as Sql, TableFactor, TableObject, TableWithJoins,
 };
+use kindred_catalog::access::PolicyCommand;
 use kindred_catalog::{Column, ColumnDefault, ColumnId, Identity, Object, SqlType};
 use kindred_planner::sql::{Parameters, identifier};
 use kindred_storage::LockMode;
 
 use super::key::Key;
+use super::policies::Policies;
 use super::value::{Names, Value};
 use super::{Action, KeyPlan, Lookup, Outputs};
 use crate::context::Context;
@@ -39,9 +41,16 @@ pub fn plan(context: &Context<'_>, sql: &Sql, parameter_types: &[SqlType]) -> Op
         Some(items) => Some(outputs(&names, items, columns?)?),
         None => None,
     };
+    let new_rows = Policies::new(&names, match action {
+        Action::Insert(..) if outputs.is_none() => &[(PolicyCommand::Insert, true)],
+        Action::Insert(..) => &[(PolicyCommand::Insert, true), (PolicyCommand::Select, false)],
+        Action::Update(..) => &[(PolicyCommand::Update, true), (PolicyCommand::Select, false)],
+        Action::Select(..) | Action::Delete(..) => &[],
+    })?;
     (parameters.types.len() == parameter_types.len()).then_some(KeyPlan {
         table: names.table,
         action,
+        new_rows,
         outputs,
     })
 }
@@ -82,7 +91,7 @@ impl<'a> Recognizer<'a> {
             _ => return None,
         };
         let names = self.only_table(&select.from)?;
-        let action = Action::Select(lookup(&names, select.selection.as_ref())?, lock);
+        let action = Action::Select(lookup(&names, select.selection.as_ref(), lock.map(|_| PolicyCommand::Update))?, lock);
         Some((names, action, Some(&select.projection)))
     }
 
@@ -115,7 +124,7 @@ impl<'a> Recognizer<'a> {
 
     fn update<'s>(&self, update: &'s ast::Update) -> Option<Recognized<'a, 's>> {
         let names = self.only_table(std::slice::from_ref(&update.table)).filter(|_| update.from.is_none())?;
-        let lookup = lookup(&names, update.selection.as_ref())?;
+        let lookup = lookup(&names, update.selection.as_ref(), Some(PolicyCommand::Update))?;
         let assignment = |ast::Assignment { target, value }: &ast::Assignment| {
             let AssignmentTarget::ColumnName(name) = target else { return None };
             column_named(&names, name).and_then(|column| Some((column, assigned(&names, column, value)?)))
@@ -128,7 +137,7 @@ impl<'a> Recognizer<'a> {
     fn delete<'s>(&self, delete: &'s ast::Delete) -> Option<Recognized<'a, 's>> {
         let (FromTable::WithFromKeyword(from), None) = (&delete.from, &delete.using) else { return None };
         let names = self.only_table(from)?;
-        let action = Action::Delete(lookup(&names, delete.selection.as_ref())?, rules(&names)?);
+        let action = Action::Delete(lookup(&names, delete.selection.as_ref(), Some(PolicyCommand::Delete))?, rules(&names)?);
         Some((names, action, delete.returning.as_deref()))
     }
 
@@ -150,9 +159,6 @@ impl<'a> Recognizer<'a> {
         let Self { context, parameter_types } = *self;
         let (schema, name) = context.split(name).ok()?;
         let table = context.lookup(schema.as_deref(), &name).and_then(Object::as_table)?.clone();
-        if context.rights.is_under_policies(context.statement.catalog(), table.object) {
-            return None;
-        }
         Some(Names { context, table, alias: alias.unwrap_or(name), parameter_types })
     }
 }
@@ -161,10 +167,12 @@ fn rules(names: &Names) -> Option<Arc<TableRules>> {
     TableRules::new(names.context, &names.table).ok().filter(|rules| rules.are_reusable())
 }
 
-fn lookup(names: &Names, condition: Option<&Expr>) -> Option<Lookup> {
+/// The row must pass the policies for SELECT, and those for `command`.
+fn lookup(names: &Names, condition: Option<&Expr>, command: Option<PolicyCommand>) -> Option<Lookup> {
     let (key, is_all) = Key::fixed_by(condition?, names)?;
     let condition = if is_all { None } else { Some(names.value(condition?, Purpose::Condition("WHERE"))?) };
-    Some(Lookup { key, condition })
+    let asked = Vec::from_iter(command.into_iter().chain([PolicyCommand::Select]).map(|command| (command, false)));
+    Some(Lookup { key, policies: Policies::new(names, &asked)?, condition })
 }
 
 fn column_named(names: &Names, name: &ObjectName) -> Option<usize> {

@@ -27,9 +27,19 @@ const DENIED: &str = "denied";
 pub(super) type Policed = (ObjectId, ObjectId, PolicyCommand);
 
 /// Conditions of which a row must meet one: all the permissive ones, or one restrictive policy's.
-pub(super) struct Demand<'a> {
-    pub restrictive_name: Option<&'a str>,
-    any_of: Vec<&'a Condition>,
+pub struct Demand<'a> {
+    restrictive_name: Option<&'a str>,
+    pub any_of: Vec<&'a Condition>,
+}
+
+impl Demand<'_> {
+    /// The error for a row that fails it: one that `is_new`, or else one that was about to change.
+    pub fn complaint(&self, table: &Table, is_new: bool) -> SqlError {
+        let (which, clause) = if is_new { ("new", "") } else { ("target", " (USING expression)") };
+        let policy = self.restrictive_name.map(|name| format!(" \"{name}\"")).unwrap_or_default();
+        let name = &table.name;
+        permission_denied(format!("{which} row violates row-level security policy{policy}{clause} for table \"{name}\""))
+    }
 }
 
 pub(super) fn denial(value: &Typed) -> Option<SqlError> {
@@ -38,7 +48,7 @@ pub(super) fn denial(value: &Typed) -> Option<SqlError> {
 }
 
 /// What `policies` ask of an existing row under `command`, or with `is_new` of a row that is written.
-pub(super) fn demands<'a>(
+pub fn demands<'a>(
     policies: &'a [Policy],
     rights: &Rights,
     command: PolicyCommand,

@@ -50,6 +50,7 @@ use kindred_catalog::access::Rights;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
 
+pub use access::{Demand, demands};
 pub use enums::{can_assign, can_refer_to, type_name, type_named};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;

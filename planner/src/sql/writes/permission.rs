@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast::{self, OnInsert, Statement, visit_expressions};
-use kindred_catalog::access::{PolicyCommand, Privileges, permission_denied};
+use kindred_catalog::access::{PolicyCommand, Privileges};
 use kindred_catalog::{ColumnId, Result, SqlError, Table};
 
 use super::target::{Target, declared};
@@ -164,16 +164,11 @@ impl Binder<'_> {
         let (access, input) = (scope.relations.catalog().access(table.object), Slot::new(&columns));
         let mut plan = self.read_slot(&input, columns)?.plan;
         let (row, mut outputs, mut complaints) = (plans::columns_of(&plan), Vec::new(), Vec::new());
-        let (which, clause) = if is_new { ("new", "") } else { ("target", " (USING expression)") };
         for demand in asked.flat_map(|(command, checks)| demands(&access.policies, scope.rights, command, checks)) {
             let verdict;
             (plan, verdict) = self.verdict(table, &row, plan, &demand)?;
             outputs.push(verdict);
-            let policy = demand.restrictive_name.map(|name| format!(" \"{name}\"")).unwrap_or_default();
-            complaints.push(permission_denied(format!(
-                "{which} row violates row-level security policy{policy}{clause} for table \"{}\"",
-                table.name
-            )));
+            complaints.push(demand.complaint(table, is_new));
         }
         Ok(RowTest { input, verdicts: Derived::new(self.step_query(plan, outputs)?)?, complaints })
     }
