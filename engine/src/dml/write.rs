@@ -8,7 +8,7 @@ use arrow::compute::interleave;
 use arrow::datatypes::Int32Type;
 use futures::TryStreamExt;
 use kindred_catalog::{Result, SqlError, SqlState};
-use kindred_planner::sql::writes::{Action, Assigned, Change, Conflict, InsertSource, RowTest, RowTests, Work, Write};
+use kindred_planner::sql::writes::{Action, Assigned, Change, Conflict, InsertSource, PolicyTest, PolicyTests, Work, Write};
 use kindred_storage::Chunk;
 
 use super::change::TableChange;
@@ -22,7 +22,7 @@ use crate::system_views::tell_of_skew;
 pub struct Writing<'a> {
     pub context: &'a Context<'a>,
     pub rules: Arc<TableRules>,
-    pub tests: &'a RowTests,
+    pub tests: &'a PolicyTests,
     change: TableChange,
     /// The stored keys that the statement has changed so far, if it may come to one again.
     touched: Option<&'a mut KeySet>,
@@ -141,8 +141,8 @@ impl Writing<'_> {
     }
 
     /// Fails if a policy rules out one of `rows`, which start with the table's visible columns.
-    pub async fn test(&self, test: &Option<RowTest>, rows: &Chunk) -> Result<()> {
-        let Some(RowTest { input, verdicts, complaints }) = test else { return Ok(()) };
+    pub async fn test(&self, test: &Option<PolicyTest>, rows: &Chunk) -> Result<()> {
+        let Some(PolicyTest { input, verdicts, complaints }) = test else { return Ok(()) };
         input.fill(vec![Chunk { columns: rows.columns[..input.width()].to_vec(), rows: rows.rows }]);
         let verdicts = super::derive(self.context, verdicts).await?;
         let fails = |at: usize| verdicts.iter().any(|own| own.columns[at].as_boolean().true_count() < own.rows);

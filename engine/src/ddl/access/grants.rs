@@ -2,6 +2,7 @@
 //!
 //! Invariant: every grant leads back to the object's owner, through grants that may be passed on.
 
+use datafusion::sql::sqlparser::ast::ObjectName;
 use kindred_catalog::access::{Access, DefaultPrivileges, Grant, Privileges, Securable, permission_denied};
 use kindred_catalog::{ColumnId, Object, ObjectId, Result, SqlError, SqlState};
 
@@ -68,7 +69,7 @@ impl Job<'_, '_> {
         }
     }
 
-    fn named_object(&self, kind: Kind, name: &datafusion::sql::sqlparser::ast::ObjectName) -> Result<Object> {
+    fn named_object(&self, kind: Kind, name: &ObjectName) -> Result<Object> {
         match self.find(kind, name)? {
             Ok(found) if found.kind() != kind && kind != Kind::Table => Err(wrong_kind(name, kind)),
             Ok(Found::Object(object)) => Ok(object),

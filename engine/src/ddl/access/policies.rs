@@ -4,9 +4,9 @@
 
 use std::collections::BTreeSet;
 
-use datafusion::sql::sqlparser::ast::{Expr, ObjectName};
+use datafusion::sql::sqlparser::ast::{Expr, ObjectName, SetExpr, TableFactor};
 use kindred_catalog::access::{Condition, Policy, PolicyCommand};
-use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, StoredSql, Table};
+use kindred_catalog::{Column, Object, ObjectId, Result, SqlError, SqlState, StoredSql, Table};
 use kindred_planner::sql::{Recorder, bind_query, stored_query};
 
 use super::syntax::{PolicyChange, PolicyClauses, PolicyVerb, Switch};
@@ -87,7 +87,13 @@ impl Job<'_, '_> {
     /// Binds `expr` as a query's condition, to learn what its names mean.
     fn condition(&self, table: &Table, written: &ObjectName, expr: &Expr) -> Result<Condition> {
         let (text, recorder) = (expression_text(expr.clone())?, Recorder::new(&*self.context));
-        let query = stored_query(&StoredSql { text: format!("SELECT 1 FROM {written} WHERE ({text})"), ..StoredSql::default() })?;
+        let mut query = stored_query(&StoredSql { text: "SELECT 1 FROM t".to_owned(), ..StoredSql::default() })?;
+        if let SetExpr::Select(select) = &mut *query.body
+            && let TableFactor::Table { name, .. } = &mut select.from[0].relation
+        {
+            name.clone_from(written);
+            select.selection = Some(expr.clone());
+        }
         self.context.in_unchecked_scope(&recorder, |scope| bind_query(&query, scope, &mut no_parameters(), None))?;
         let (references, catalog) = (recorder.into_references(), self.catalog());
         let is_fleeting = |id| catalog.get(id).is_some_and(|object| is_temporary(&catalog, object.identity().1));
@@ -108,7 +114,7 @@ impl Job<'_, '_> {
         self.put_access(access)
     }
 
-    pub(in crate::ddl) fn refuse_if_in_policy(&self, table: &Table, column: &kindred_catalog::Column) -> Result<()> {
+    pub(in crate::ddl) fn refuse_if_in_policy(&self, table: &Table, column: &Column) -> Result<()> {
         let reads_it = |policy: &&Policy| {
             let references = policy.conditions().flat_map(|sql| &sql.references);
             let mut columns = references.filter(|own| own.object == table.object).flat_map(|own| &own.columns);

@@ -3,7 +3,7 @@
 //! A foreign key says for certain which columns are joined. Without one, names are the evidence:
 //! `buyer_id` goes with another table's `buyer_id`, or with the `id` of `buyer` or `buyers`.
 
-use kindred_catalog::{ColumnId, Table};
+use kindred_catalog::{ColumnId, ObjectId, Table};
 use kindred_planner::sql::can_refer_to;
 
 /// Many tables have these, for things that have nothing to do with each other.
@@ -23,7 +23,7 @@ pub fn neighbours<'a>(table: &Table, set: &[usize], others: &[&'a Table]) -> Vec
 }
 
 /// The columns of other tables that a column refers to, by its foreign keys.
-fn parents(table: &Table, at: usize) -> impl Iterator<Item = (kindred_catalog::ObjectId, ColumnId)> {
+fn parents(table: &Table, at: usize) -> impl Iterator<Item = (ObjectId, ColumnId)> {
     table.foreign_keys.iter().filter_map(move |key| {
         let position = key.columns.iter().position(|&id| id == table.columns[at].id)?;
         Some((key.parent, key.parent_columns[position]))

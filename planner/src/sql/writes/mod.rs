@@ -28,7 +28,7 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType, Table};
 
 pub use insert::{Arbiter, Conflict, InsertSource};
 pub use locks::{Lock, LockedTable};
-pub use permission::{RowTest, RowTests};
+pub use permission::{PolicyTest, PolicyTests};
 pub(super) use row_expression::parse_expression;
 pub use row_expression::{Purpose, RowExpression};
 pub use slot::{Derived, Slot};
@@ -65,7 +65,7 @@ pub struct Write {
     pub table: Arc<Table>,
     pub work: Work,
     pub returning: Option<Returning>,
-    pub tests: RowTests,
+    pub tests: PolicyTests,
 }
 
 pub enum Work {

@@ -16,7 +16,7 @@ use crate::sql::names::Named;
 use crate::sql::{identifier, plans};
 
 /// A test of rows against policies, which fails the statement rather than skip a row.
-pub struct RowTest {
+pub struct PolicyTest {
     /// Takes the rows' visible columns.
     pub input: Arc<Slot>,
     /// Has a column for each of `complaints`, which must be true in every row.
@@ -26,12 +26,12 @@ pub struct RowTest {
 
 /// All are absent unless the role is under the table's policies.
 #[derive(Default)]
-pub struct RowTests {
-    pub inserted: Option<RowTest>,
-    pub updated: Option<RowTest>,
+pub struct PolicyTests {
+    pub inserted: Option<PolicyTest>,
+    pub updated: Option<PolicyTest>,
     /// For the old rows of MERGE and ON CONFLICT. UPDATE and DELETE never find rows that would fail.
-    pub to_update: Option<RowTest>,
-    pub to_delete: Option<RowTest>,
+    pub to_update: Option<PolicyTest>,
+    pub to_delete: Option<PolicyTest>,
 }
 
 fn has_conflict_target(statement: &Statement) -> bool {
@@ -87,14 +87,14 @@ impl Binder<'_> {
     }
 
     /// Fails if the role may not make this write, and else says what its rows must pass.
-    pub(super) fn authorize(&mut self, statement: &Statement, write: &Write) -> Result<RowTests> {
+    pub(super) fn authorize(&mut self, statement: &Statement, write: &Write) -> Result<PolicyTests> {
         use PolicyCommand::{Delete, Insert, Select, Update};
         if self.scope.rights.is_superuser {
-            return Ok(RowTests::default());
+            return Ok(PolicyTests::default());
         }
         let (table, commands) = (&*write.table, self.require_privileges(statement, write)?);
         if !self.is_under_policies(table)? {
-            return Ok(RowTests::default());
+            return Ok(PolicyTests::default());
         }
         let finds_any_row = matches!(statement, Statement::Insert(_) | Statement::Merge(_));
         let is_read = reads(statement, table);
@@ -105,7 +105,7 @@ impl Binder<'_> {
             let asked = [(command, is_new)].into_iter().chain(is_read.then_some((Select, false)));
             is_needed.then(|| self.row_test(table, asked, is_new)).transpose()
         };
-        Ok(RowTests {
+        Ok(PolicyTests {
             inserted: test(Insert, true, reads_inserted)?,
             updated: test(Update, true, is_read)?,
             to_update: test(Update, false, true)?,
@@ -159,7 +159,7 @@ impl Binder<'_> {
         table: &Table,
         asked: impl Iterator<Item = (PolicyCommand, bool)>,
         is_new: bool,
-    ) -> Result<RowTest> {
+    ) -> Result<PolicyTest> {
         let (scope, columns) = (self.scope, declared(table.visible_columns()));
         let (access, input) = (scope.relations.catalog().access(table.object), Slot::new(&columns));
         let mut plan = self.read_slot(&input, columns)?.plan;
@@ -170,6 +170,6 @@ impl Binder<'_> {
             outputs.push(verdict);
             complaints.push(demand.complaint(table, is_new));
         }
-        Ok(RowTest { input, verdicts: Derived::new(self.step_query(plan, outputs)?)?, complaints })
+        Ok(PolicyTest { input, verdicts: Derived::new(self.step_query(plan, outputs)?)?, complaints })
     }
 }
