@@ -1,5 +1,9 @@
 //! Roles across connections, members and crashes. `sql/cases` has what one connection can show.
 
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
+
 use crate::harness::{Member, cluster, crash_and_restart, eventually};
 use crate::session::{Session, reported};
 
@@ -152,4 +156,64 @@ async fn concurrent_grants_never_undo_each_other() {
     second.run("DROP ROLE ann").await;
     assert_eq!(first.failure("COMMIT").await, "40001");
     assert_eq!(first.row("SET ROLE bo; SELECT count(*) FROM doc").await, "0");
+}
+
+/// Each fails on a hidden row, and on no other.
+const RISKS: [&str; 4] = ["@.body::INTEGER", "12 / @.size", "12 / (@.tenant - 2)", "@.id * 1000000"];
+/// `{T}` is the table, and `{A}` and `{B}` are expressions on its rows as `a` and `b`.
+const SHAPES: [&str; 12] = [
+    "SELECT a.id FROM {T} a WHERE {A} > 3",
+    "SELECT a.id FROM {T} a WHERE a.id < 30 AND ({A} > 3 OR a.size = 1)",
+    "SELECT a.tenant, sum({A}) FROM {T} a GROUP BY a.tenant HAVING 12 / (a.tenant - 2) <> 0",
+    "SELECT {A}, count(*) FROM {T} a GROUP BY 1",
+    "SELECT a.id, b.id FROM {T} a JOIN {T} b ON a.tenant = b.tenant AND {A} = {B}",
+    "SELECT a.id, b.id FROM {T} a LEFT JOIN {T} b ON a.id = b.id AND {B} > 3",
+    "SELECT a.id FROM {T} a WHERE {A} IN (SELECT {B} FROM {T} b WHERE b.tenant = a.tenant)",
+    "SELECT a.id, (SELECT max({B}) FROM {T} b WHERE b.size = a.size) FROM {T} a",
+    "SELECT a.id FROM (SELECT * FROM {T} UNION ALL SELECT * FROM {T}) a WHERE {A} > 3",
+    "SELECT a.id FROM {T} a ORDER BY {A}, a.id LIMIT 3",
+    "SELECT a.id, rank() OVER (PARTITION BY a.tenant ORDER BY {A}) FROM {T} a",
+    "SELECT a.id FROM {T} a WHERE a.tenant = 2 AND a.id = 5000 AND {A} > 0",
+];
+const POLICIES: [&str; 4] = [
+    "tenant <> 2",
+    "tenant::TEXT <> '2'",
+    "tenant IN (SELECT tenant FROM seat)",
+    "size = 1 OR EXISTS (SELECT 1 FROM seat WHERE seat.tenant = doc.tenant)",
+];
+
+#[tokio::test]
+async fn a_table_under_policies_answers_as_if_its_hidden_rows_were_not_there() {
+    let (members, rng) = (cluster::<2>().await, &mut StdRng::seed_from_u64(6));
+    let session = members[0].connect().await;
+    session
+        .run(
+            "CREATE ROLE ann; ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO ann;
+             CREATE TABLE doc (tenant INTEGER, id INTEGER, body TEXT, size INTEGER, PRIMARY KEY (tenant, id));
+             INSERT INTO doc SELECT 3 + n % 5, n, (n % 7)::TEXT, 1 + n % 3 FROM generate_series(1, 40) n;
+             CREATE TABLE shown AS SELECT * FROM doc; CREATE TABLE seat AS SELECT DISTINCT tenant FROM doc;
+             INSERT INTO doc VALUES (2, 5000, 'secret', 0), (2, 5001, 'secret', 0);
+             ALTER TABLE doc ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON doc USING (false)",
+        )
+        .await;
+    let placements = ["affinity = 'tenant'", "affinity = 'id'", "affinity = 'tenant'", "replicated = true"];
+    for (policy, placement) in POLICIES.into_iter().zip(placements) {
+        session
+            .run(&format!(
+                "RESET ROLE; ALTER TABLE doc SET ({placement}); ALTER POLICY own ON doc USING ({policy});
+                 CREATE OR REPLACE VIEW some_docs AS SELECT * FROM doc WHERE {policy}; SET ROLE ann"
+            ))
+            .await;
+        for shape in SHAPES {
+            let [on_a, on_b] = ["a", "b"].map(|alias| RISKS.choose(rng).unwrap().replace('@', alias));
+            let answer = async |table: &str| {
+                let sql = shape.replace("{T}", table).replace("{A}", &on_a).replace("{B}", &on_b);
+                let mut rows = session.rows(&sql).await;
+                rows.sort();
+                rows
+            };
+            let guarded = *["doc", "doc", "some_docs"].choose(rng).unwrap();
+            assert_eq!(answer(guarded).await, answer("shown").await, "{guarded}, {policy}: {shape}, {on_a}, {on_b}");
+        }
+    }
 }
