@@ -114,11 +114,10 @@ async fn loads_errors_and_system_views_show_no_hidden_row() {
         )
         .await;
     let ann = sign_in(&member, "ann", "p", "").await.unwrap();
-    let copy = async |sql| ann.copy(sql, "5\t5\n").await.map_err(|error| reported(&error).code().code().to_owned());
     let known = "SELECT (SELECT count(*) FROM kindred.balance), (SELECT count(*) > 0 FROM kindred.partitions), rows
                  FROM kindred.cluster_balance";
     let advice = "SELECT count(*) FROM kindred.advise_affinity('pay')";
-    assert_eq!(copy("COPY pay (id, grade) FROM STDIN").await.unwrap_err(), "42501");
+    assert_eq!(ann.failure("COPY pay (id, grade) FROM STDIN").await, "42501");
     assert_eq!(ann.row(known).await, "0|f|0");
     for sql in [advice, "COPY pay TO STDOUT", "DECLARE c CURSOR WITH HOLD FOR SELECT * FROM pay"] {
         assert_eq!(ann.failure(sql).await, "42501", "{sql}");
@@ -129,14 +128,14 @@ async fn loads_errors_and_system_views_show_no_hidden_row() {
         let error = ann.try_run(sql).await.err().expect(sql);
         assert_eq!((&reported(&error).code().code()[..2], reported(&error).detail()), ("23", None), "{sql}");
     }
-    assert_eq!(copy("COPY pay (id, secret) FROM STDIN").await.unwrap_err(), "42501");
-    assert_eq!(copy("COPY pay (id, grade) FROM STDIN").await, Ok(1));
+    assert_eq!(ann.failure("COPY pay (id, secret) FROM STDIN").await, "42501");
+    assert_eq!(ann.copy("COPY pay (id, grade) FROM STDIN", "5\t5\n").await.unwrap(), 1);
 
     admin.run("GRANT SELECT ON pay TO ann").await;
     assert_eq!(ann.row(known).await, "1|t|3");
     ann.run(advice).await;
     admin.run("ALTER TABLE pay ENABLE ROW LEVEL SECURITY").await;
-    assert_eq!(copy("COPY pay (id, grade) FROM STDIN").await.unwrap_err(), "0A000");
+    assert_eq!(ann.failure("COPY pay (id, grade) FROM STDIN").await, "0A000");
     assert_eq!(ann.row(known).await, "0|f|0");
     assert_eq!(ann.failure(advice).await, "42501");
     admin.run("GRANT pg_monitor TO ann").await;

@@ -195,19 +195,20 @@ impl<'a> Binder<'a> {
         self.typed_session_call(name, exprs).map(Some)
     }
 
-    /// Folded, so that it can fix an affinity, and so that members need not ask for it.
-    fn constant_setting(&self, arguments: &[Expr]) -> Result<Typed> {
+    /// Folded, so that it can fix an affinity, and so that members need not ask for it. One that is not
+    /// set fails only when it is read, so that a policy or a default can be written beforehand.
+    fn constant_setting(&self, arguments: &[Expr]) -> Result<Option<Typed>> {
         let missing_is_null = arguments.get(1).map_or(Ok(false.into()), plans::evaluate)?;
         let value = match (plans::evaluate(&arguments[0])?, missing_is_null) {
             (ScalarValue::Utf8(Some(name)), ScalarValue::Boolean(Some(missing_is_null))) => {
                 match (self.scope.setting)(&name.to_lowercase()) {
-                    None if !missing_is_null => return Err(unrecognized_setting(&name)),
+                    None if !missing_is_null => return Ok(None),
                     value => value,
                 }
             }
             _ => None,
         };
-        Ok(Typed::literal(ScalarValue::Utf8(value), SqlType::Text))
+        Ok(Some(Typed::literal(ScalarValue::Utf8(value), SqlType::Text)))
     }
 
     fn typed_session_call(&self, name: &str, mut exprs: Vec<Expr>) -> Result<Typed> {
@@ -218,9 +219,10 @@ impl<'a> Binder<'a> {
         };
         let (call, result) = match (name, by_name(name)) {
             ("current_setting", _)
-                if !session.changes_settings() && !exprs.iter().any(plans::reads_columns) =>
+                if !session.changes_settings() && !exprs.iter().any(plans::reads_columns)
+                    && let Some(value) = self.constant_setting(&exprs)? =>
             {
-                return self.constant_setting(&exprs);
+                return Ok(value);
             }
             (_, Some(known)) => known,
             ("pg_backend_pid", _) => {
