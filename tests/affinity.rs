@@ -40,9 +40,13 @@ async fn the_advisor_judges_columns_and_pairs_and_finds_neighbours() {
              ALTER TABLE sale ADD FOREIGN KEY (customer) REFERENCES firm NOT VALID"
         ))
         .await;
-    let advice = "SELECT columns, distinct_values, colocates_with, verdict FROM kindred.advise_affinity('sale')";
+    let advice =
+        "SELECT columns, distinct_values, colocates_with, verdict FROM kindred.advise_affinity('sale')";
     let advice = session.rows(advice).await;
-    assert_eq!(advice[..3], ["buyer_id|3000|buyers, visit|good", "id|12000|NULL|good", "state, shop|3000|NULL|good"]);
+    assert_eq!(
+        advice[..3],
+        ["buyer_id|3000|buyers, visit|good", "id|12000|NULL|good", "state, shop|3000|NULL|good"]
+    );
     for expected in ["customer|8001|firm|skewed", "state|50|NULL|too few values"] {
         assert!(advice.iter().any(|row| row == expected), "{expected} is not in {advice:#?}");
     }
@@ -59,7 +63,9 @@ async fn the_advisor_judges_columns_and_pairs_and_finds_neighbours() {
     assert_eq!(session.failure("SELECT * FROM kindred.advise_affinity('nothing')").await, "42P01");
 
     // Past the size of a sample, the count is an estimate.
-    session.run("CREATE TABLE large AS SELECT n AS id, n % 50 AS state FROM generate_series(1, 150000) n").await;
+    session
+        .run("CREATE TABLE large AS SELECT n AS id, n % 50 AS state FROM generate_series(1, 150000) n")
+        .await;
     let estimates = "SELECT columns, distinct_values / 100, verdict FROM kindred.advise_affinity('large')";
     assert_eq!(session.rows(estimates).await, ["id|1500|good", "state|0|too few values"]);
 }
@@ -68,10 +74,13 @@ async fn the_advisor_judges_columns_and_pairs_and_finds_neighbours() {
 async fn a_load_that_leaves_a_table_skewed_says_so() {
     let members = cluster::<2>().await;
     let (session, mut notices) = with_notices(&members[1]).await;
-    let mut told = || std::iter::from_fn(|| notices.try_recv().ok()).filter(|text| text.contains("is skewed")).count();
+    let mut told =
+        || std::iter::from_fn(|| notices.try_recv().ok()).filter(|text| text.contains("is skewed")).count();
     let rows = lines(0..10_000, |n| format!("{n}\t{}", n % 50));
     for (table, affinity, expected) in [("even", "id", 0), ("uneven", "state", 1)] {
-        session.run(&format!("CREATE TABLE {table} (id INTEGER, state INTEGER) WITH (affinity = '{affinity}')")).await;
+        session
+            .run(&format!("CREATE TABLE {table} (id INTEGER, state INTEGER) WITH (affinity = '{affinity}')"))
+            .await;
         session.copy(&format!("COPY {table} FROM STDIN"), &rows).await.unwrap();
         assert_eq!(told(), expected, "COPY into {table}");
         session.run(&format!("INSERT INTO {table} SELECT * FROM even")).await;
@@ -95,8 +104,14 @@ async fn even_rows_can_hide_uneven_bytes() {
         )
         .await;
     let figures = "rows, skew < 2, byte_skew > 50, max_bytes > 1000000, min_rows > 0, empty_partitions";
-    assert_eq!(session.row(&format!("SELECT {figures} FROM kindred.balance WHERE table_name = 'note'")).await, "9000|t|t|t|t|0");
-    assert_eq!(session.row(&format!("SELECT {figures} FROM kindred.cluster_balance")).await, "14000|t|t|t|t|0");
+    assert_eq!(
+        session.row(&format!("SELECT {figures} FROM kindred.balance WHERE table_name = 'note'")).await,
+        "9000|t|t|t|t|0"
+    );
+    assert_eq!(
+        session.row(&format!("SELECT {figures} FROM kindred.cluster_balance")).await,
+        "14000|t|t|t|t|0"
+    );
 }
 
 #[tokio::test]
@@ -129,7 +144,10 @@ async fn placing_anew_lets_reads_go_on_and_is_all_or_nothing() {
     tokio::join!(join_all(readers.iter().map(read)), alter);
 
     // Neither a later failure nor a crash before the commit leaves anything of it.
-    assert_eq!(admin.failure("ALTER TABLE sale SET (affinity = 'state'), ADD CHECK (id < 3000)").await, "23514");
+    assert_eq!(
+        admin.failure("ALTER TABLE sale SET (affinity = 'state'), ADD CHECK (id < 3000)").await,
+        "23514"
+    );
     admin.run("BEGIN; ALTER TABLE sale SET (affinity = 'state', backups = 1)").await;
     assert_eq!(admin.row(copies).await, "542|t|6000");
     assert_eq!([readers[0].row(totals).await, readers[0].row(copies).await], [expected, "271|f|3000"]);

@@ -8,7 +8,8 @@ use crate::harness::{Member, cluster, crash_and_restart, eventually};
 use crate::session::{Session, reported};
 
 async fn sign_in(member: &Member, user: &str, password: &str, options: &str) -> Result<Session, String> {
-    let session = Session::connect(member.client_config().user(user).password(password).options(options)).await;
+    let session =
+        Session::connect(member.client_config().user(user).password(password).options(options)).await;
     session.map_err(|error| reported(&error).code().code().to_owned())
 }
 
@@ -53,7 +54,8 @@ async fn passwords_and_limits_hold_on_every_member_and_after_a_crash() {
 
     crash_and_restart(&mut members).await;
     let ann = sign_in(&members[2], "ann", "new", "-c app.d=client").await.unwrap();
-    let settings = ["app.a", "app.b", "app.c", "app.d", "statement_timeout"].map(|name| format!("current_setting('{name}')"));
+    let settings = ["app.a", "app.b", "app.c", "app.d", "statement_timeout"]
+        .map(|name| format!("current_setting('{name}')"));
     assert_eq!(ann.row(&format!("SELECT {}", settings.join(", "))).await, "database|role|both|client|7min");
     members[0].connect().await.run("DROP OWNED BY ann; DROP USER ann").await;
     assert_eq!(ann.failure("SELECT 1").await, "42501");
@@ -114,7 +116,8 @@ async fn loads_errors_and_system_views_show_no_hidden_row() {
         )
         .await;
     let ann = sign_in(&member, "ann", "p", "").await.unwrap();
-    let known = "SELECT (SELECT count(*) FROM kindred.balance), (SELECT count(*) > 0 FROM kindred.partitions), rows
+    let known =
+        "SELECT (SELECT count(*) FROM kindred.balance), (SELECT count(*) > 0 FROM kindred.partitions), rows
                  FROM kindred.cluster_balance";
     let advice = "SELECT count(*) FROM kindred.advise_affinity('pay')";
     assert_eq!(ann.failure("COPY pay (id, grade) FROM STDIN").await, "42501");
@@ -124,7 +127,12 @@ async fn loads_errors_and_system_views_show_no_hidden_row() {
     }
 
     admin.run("GRANT INSERT (id, grade), UPDATE (grade), DELETE ON pay TO ann").await;
-    for sql in ["UPDATE pay SET grade = 0", "UPDATE pay SET grade = NULL", "UPDATE pay SET grade = 3", "DELETE FROM pay"] {
+    for sql in [
+        "UPDATE pay SET grade = 0",
+        "UPDATE pay SET grade = NULL",
+        "UPDATE pay SET grade = 3",
+        "DELETE FROM pay",
+    ] {
         let error = ann.try_run(sql).await.err().expect(sql);
         assert_eq!((&reported(&error).code().code()[..2], reported(&error).detail()), ("23", None), "{sql}");
     }
@@ -212,7 +220,11 @@ async fn a_table_under_policies_answers_as_if_its_hidden_rows_were_not_there() {
                 rows
             };
             let guarded = *["doc", "doc", "some_docs"].choose(rng).unwrap();
-            assert_eq!(answer(guarded).await, answer("shown").await, "{guarded}, {policy}: {shape}, {on_a}, {on_b}");
+            assert_eq!(
+                answer(guarded).await,
+                answer("shown").await,
+                "{guarded}, {policy}: {shape}, {on_a}, {on_b}"
+            );
         }
     }
 }

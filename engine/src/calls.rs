@@ -262,8 +262,12 @@ impl Caller {
     ) -> Result<ArrayRef> {
         let (drawn, catalog) = (&self.session.sequences, self.statement.catalog());
         match call {
-            SessionCall::NextValue(id) => self.rights.require(catalog, id, Privileges::USAGE | Privileges::UPDATE)?,
-            SessionCall::CurrentValue(id) => self.rights.require(catalog, id, Privileges::USAGE | Privileges::SELECT)?,
+            SessionCall::NextValue(id) => {
+                self.rights.require(catalog, id, Privileges::USAGE | Privileges::UPDATE)?
+            }
+            SessionCall::CurrentValue(id) => {
+                self.rights.require(catalog, id, Privileges::USAGE | Privileges::SELECT)?
+            }
             SessionCall::SetValue(id) => self.rights.require(catalog, id, Privileges::UPDATE)?,
             _ => {}
         }
@@ -377,9 +381,7 @@ impl Caller {
         let negative =
             |_| SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "\"timeout\" must not be negative");
         let patience = Duration::from_millis(milliseconds.try_into().map_err(negative)?);
-        if !activity::signal(&self.cluster, &self.rights, self.statement.catalog(), process_id, ends)
-            .await?
-        {
+        if !activity::signal(&self.cluster, &self.rights, self.statement.catalog(), process_id, ends).await? {
             self.session.warn(format!("PID {process_id} is not a session's"));
             return Ok(false);
         }

@@ -124,7 +124,10 @@ impl Relations for Context<'_> {
     }
 
     fn place(&self) -> (&str, Option<&str>) {
-        (self.database_name(), self.search_path().find_map(|name| self.usable_schema(&name)).map(Object::name))
+        (
+            self.database_name(),
+            self.search_path().find_map(|name| self.usable_schema(&name)).map(Object::name),
+        )
     }
 
     fn find(&self, schema: Option<&str>, name: &str) -> Option<Object> {

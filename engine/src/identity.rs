@@ -127,8 +127,7 @@ impl Login {
         }
         let Some(name) = settings.get(ROLE).filter(|&name| name != NO_ROLE) else { return Ok(session_user) };
         let role = role_in_setting(catalog, name)?;
-        if !Rights::of(catalog, session_user.object, self.database).can_set_role(catalog, role.object)
-        {
+        if !Rights::of(catalog, session_user.object, self.database).can_set_role(catalog, role.object) {
             return Err(permission_denied(format!("permission denied to set role \"{name}\"")));
         }
         Ok(role)
@@ -161,7 +160,9 @@ impl Context<'_> {
 
     pub fn require_usage(&self, schema: Option<&str>) -> Result<()> {
         let schema = schema.filter(|&name| name != TEMPORARY_SCHEMA && !self.is_superuser());
-        schema.and_then(|name| self.schema(name)).map_or(Ok(()), |found| self.require(found.id(), Privileges::USAGE))
+        schema
+            .and_then(|name| self.schema(name))
+            .map_or(Ok(()), |found| self.require(found.id(), Privileges::USAGE))
     }
 
     /// As `in_scope`, for the engine's own queries and for text that is only being stored.
@@ -180,7 +181,9 @@ impl Context<'_> {
         let catalog = self.statement.catalog();
         self.rights.require_on_columns(catalog, table.object, Privileges::INSERT, columns)?;
         if self.rights.is_under_policies(catalog, table.object) {
-            return Err(SqlError::unsupported("COPY FROM with row-level security").hint("Use INSERT instead."));
+            return Err(
+                SqlError::unsupported("COPY FROM with row-level security").hint("Use INSERT instead.")
+            );
         }
         Ok(())
     }

@@ -79,7 +79,8 @@ impl Connection {
         let mut identity = Identity::sign_in(&catalog, &engine.logins, &startup.user, database)?;
         let mut settings = Settings::new(&identity.first_settings(&catalog, &startup.settings))?;
         identity.refresh(&catalog, &mut settings)?;
-        let state = Arc::new(SessionState::new(startup.process_id, identity.login.clone(), startup.interrupt));
+        let state =
+            Arc::new(SessionState::new(startup.process_id, identity.login.clone(), startup.interrupt));
         let (role, client) = (catalog.role_named(&startup.user)?.object, Some(startup.client));
         let activity =
             Activity { process_id: startup.process_id, role, database, client, ..Activity::default() };

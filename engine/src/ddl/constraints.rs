@@ -232,7 +232,12 @@ impl Job<'_, '_> {
         };
         if other.is_some() {
             let catalog = self.context.statement.catalog();
-            self.context.rights.require_on_columns(catalog, parent.object, Privileges::REFERENCES, &parent_columns)?;
+            self.context.rights.require_on_columns(
+                catalog,
+                parent.object,
+                Privileges::REFERENCES,
+                &parent_columns,
+            )?;
         }
         if !keys.iter().any(|key| key.is_on(&parent_columns)) {
             return Err(invalid(format!(

@@ -31,7 +31,12 @@ impl Job<'_, '_> {
         self.put_access(Access::of_public_schema(public.id()))
     }
 
-    pub(super) fn create_schema(&mut self, name: Option<&str>, owner: &RoleName, if_not_exists: bool) -> Result<()> {
+    pub(super) fn create_schema(
+        &mut self,
+        name: Option<&str>,
+        owner: &RoleName,
+        if_not_exists: bool,
+    ) -> Result<()> {
         let (database, owner) = (self.context.database, self.new_owner_role(owner)?);
         let name = name.unwrap_or(self.name_of(owner)).to_owned();
         self.require_room_in(database)?;

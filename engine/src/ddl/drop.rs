@@ -116,7 +116,8 @@ impl Job<'_, '_> {
         let catalog = &self.catalog();
         // A schema's owner may drop whatever is in it.
         let within = catalog.get(found.object()).and_then(|object| catalog.get(object.identity().1));
-        if !matches!(within, Some(Object::Schema(schema)) if self.context.rights.owns(catalog, schema.object)) {
+        if !matches!(within, Some(Object::Schema(schema)) if self.context.rights.owns(catalog, schema.object))
+        {
             self.context.require_owner(found.object())?;
         }
         let required = |what: String, by: Part| {

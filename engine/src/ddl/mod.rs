@@ -56,7 +56,9 @@ pub async fn run(
         Action::CreateView(create) => job.create_view(create)?,
         Action::CreateSequence(new, options) => job.create_sequence(new, options)?,
         Action::CreateEnum(name, labels) => job.create_enum(name, labels)?,
-        Action::CreateSchema { name, owner, if_not_exists } => job.create_schema(name.as_deref(), owner, *if_not_exists)?,
+        Action::CreateSchema { name, owner, if_not_exists } => {
+            job.create_schema(name.as_deref(), owner, *if_not_exists)?
+        }
         Action::CreateDatabase(name, owner) => job.create_database(name, owner)?,
         Action::Access(action) => job.change_access(action).await?,
         Action::Alter(alter) => job.alter(alter).await?,

@@ -79,7 +79,8 @@ impl Job<'_, '_> {
     ) -> Result<(ObjectId, String)> {
         self.require_database()?;
         let (schema, name) = self.context.split(name)?;
-        let is_usable = |name: &String| name == TEMPORARY_SCHEMA || self.context.usable_schema(name).is_some();
+        let is_usable =
+            |name: &String| name == TEMPORARY_SCHEMA || self.context.usable_schema(name).is_some();
         let schema = match schema {
             None if is_temporary => TEMPORARY_SCHEMA.to_owned(),
             None => self.context.search_path().find(is_usable).ok_or_else(|| {
@@ -101,7 +102,11 @@ impl Job<'_, '_> {
 
     /// Fails unless the role may give out names in a schema or a database.
     pub(super) fn require_room_in(&self, place: ObjectId) -> Result<()> {
-        if place == self.context.temporary.schema() { Ok(()) } else { self.context.require(place, Privileges::CREATE) }
+        if place == self.context.temporary.schema() {
+            Ok(())
+        } else {
+            self.context.require(place, Privileges::CREATE)
+        }
     }
 
     pub(super) fn existing_schema(&self, name: &str) -> Result<ObjectId> {

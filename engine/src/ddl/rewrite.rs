@@ -140,7 +140,8 @@ impl Job<'_, '_> {
 
     async fn rewrite(&mut self, draft: &Draft, old: &Arc<Table>, built: Built) -> Result<Arc<Table>> {
         let every_column = numbered(old.visible_columns().iter().map(|column| column.id));
-        let old_rows = self.context
+        let old_rows = self
+            .context
             .own_query("SELECT * FROM pg_own.t".to_owned(), vec![own_reference("t", old, &every_column)])?;
         let table = self.put_table(built, true)?;
         let source = |id| match draft.conversions.iter().find(|(retyped, _)| *retyped == id) {

@@ -220,7 +220,9 @@ impl Job<'_, '_> {
             return Err(SqlError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
         }
         let catalog = self.context.statement.catalog();
-        let owner = catalog.get(sequence.object).map_or(self.context.rights.role, |_| catalog.access(sequence.object).owner);
+        let owner = catalog
+            .get(sequence.object)
+            .map_or(self.context.rights.role, |_| catalog.access(sequence.object).owner);
         if catalog.access(table.object).owner != owner {
             let message = "sequence must have same owner as table it is linked to";
             return Err(SqlError::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));

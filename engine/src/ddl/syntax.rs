@@ -39,7 +39,11 @@ pub(super) enum Action {
     CreateSequence(NewName, Vec<SequenceOption>),
     CreateEnum(ObjectName, Vec<String>),
     /// With no name, it takes its owner's.
-    CreateSchema { name: Option<String>, owner: RoleName, if_not_exists: bool },
+    CreateSchema {
+        name: Option<String>,
+        owner: RoleName,
+        if_not_exists: bool,
+    },
     CreateDatabase(String, RoleName),
     Access(Box<AccessAction>),
     Alter(Alter),

@@ -21,9 +21,9 @@ use crate::names::repeated_column;
 impl Job<'_, '_> {
     pub(super) fn create_view(&mut self, create: &CreateView) -> Result<()> {
         let (catalog, recorder) = (self.catalog(), Recorder::new(&*self.context));
-        let bound = self
-            .context
-            .in_unchecked_scope(&recorder, |scope| bind_query(&create.query, scope, &mut no_parameters(), None))?;
+        let bound = self.context.in_unchecked_scope(&recorder, |scope| {
+            bind_query(&create.query, scope, &mut no_parameters(), None)
+        })?;
         let text = faithful_text(Statement::Query(create.query.clone()), |text| Ok(parse(text)?.pop()))?;
         let query = StoredSql { text, columns: Vec::new(), references: recorder.into_references() };
         let (columns, mut seen) = (renamed(&bound.columns, &create.column_names)?, HashSet::new());
@@ -61,7 +61,8 @@ impl Job<'_, '_> {
         for object in self.catalog().objects() {
             if let Object::View(view) = object
                 && view.query.objects().any(|read| read == table.object)
-                && let Err(error) = self.context.own_query(view.query.text.clone(), view.query.references.clone())
+                && let Err(error) =
+                    self.context.own_query(view.query.text.clone(), view.query.references.clone())
                 && error.state == SqlState::GROUPING_ERROR
             {
                 let message = format!(

@@ -43,7 +43,11 @@ struct Origin {
 impl Origin {
     /// A violation's detail shows values that the role may not be allowed to read.
     fn told(&self, error: SqlError) -> SqlError {
-        if self.may_quote_rows || !error.state.as_str().starts_with("23") { error } else { error.without_detail() }
+        if self.may_quote_rows || !error.state.as_str().starts_with("23") {
+            error
+        } else {
+            error.without_detail()
+        }
     }
 }
 

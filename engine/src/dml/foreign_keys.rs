@@ -447,7 +447,11 @@ impl<'a> Ends<'a> {
             }
         };
         let error = error.of_constraint(self.child, name);
-        let quoted = if matches!(duty.event, Event::Referenced | Event::HalfReferenced) { self.child } else { self.parent };
+        let quoted = if matches!(duty.event, Event::Referenced | Event::HalfReferenced) {
+            self.child
+        } else {
+            self.parent
+        };
         Ok(if self.context.sees_all_of(quoted) { error } else { error.without_detail() })
     }
 }

@@ -8,7 +8,9 @@ use arrow::compute::interleave;
 use arrow::datatypes::Int32Type;
 use futures::TryStreamExt;
 use kindred_catalog::{Result, SqlError, SqlState};
-use kindred_planner::sql::writes::{Action, Assigned, Change, Conflict, InsertSource, PolicyTest, PolicyTests, Work, Write};
+use kindred_planner::sql::writes::{
+    Action, Assigned, Change, Conflict, InsertSource, PolicyTest, PolicyTests, Work, Write,
+};
 use kindred_storage::Chunk;
 
 use super::change::TableChange;
@@ -73,7 +75,11 @@ impl Writing<'_> {
     async fn insert_from(&mut self, sources: &[InsertSource], conflict: Option<&Conflict>) -> Result<()> {
         let mut upsert = conflict.map(|conflict| Upsert::new(&self.rules, conflict));
         for source in sources {
-            let mut batches = if upsert.is_none() && self.returned.is_none() && self.touched.is_none() && self.tests.inserted.is_none() {
+            let mut batches = if upsert.is_none()
+                && self.returned.is_none()
+                && self.touched.is_none()
+                && self.tests.inserted.is_none()
+            {
                 let mut given = vec![None; self.rules.table.visible_columns().len()];
                 source.assigned.iter().for_each(|assigned| given[assigned.column] = assigned.value);
                 let (count, rest) =
@@ -145,7 +151,8 @@ impl Writing<'_> {
         let Some(PolicyTest { input, verdicts, complaints }) = test else { return Ok(()) };
         input.fill(vec![Chunk { columns: rows.columns[..input.width()].to_vec(), rows: rows.rows }]);
         let verdicts = super::derive(self.context, verdicts).await?;
-        let fails = |at: usize| verdicts.iter().any(|own| own.columns[at].as_boolean().true_count() < own.rows);
+        let fails =
+            |at: usize| verdicts.iter().any(|own| own.columns[at].as_boolean().true_count() < own.rows);
         (0..complaints.len()).find(|&at| fails(at)).map_or(Ok(()), |at| Err(complaints[at].clone()))
     }
 

@@ -22,11 +22,14 @@ impl Policies {
         }
         let compile = |condition: &&Condition| {
             let purpose = Purpose::Condition("POLICY");
-            let compiled = context.in_scope(*context, |scope| RowExpression::stored(scope, table, &condition.sql, purpose));
+            let compiled = context
+                .in_scope(*context, |scope| RowExpression::stored(scope, table, &condition.sql, purpose));
             compiled.ok().filter(RowExpression::is_reusable)
         };
         let access = catalog.access(table.object);
-        let demands = asked.iter().flat_map(|&(command, checks)| demands(&access.policies, context.rights, command, checks));
+        let demands = asked
+            .iter()
+            .flat_map(|&(command, checks)| demands(&access.policies, context.rights, command, checks));
         let compiled = demands.map(|demand| {
             Some((demand.any_of.iter().map(compile).collect::<Option<_>>()?, demand.complaint(table, true)))
         });

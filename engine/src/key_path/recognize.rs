@@ -41,12 +41,15 @@ pub fn plan(context: &Context<'_>, sql: &Sql, parameter_types: &[SqlType]) -> Op
         Some(items) => Some(outputs(&names, items, columns?)?),
         None => None,
     };
-    let new_rows = Policies::new(&names, match action {
-        Action::Insert(..) if outputs.is_none() => &[(PolicyCommand::Insert, true)],
-        Action::Insert(..) => &[(PolicyCommand::Insert, true), (PolicyCommand::Select, false)],
-        Action::Update(..) => &[(PolicyCommand::Update, true), (PolicyCommand::Select, false)],
-        Action::Select(..) | Action::Delete(..) => &[],
-    })?;
+    let new_rows = Policies::new(
+        &names,
+        match action {
+            Action::Insert(..) if outputs.is_none() => &[(PolicyCommand::Insert, true)],
+            Action::Insert(..) => &[(PolicyCommand::Insert, true), (PolicyCommand::Select, false)],
+            Action::Update(..) => &[(PolicyCommand::Update, true), (PolicyCommand::Select, false)],
+            Action::Select(..) | Action::Delete(..) => &[],
+        },
+    )?;
     (parameters.types.len() == parameter_types.len()).then_some(KeyPlan {
         table: names.table,
         action,
@@ -91,7 +94,10 @@ impl<'a> Recognizer<'a> {
             _ => return None,
         };
         let names = self.only_table(&select.from)?;
-        let action = Action::Select(lookup(&names, select.selection.as_ref(), lock.map(|_| PolicyCommand::Update))?, lock);
+        let action = Action::Select(
+            lookup(&names, select.selection.as_ref(), lock.map(|_| PolicyCommand::Update))?,
+            lock,
+        );
         Some((names, action, Some(&select.projection)))
     }
 
@@ -137,7 +143,10 @@ impl<'a> Recognizer<'a> {
     fn delete<'s>(&self, delete: &'s ast::Delete) -> Option<Recognized<'a, 's>> {
         let (FromTable::WithFromKeyword(from), None) = (&delete.from, &delete.using) else { return None };
         let names = self.only_table(from)?;
-        let action = Action::Delete(lookup(&names, delete.selection.as_ref(), Some(PolicyCommand::Delete))?, rules(&names)?);
+        let action = Action::Delete(
+            lookup(&names, delete.selection.as_ref(), Some(PolicyCommand::Delete))?,
+            rules(&names)?,
+        );
         Some((names, action, delete.returning.as_deref()))
     }
 
@@ -171,7 +180,8 @@ fn rules(names: &Names) -> Option<Arc<TableRules>> {
 fn lookup(names: &Names, condition: Option<&Expr>, command: Option<PolicyCommand>) -> Option<Lookup> {
     let (key, is_all) = Key::fixed_by(condition?, names)?;
     let condition = if is_all { None } else { Some(names.value(condition?, Purpose::Condition("WHERE"))?) };
-    let asked = Vec::from_iter(command.into_iter().chain([PolicyCommand::Select]).map(|command| (command, false)));
+    let asked =
+        Vec::from_iter(command.into_iter().chain([PolicyCommand::Select]).map(|command| (command, false)));
     Some(Lookup { key, policies: Policies::new(names, &asked)?, condition })
 }
 

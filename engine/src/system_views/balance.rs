@@ -84,7 +84,8 @@ impl<'a> Sizes<'a> {
         let partition_count = tables.iter().map(|table| self.state.partitions(table).count()).max();
         let empty = vec![0; partition_count.unwrap_or(self.state.partition_map.partition_count().into())];
         let members = self.state.members.iter().map(|member| (member.id, (0, 0))).collect();
-        let mut tally = Tally { partition_rows: empty.clone(), partition_bytes: empty, members, ..Tally::default() };
+        let mut tally =
+            Tally { partition_rows: empty.clone(), partition_bytes: empty, members, ..Tally::default() };
         for table in tables {
             for partition in self.state.partitions(table) {
                 let holders = self.state.holders(table, partition);
@@ -172,7 +173,9 @@ async fn partitions(view: &View) -> Result<Vec<Row>> {
 
 async fn balance(view: &View) -> Result<Vec<Row>> {
     let sizes = Sizes::ask(view).await?;
-    view.tables().map(|(name, table)| Ok([vec![text(&name)], sizes.tally(&[table])?.figures()].concat())).collect()
+    view.tables()
+        .map(|(name, table)| Ok([vec![text(&name)], sizes.tally(&[table])?.figures()].concat()))
+        .collect()
 }
 
 async fn cluster_balance(view: &View) -> Result<Vec<Row>> {

@@ -47,12 +47,20 @@ pub fn find(name: &str, context: &Context) -> Option<Arc<dyn TableProvider>> {
 /// What a table's values are like is as private as the values.
 pub fn advice(context: &Context, subject: Option<Arc<Table>>) -> Result<Arc<dyn TableProvider>> {
     match subject.as_ref().filter(|table| !context.sees_all_of(table)) {
-        Some(table) => Err(context.statement.catalog().denial(table.object).detail("Advice takes the right to read every row.")),
+        Some(table) => Err(context
+            .statement
+            .catalog()
+            .denial(table.object)
+            .detail("Advice takes the right to read every row.")),
         None => Ok(provider(&advice::ADVICE, context, subject)),
     }
 }
 
-fn provider(definition: &'static Definition, context: &Context, subject: Option<Arc<Table>>) -> Arc<dyn TableProvider> {
+fn provider(
+    definition: &'static Definition,
+    context: &Context,
+    subject: Option<Arc<Table>>,
+) -> Arc<dyn TableProvider> {
     let fields: Vec<_> = definition.columns.concat().iter().map(|(name, of)| of.field(name, true)).collect();
     let schema = Arc::new(Schema::new(fields));
     let (cluster, statement) = (context.engine.cluster.clone(), context.statement.clone());
@@ -88,7 +96,9 @@ impl View {
     fn tables(&self) -> impl Iterator<Item = (String, &Arc<Table>)> {
         let (catalog, rights) = (self.statement.catalog(), self.context.get().rights);
         self.all_tables().filter(|(_, table)| {
-            rights.acts_as(ObjectId::MONITOR) || rights.owns(catalog, table.object) || rights.sees_all_of(catalog, table.object)
+            rights.acts_as(ObjectId::MONITOR)
+                || rights.owns(catalog, table.object)
+                || rights.sees_all_of(catalog, table.object)
         })
     }
 

@@ -29,12 +29,17 @@ async fn skew_notice(context: &Context<'_>, table: &Arc<Table>) -> Option<SqlErr
     let tally = Tally::of(&context.engine.cluster, &statement, table).await.ok()?;
     let skew = skew_of(&tally.partition_rows).filter(|&skew| skew >= SKEW_MAX)?;
     let empty = tally.partition_rows.iter().filter(|&&rows| rows == 0).count();
-    let affinity = Vec::from_iter(table.affinity().iter().map(|&at| quoted(&table.columns[at].name))).join(", ");
+    let affinity =
+        Vec::from_iter(table.affinity().iter().map(|&at| quoted(&table.columns[at].name))).join(", ");
     let name = shown_name(statement.catalog(), table.schema, &quoted(&table.name)).replace('\'', "''");
-    let message = format!("table \"{}\" is skewed: its fullest partition holds {skew:.1} times its share", table.name);
+    let message =
+        format!("table \"{}\" is skewed: its fullest partition holds {skew:.1} times its share", table.name);
     Some(
         SqlError::new(SqlState::SUCCESSFUL_COMPLETION, message)
-            .detail(format!("Its affinity ({affinity}) leaves {empty} of {} partitions empty.", tally.partition_rows.len()))
+            .detail(format!(
+                "Its affinity ({affinity}) leaves {empty} of {} partitions empty.",
+                tally.partition_rows.len()
+            ))
             .hint(format!("Compare other affinities with SELECT * FROM kindred.advise_affinity('{name}').")),
     )
 }

@@ -42,7 +42,8 @@ pub(super) fn let_harmless_through(mut plan: &LogicalPlan) -> Result<LogicalPlan
         Some(condition) => Filter::try_new(condition, Arc::new(input)).map(LogicalPlan::Filter),
         None => Ok(input),
     };
-    let (kept, harmless) = conditions.into_iter().partition(|term: &Expr| can_fail(term) || term.is_volatile());
+    let (kept, harmless) =
+        conditions.into_iter().partition(|term: &Expr| can_fail(term) || term.is_volatile());
     filtered(fence(filtered(fenced(plan).unwrap_or(plan).clone(), harmless)?), kept)
 }
 

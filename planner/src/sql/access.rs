@@ -38,7 +38,9 @@ impl Demand<'_> {
         let (which, clause) = if is_new { ("new", "") } else { ("target", " (USING expression)") };
         let policy = self.restrictive_name.map(|name| format!(" \"{name}\"")).unwrap_or_default();
         let name = &table.name;
-        permission_denied(format!("{which} row violates row-level security policy{policy}{clause} for table \"{name}\""))
+        permission_denied(format!(
+            "{which} row violates row-level security policy{policy}{clause} for table \"{name}\""
+        ))
     }
 }
 
@@ -123,7 +125,8 @@ impl Binder<'_> {
         let applies = self.scope.rights.is_under_policies(self.scope.relations.catalog(), table.object);
         if applies && (self.scope.setting)("row_security").as_deref() == Some("off") {
             let name = &table.name;
-            let message = format!("query would be affected by row-level security policy for table \"{name}\"");
+            let message =
+                format!("query would be affected by row-level security policy for table \"{name}\"");
             return Err(permission_denied(message));
         }
         Ok(applies)
@@ -140,11 +143,13 @@ impl Binder<'_> {
             return Ok(scan);
         }
         let Scope { relations, rights, .. } = *self.scope;
-        let (access, row, mut plan) = (relations.catalog().access(table.object), plans::columns_of(&scan), scan);
+        let (access, row, mut plan) =
+            (relations.catalog().access(table.object), plans::columns_of(&scan), scan);
         for &command in commands {
             let policed = (table.object, rights.role, command);
             if self.policed.contains(&policed) {
-                let message = format!("infinite recursion detected in policy for relation \"{}\"", table.name);
+                let message =
+                    format!("infinite recursion detected in policy for relation \"{}\"", table.name);
                 return Err(SqlError::new(SqlState::INVALID_OBJECT_DEFINITION, message));
             }
             self.policed.push(policed);
@@ -196,7 +201,8 @@ impl Binder<'_> {
         let relations = vec![Relation { alias: alias.clone(), columns: columns.clone(), primary_key: None }];
         let names = Names { relations, columns, schema: plan.schema().clone() };
 
-        let (expr, relations) = (parse_expression(&sql.text)?, Remembered { base: self.scope.relations, sql });
+        let (expr, relations) =
+            (parse_expression(&sql.text)?, Remembered { base: self.scope.relations, sql });
         let scope = Scope { relations: &relations, zone: self.scope.zone.clone(), ..*self.scope };
         let mut parameters = Parameters::default();
         let mut inner = Binder::new(&scope, &mut parameters);

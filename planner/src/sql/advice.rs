@@ -16,8 +16,17 @@ const NAME: &str = "advise_affinity";
 
 impl<'a> Binder<'a> {
     /// A scan of its rows and their alias, if that is what `factor` calls.
-    pub fn advice(&mut self, factor: &'a TableFactor) -> Result<Option<(LogicalPlan, Option<&'a TableAlias>)>> {
-        let (TableFactor::Table { name, alias, args: Some(ast::TableFunctionArgs { args, .. }), with_ordinality: false, .. }
+    pub fn advice(
+        &mut self,
+        factor: &'a TableFactor,
+    ) -> Result<Option<(LogicalPlan, Option<&'a TableAlias>)>> {
+        let (TableFactor::Table {
+            name,
+            alias,
+            args: Some(ast::TableFunctionArgs { args, .. }),
+            with_ordinality: false,
+            ..
+        }
         | TableFactor::Function { name, alias, args, with_ordinality: false, .. }) = factor
         else {
             return Ok(None);

@@ -161,10 +161,10 @@ impl<'a> Binder<'a> {
             ("current_timestamp" | "localtimestamp", _) => {
                 Err(SqlError::unsupported(format_args!("{name} with a precision")))
             }
-            ("session_user", []) => Ok(Typed::text((self.scope.setting)("session_authorization").unwrap_or_default())),
-            ("current_user" | "current_role" | "user", []) => {
-                Ok(Typed::text(self.scope.user))
+            ("session_user", []) => {
+                Ok(Typed::text((self.scope.setting)("session_authorization").unwrap_or_default()))
             }
+            ("current_user" | "current_role" | "user", []) => Ok(Typed::text(self.scope.user)),
             ("current_database" | "current_catalog", []) => Ok(Typed::text(self.scope.relations.place().0)),
             ("current_schema", []) => {
                 Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Text))

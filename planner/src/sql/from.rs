@@ -54,16 +54,16 @@ fn combine(left: Names, right: Names, columns: Vec<Named>) -> Result<Names> {
 
 /// The columns of a scan, by their own names.
 fn scanned(plan: &LogicalPlan) -> Result<Vec<Named>> {
-        let mut columns = Vec::new();
-        for (qualifier, field) in plan.schema().iter() {
-            let sql_type = SqlType::of_field(field)
-                .ok_or_else(|| SqlError::internal(format_args!("{field} has no SQL type")))?;
-            let expr = Expr::Column(Column::new(qualifier.cloned(), field.name()));
-            columns.push(Named {
-                name: field.name().clone(),
-                value: Typed { expr, sql_type, origin: Origin::Declared },
-            });
-        }
+    let mut columns = Vec::new();
+    for (qualifier, field) in plan.schema().iter() {
+        let sql_type = SqlType::of_field(field)
+            .ok_or_else(|| SqlError::internal(format_args!("{field} has no SQL type")))?;
+        let expr = Expr::Column(Column::new(qualifier.cloned(), field.name()));
+        columns.push(Named {
+            name: field.name().clone(),
+            value: Typed { expr, sql_type, origin: Origin::Declared },
+        });
+    }
     Ok(columns)
 }
 
@@ -125,7 +125,12 @@ impl<'a> Binder<'a> {
     pub fn factor(&mut self, factor: &'a TableFactor) -> Result<Source> {
         self.count_relation()?;
         if let Some((plan, alias)) = self.advice(factor)? {
-            return source(Rows { columns: scanned(&plan)?, plan }, "advise_affinity".to_owned(), alias, None);
+            return source(
+                Rows { columns: scanned(&plan)?, plan },
+                "advise_affinity".to_owned(),
+                alias,
+                None,
+            );
         }
         match factor {
             TableFactor::Table {

@@ -219,7 +219,8 @@ impl<'a> Binder<'a> {
         };
         let (call, result) = match (name, by_name(name)) {
             ("current_setting", _)
-                if !session.changes_settings() && !exprs.iter().any(plans::reads_columns)
+                if !session.changes_settings()
+                    && !exprs.iter().any(plans::reads_columns)
                     && let Some(value) = self.constant_setting(&exprs)? =>
             {
                 return Ok(value);

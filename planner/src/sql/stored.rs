@@ -140,7 +140,8 @@ impl Binder<'_> {
     /// The rows of the view of this name, if it is one.
     pub fn view(&mut self, schema: Option<&str>, name: &str) -> Result<Option<Rows>> {
         let Some(Object::View(view)) = self.scope.relations.find(schema, name) else { return Ok(None) };
-        let Rows { plan, columns } = self.view_rows(&view).and_then(|rows| self.permitted(schema, name, rows))?;
+        let Rows { plan, columns } =
+            self.view_rows(&view).and_then(|rows| self.permitted(schema, name, rows))?;
         let plan = self.fence_view(&view, plan);
         Ok(Some(Rows { plan, columns: self.as_remembered(schema, name, columns)? }))
     }

@@ -9,8 +9,8 @@ use kindred_catalog::{Result, SqlError, SqlState};
 use kindred_planner::sql::{identifier, parse_error};
 
 use super::syntax::{
-    AccessAction, Attribute, Configuration, DefaultsChange, Granting, MembershipChange, Objects, PolicyChange,
-    PolicyClauses, PolicyVerb, RoleName, RoleOption, Switch,
+    AccessAction, Attribute, Configuration, DefaultsChange, Granting, MembershipChange, Objects,
+    PolicyChange, PolicyClauses, PolicyVerb, RoleName, RoleOption, Switch,
 };
 use crate::ddl::syntax::{Action, Definition, Kind};
 use crate::ddl::words::Words;
@@ -50,7 +50,9 @@ impl Words<'_, '_> {
         if !["create", "alter", "drop", "grant", "revoke", "reassign"].iter().any(|verb| self.sees(verb)) {
             return Ok(None);
         }
-        let (command, action) = if let Some(verb) = ["CREATE", "ALTER", "DROP"].into_iter().find(|verb| is_about_role(self, *verb)) {
+        let (command, action) = if let Some(verb) =
+            ["CREATE", "ALTER", "DROP"].into_iter().find(|verb| is_about_role(self, *verb))
+        {
             self.take(verb);
             let is_user = self.take_any(&["role", "user", "group"]) == Some("user");
             (format!("{verb} ROLE"), self.role_statement(verb, is_user)?)
@@ -58,7 +60,14 @@ impl Words<'_, '_> {
             (command.to_owned(), AccessAction::Policy(self.policy(command)?))
         } else if let Some(verb) = self.take_any(&["GRANT", "REVOKE"]) {
             let action = self.grant(verb == "REVOKE")?;
-            (if matches!(action, AccessAction::Membership(_)) { format!("{verb} ROLE") } else { verb.to_owned() }, action)
+            (
+                if matches!(action, AccessAction::Membership(_)) {
+                    format!("{verb} ROLE")
+                } else {
+                    verb.to_owned()
+                },
+                action,
+            )
         } else if self.take("alter default privileges") {
             ("ALTER DEFAULT PRIVILEGES".to_owned(), AccessAction::DefaultPrivileges(self.defaults()?))
         } else if self.take("reassign owned by") {
@@ -101,7 +110,10 @@ impl Words<'_, '_> {
 
     fn role_statement(&mut self, verb: &str, is_user: bool) -> Result<AccessAction> {
         if verb == "DROP" {
-            return Ok(AccessAction::DropRoles { if_exists: self.take("if exists"), names: self.list(Self::name)? });
+            return Ok(AccessAction::DropRoles {
+                if_exists: self.take("if exists"),
+                names: self.list(Self::name)?,
+            });
         }
         if verb == "CREATE" {
             let name = self.name()?;
@@ -205,7 +217,11 @@ impl Words<'_, '_> {
         }
         let role = |(name, columns): Item| name.filter(|_| columns.is_empty()).map(RoleName::Named);
         let roles = items.into_iter().map(role).collect::<Option<_>>().filter(|_| option != Some(options[0]));
-        let mut change = MembershipChange { roles: roles.ok_or_else(|| self.unexpected())?, is_revoke, ..Default::default() };
+        let mut change = MembershipChange {
+            roles: roles.ok_or_else(|| self.unexpected())?,
+            is_revoke,
+            ..Default::default()
+        };
         self.expect(if is_revoke { "from" } else { "to" })?;
         change.members = self.grantees()?;
         let mut given = Vec::from_iter(option.map(|phrase| (phrase, false)));
@@ -230,9 +246,20 @@ impl Words<'_, '_> {
         }
         // These words are not reserved, so each may be a table's name.
         let is_kind = |words: &Self, word: &str| {
-            words.sees(word) && !["to", "from", ",", "."].iter().any(|next| words.sees(&format!("{word} {next}")))
+            words.sees(word)
+                && !["to", "from", ",", "."].iter().any(|next| words.sees(&format!("{word} {next}")))
         };
-        let unbuilt = ["function", "procedure", "routine", "domain", "language", "tablespace", "parameter", "foreign", "large"];
+        let unbuilt = [
+            "function",
+            "procedure",
+            "routine",
+            "domain",
+            "language",
+            "tablespace",
+            "parameter",
+            "foreign",
+            "large",
+        ];
         if let Some(word) = unbuilt.into_iter().find(|word| is_kind(self, word)) {
             return Err(SqlError::unsupported(format_args!("GRANT or REVOKE ON {}", word.to_uppercase())));
         }
@@ -244,7 +271,8 @@ impl Words<'_, '_> {
     /// Reads from TO or FROM to the end.
     fn granting(&mut self, is_revoke: bool, is_about_option: bool, items: Vec<Item>) -> Result<Granting> {
         let known = |name: String| {
-            Privileges::named(&name).ok_or_else(|| syntax_error(format!("unrecognized privilege type \"{name}\"")))
+            Privileges::named(&name)
+                .ok_or_else(|| syntax_error(format!("unrecognized privilege type \"{name}\"")))
         };
         let privileges = items.into_iter().map(|(name, columns)| Ok((name.map(known).transpose()?, columns)));
         self.expect(if is_revoke { "from" } else { "to" })?;
@@ -270,7 +298,12 @@ impl Words<'_, '_> {
         let (is_about_option, items) = (is_revoke && self.take("grant option for"), self.items()?);
         self.expect("on")?;
         let kind = self.choose(&PLURALS)?;
-        Ok(DefaultsChange { creators, schemas, kind, granting: self.granting(is_revoke, is_about_option, items)? })
+        Ok(DefaultsChange {
+            creators,
+            schemas,
+            kind,
+            granting: self.granting(is_revoke, is_about_option, items)?,
+        })
     }
 
     fn policy(&mut self, command: &str) -> Result<PolicyChange> {
@@ -286,8 +319,15 @@ impl Words<'_, '_> {
             "ALTER POLICY" => PolicyVerb::Alter(self.policy_clauses()?),
             _ => {
                 use PolicyCommand::{All, Delete, Insert, Select, Update};
-                let is_permissive = !self.take("as") || self.choose(&[("permissive", true), ("restrictive", false)])?;
-                let commands = [("all", All), ("select", Select), ("insert", Insert), ("update", Update), ("delete", Delete)];
+                let is_permissive =
+                    !self.take("as") || self.choose(&[("permissive", true), ("restrictive", false)])?;
+                let commands = [
+                    ("all", All),
+                    ("select", Select),
+                    ("insert", Insert),
+                    ("update", Update),
+                    ("delete", Delete),
+                ];
                 let command = if self.take("for") { self.choose(&commands)? } else { All };
                 PolicyVerb::Create { command, is_permissive, clauses: self.policy_clauses()? }
             }

@@ -27,7 +27,9 @@ fn among(asked: Option<Privileges>, all: Privileges, noun: &str) -> Result<Privi
 fn column_id(object: &Object, name: &str) -> Result<ColumnId> {
     let found = match object {
         Object::Table(table) => table.position(name).map(|at| table.columns[at].id),
-        Object::View(view) => view.columns.iter().position(|(own, _)| own == name).map(|at| ColumnId(at as u32)),
+        Object::View(view) => {
+            view.columns.iter().position(|(own, _)| own == name).map(|at| ColumnId(at as u32))
+        }
         _ => return Err(invalid("column privileges are only valid for tables and views")),
     };
     found.ok_or_else(|| missing_column(object.name(), name))
@@ -47,7 +49,13 @@ pub(super) fn drop_unfounded(access: &mut Access) -> bool {
 }
 
 impl Granting {
-    fn apply(&self, grants: &mut Vec<Grant>, grantees: &[ObjectId], grantor: ObjectId, privileges: Privileges) {
+    fn apply(
+        &self,
+        grants: &mut Vec<Grant>,
+        grantees: &[ObjectId],
+        grantor: ObjectId,
+        privileges: Privileges,
+    ) {
         let grantable = if self.is_about_option { privileges } else { Privileges::NONE };
         let privileges = if self.is_revoke && self.is_about_option { Privileges::NONE } else { privileges };
         for &grantee in grantees {
@@ -64,7 +72,9 @@ impl Job<'_, '_> {
             return Err(invalid("grant options can only be granted to roles"));
         }
         match granting.grantor.as_ref().map(|grantor| self.role_id(grantor)).transpose()? {
-            Some(other) if other != self.context.rights.role => Err(SqlError::unsupported("another role as grantor")),
+            Some(other) if other != self.context.rights.role => {
+                Err(SqlError::unsupported("another role as grantor"))
+            }
             _ => Ok(grantees),
         }
     }
@@ -75,13 +85,18 @@ impl Job<'_, '_> {
             Ok(Found::Object(object)) => Ok(object),
             Ok(Found::Index(..)) => Err(wrong_kind(name, kind)),
             Err(missing) if missing.state != SqlState::UNDEFINED_TABLE => Err(missing),
-            Err(_) => self.context.split(name).and_then(|(schema, name)| Err(missing_relation(schema.as_deref(), &name))),
+            Err(_) => self
+                .context
+                .split(name)
+                .and_then(|(schema, name)| Err(missing_relation(schema.as_deref(), &name))),
         }
     }
 
     fn objects(&self, objects: &Objects) -> Result<Vec<Object>> {
         let (kind, schemas) = match objects {
-            Objects::Named(kind, names) => return names.iter().map(|name| self.named_object(*kind, name)).collect(),
+            Objects::Named(kind, names) => {
+                return names.iter().map(|name| self.named_object(*kind, name)).collect();
+            }
             Objects::InSchemas(kind, schemas) => (*kind, schemas),
         };
         let is_wanted = |object: &&Object| {
@@ -106,10 +121,14 @@ impl Job<'_, '_> {
                     whole = whole | among(*asked, kind.privileges(), object.kind())?;
                 }
                 for name in columns {
-                    parts.push((Some(column_id(object, name)?), among(*asked, Privileges::OF_COLUMNS, "column")?));
+                    parts.push((
+                        Some(column_id(object, name)?),
+                        among(*asked, Privileges::OF_COLUMNS, "column")?,
+                    ));
                 }
             }
-            for (column, wanted) in [(None, whole)].into_iter().chain(parts).filter(|part| !part.1.is_empty()) {
+            for (column, wanted) in [(None, whole)].into_iter().chain(parts).filter(|part| !part.1.is_empty())
+            {
                 let (grantor, allowed) = self.grantor(&access, kind, column, wanted, granting)?;
                 let Access { owner, grants, column_grants, .. } = &mut access;
                 let mut lists = match column {
@@ -117,11 +136,14 @@ impl Job<'_, '_> {
                     // What is revoked on a table goes from its columns too.
                     None => column_grants.values_mut().filter(|_| granting.is_revoke).collect(),
                 };
-                lists.extend(column.is_none().then(|| grants.get_or_insert_with(|| kind.default_grants(*owner))));
+                lists.extend(
+                    column.is_none().then(|| grants.get_or_insert_with(|| kind.default_grants(*owner))),
+                );
                 lists.into_iter().for_each(|list| granting.apply(list, &grantees, grantor, allowed));
             }
             if drop_unfounded(&mut access) && granting.is_revoke && !granting.cascades {
-                let error = SqlError::new(SqlState::DEPENDENT_OBJECTS_STILL_EXIST, "dependent privileges exist");
+                let error =
+                    SqlError::new(SqlState::DEPENDENT_OBJECTS_STILL_EXIST, "dependent privileges exist");
                 return Err(error.hint("Add CASCADE to revoke those too."));
             }
             self.put_access(access)?;
@@ -145,14 +167,16 @@ impl Job<'_, '_> {
         if rights.held_on_column(&catalog, access.object, column).is_empty() {
             return Err(catalog.denial(access.object));
         }
-        let on_column = column.and_then(|column| access.column_grants.get(&column)).map_or(&[][..], |own| own);
+        let on_column =
+            column.and_then(|column| access.column_grants.get(&column)).map_or(&[][..], |own| own);
         let grants = [&access.grants_on(kind)[..], on_column].concat();
         let options = |role| {
             let own = grants.iter().filter(|grant| grant.grantee == role);
             (role, own.fold(Privileges::NONE, |all, grant| all | grant.grantable) & wanted)
         };
         let inherited = grants.iter().map(|grant| grant.grantee).filter(|&role| rights.acts_as(role));
-        let best = inherited.chain([rights.role]).map(options).max_by_key(|(_, allowed)| allowed.names().count());
+        let best =
+            inherited.chain([rights.role]).map(options).max_by_key(|(_, allowed)| allowed.names().count());
         let (grantor, allowed) = best.unwrap_or_default();
         let is_all = granting.privileges.iter().all(|(asked, _)| asked.is_none());
         if allowed.is_empty() || allowed != wanted && !is_all {
@@ -180,7 +204,9 @@ impl Job<'_, '_> {
         }
         let mut places = schemas.iter().map(|name| self.existing_schema(name)).collect::<Result<Vec<_>>>()?;
         places.extend(schemas.is_empty().then_some(self.context.database));
-        for (creator, &place) in creators.iter().flat_map(|creator| places.iter().map(move |place| (creator, place))) {
+        for (creator, &place) in
+            creators.iter().flat_map(|creator| places.iter().map(move |place| (creator, place)))
+        {
             let (creator, mut access) = (self.role_id(creator)?, self.access(place));
             if !self.context.rights.acts_as(creator) {
                 return Err(permission_denied("permission denied to change default privileges"));

@@ -53,7 +53,9 @@ impl Job<'_, '_> {
 
     pub(super) fn role_id(&self, role: &RoleName) -> Result<ObjectId> {
         match self.grantee(role)? {
-            ObjectId::PUBLIC => Err(SqlError::new(SqlState::UNDEFINED_OBJECT, "role \"public\" does not exist")),
+            ObjectId::PUBLIC => {
+                Err(SqlError::new(SqlState::UNDEFINED_OBJECT, "role \"public\" does not exist"))
+            }
             role => Ok(role),
         }
     }

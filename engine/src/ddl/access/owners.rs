@@ -29,9 +29,12 @@ impl Job<'_, '_> {
         let owner = match object {
             Object::Table(table) if table.owner.is_some() => return Ok(()),
             Object::Schema(schema) if schema.temporary_on.is_some() => return Ok(()),
-            _ => table_of(object).filter(|&table| catalog.get(table).is_some()).map(|table| catalog.access(table).owner),
+            _ => table_of(object)
+                .filter(|&table| catalog.get(table).is_some())
+                .map(|table| catalog.access(table).owner),
         };
-        let access = catalog.first_access(object, owner.unwrap_or(self.context.rights.role), self.context.database);
+        let access =
+            catalog.first_access(object, owner.unwrap_or(self.context.rights.role), self.context.database);
         self.put_access(access)
     }
 
@@ -39,8 +42,13 @@ impl Job<'_, '_> {
     pub(in crate::ddl) fn require_types(&self, object: &Object) -> Result<()> {
         let catalog = self.context.statement.catalog();
         let known = catalog.get(object.id()).map(Object::dependencies).unwrap_or_default();
-        let is_new_type = |id: &ObjectId| matches!(catalog.get(*id), Some(Object::Enum(_))) && !known.contains(id);
-        object.dependencies().into_iter().filter(is_new_type).try_for_each(|id| self.context.require(id, Privileges::USAGE))
+        let is_new_type =
+            |id: &ObjectId| matches!(catalog.get(*id), Some(Object::Enum(_))) && !known.contains(id);
+        object
+            .dependencies()
+            .into_iter()
+            .filter(is_new_type)
+            .try_for_each(|id| self.context.require(id, Privileges::USAGE))
     }
 
     pub(in crate::ddl) fn require_database_creator(&self) -> Result<()> {
@@ -68,13 +76,20 @@ impl Job<'_, '_> {
         let owner = self.new_owner_role(role)?;
         match object {
             _ if table_of(object).is_some() => {
-                let error = SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, format!("cannot change owner of sequence \"{name}\""));
+                let error = SqlError::new(
+                    SqlState::FEATURE_NOT_SUPPORTED,
+                    format!("cannot change owner of sequence \"{name}\""),
+                );
                 return Err(error.detail("It goes with a column, and so has the owner of that table."));
             }
             _ if self.context.is_superuser() || within == self.context.temporary.schema() => {}
             Object::Database(_) => self.require_database_creator()?,
             Object::Schema(_) => self.context.require(within, Privileges::CREATE)?,
-            _ => Rights::of(&catalog, owner, self.context.database).require(&catalog, within, Privileges::CREATE)?,
+            _ => Rights::of(&catalog, owner, self.context.database).require(
+                &catalog,
+                within,
+                Privileges::CREATE,
+            )?,
         }
         let sequences = catalog.children(within).filter(|other| table_of(other) == Some(id)).map(Object::id);
         sequences.chain([id]).try_for_each(|object| self.hand_over(object, owner))
@@ -87,7 +102,8 @@ impl Job<'_, '_> {
         let swapped = |role| if role == old { new } else { role };
         for grants in access.grants.iter_mut().chain(access.column_grants.values_mut()) {
             for grant in std::mem::take(grants) {
-                Grant { grantee: swapped(grant.grantee), grantor: swapped(grant.grantor), ..grant }.add_to(grants);
+                Grant { grantee: swapped(grant.grantee), grantor: swapped(grant.grantor), ..grant }
+                    .add_to(grants);
             }
         }
         self.put_access(access)
@@ -95,7 +111,8 @@ impl Job<'_, '_> {
 
     /// The ids of `roles`, and the entries that name them: in this database, and of any database itself.
     fn belongings(&self, roles: &[RoleName], verb: &str) -> Result<(Vec<ObjectId>, Vec<Access>)> {
-        let (catalog, roles) = (self.catalog(), roles.iter().map(|role| self.role_id(role)).collect::<Result<Vec<_>>>()?);
+        let (catalog, roles) =
+            (self.catalog(), roles.iter().map(|role| self.role_id(role)).collect::<Result<Vec<_>>>()?);
         if !roles.iter().all(|&role| self.context.rights.acts_as(role)) {
             return Err(permission_denied(format!("permission denied to {verb} objects")));
         }
@@ -103,8 +120,12 @@ impl Job<'_, '_> {
             let message = format!("cannot {verb} the first role's objects, because the system needs them");
             return Err(SqlError::new(SqlState::DEPENDENT_OBJECTS_STILL_EXIST, message));
         }
-        let is_here = |access: &Access| [self.context.database, access.object].contains(&database_of(&catalog, access.object));
-        let named = catalog.accesses().filter(|access| is_here(access) && access.roles().any(|role| roles.contains(&role)));
+        let is_here = |access: &Access| {
+            [self.context.database, access.object].contains(&database_of(&catalog, access.object))
+        };
+        let named = catalog
+            .accesses()
+            .filter(|access| is_here(access) && access.roles().any(|role| roles.contains(&role)));
         let named = named.map(|access| Access::clone(access)).collect();
         Ok((roles, named))
     }
@@ -118,7 +139,8 @@ impl Job<'_, '_> {
     pub(super) async fn drop_owned(&mut self, roles: &[RoleName], cascades: bool) -> Result<()> {
         let ((roles, accesses), mut owned) = (self.belongings(roles, "drop")?, Vec::new());
         for mut access in accesses {
-            let is_database = matches!(self.context.statement.catalog().get(access.object), Some(Object::Database(_)));
+            let is_database =
+                matches!(self.context.statement.catalog().get(access.object), Some(Object::Database(_)));
             if roles.contains(&access.owner) && !is_database {
                 owned.push(Part::Object(access.object));
                 continue;

@@ -28,13 +28,23 @@ impl Job<'_, '_> {
         self.put_access(access)
     }
 
-    pub(super) async fn change_policy(&mut self, PolicyChange { name, table: written, verb }: &PolicyChange) -> Result<()> {
+    pub(super) async fn change_policy(
+        &mut self,
+        PolicyChange { name, table: written, verb }: &PolicyChange,
+    ) -> Result<()> {
         let may_be_missing = matches!(verb, PolicyVerb::Drop { if_exists: true });
         let (schema, relation) = self.context.split(written)?;
         let table = match self.context.relation(schema.as_deref(), &relation) {
             Ok(Object::Table(table)) => table,
-            Ok(_) => return Err(SqlError::new(SqlState::WRONG_OBJECT_TYPE, format!("\"{relation}\" is not a table"))),
-            Err(error) => return self.skip_if(may_be_missing && error.state == SqlState::UNDEFINED_TABLE, error),
+            Ok(_) => {
+                return Err(SqlError::new(
+                    SqlState::WRONG_OBJECT_TYPE,
+                    format!("\"{relation}\" is not a table"),
+                ));
+            }
+            Err(error) => {
+                return self.skip_if(may_be_missing && error.state == SqlState::UNDEFINED_TABLE, error);
+            }
         };
         self.context.require_owner(table.object)?;
         self.lock(&table).await?;
@@ -52,9 +62,16 @@ impl Job<'_, '_> {
                 self.apply_clauses(&mut policy, &table, written, clauses)?;
                 access.policies.push(policy);
             }
-            (_, None) => return self.skip_if(may_be_missing, about(name, SqlState::UNDEFINED_OBJECT, "does not exist")),
-            (PolicyVerb::Alter(clauses), Some(at)) => self.apply_clauses(&mut access.policies[at], &table, written, clauses)?,
-            (PolicyVerb::Rename(new), _) if access.policies.iter().any(|other| other.name == *new) => return Err(taken(new)),
+            (_, None) => {
+                return self
+                    .skip_if(may_be_missing, about(name, SqlState::UNDEFINED_OBJECT, "does not exist"));
+            }
+            (PolicyVerb::Alter(clauses), Some(at)) => {
+                self.apply_clauses(&mut access.policies[at], &table, written, clauses)?
+            }
+            (PolicyVerb::Rename(new), _) if access.policies.iter().any(|other| other.name == *new) => {
+                return Err(taken(new));
+            }
             (PolicyVerb::Rename(new), Some(at)) => access.policies[at].name.clone_from(new),
             (PolicyVerb::Drop { .. }, Some(at)) => drop(access.policies.remove(at)),
         }
@@ -62,7 +79,13 @@ impl Job<'_, '_> {
         self.put_access(access)
     }
 
-    fn apply_clauses(&self, policy: &mut Policy, table: &Table, written: &ObjectName, clauses: &PolicyClauses) -> Result<()> {
+    fn apply_clauses(
+        &self,
+        policy: &mut Policy,
+        table: &Table,
+        written: &ObjectName,
+        clauses: &PolicyClauses,
+    ) -> Result<()> {
         match policy.command {
             PolicyCommand::Insert if clauses.using.is_some() => {
                 return Err(syntax_error("only WITH CHECK expression allowed for INSERT"));
@@ -87,16 +110,19 @@ impl Job<'_, '_> {
     /// Binds `expr` as a query's condition, to learn what its names mean.
     fn condition(&self, table: &Table, written: &ObjectName, expr: &Expr) -> Result<Condition> {
         let (text, recorder) = (expression_text(expr.clone())?, Recorder::new(&*self.context));
-        let mut query = stored_query(&StoredSql { text: "SELECT 1 FROM t".to_owned(), ..StoredSql::default() })?;
+        let mut query =
+            stored_query(&StoredSql { text: "SELECT 1 FROM t".to_owned(), ..StoredSql::default() })?;
         if let SetExpr::Select(select) = &mut *query.body
             && let TableFactor::Table { name, .. } = &mut select.from[0].relation
         {
             name.clone_from(written);
             select.selection = Some(expr.clone());
         }
-        self.context.in_unchecked_scope(&recorder, |scope| bind_query(&query, scope, &mut no_parameters(), None))?;
+        self.context
+            .in_unchecked_scope(&recorder, |scope| bind_query(&query, scope, &mut no_parameters(), None))?;
         let (references, catalog) = (recorder.into_references(), self.catalog());
-        let is_fleeting = |id| catalog.get(id).is_some_and(|object| is_temporary(&catalog, object.identity().1));
+        let is_fleeting =
+            |id| catalog.get(id).is_some_and(|object| is_temporary(&catalog, object.identity().1));
         if !is_fleeting(table.object) && references.iter().any(|reference| is_fleeting(reference.object)) {
             return Err(SqlError::unsupported("a permanent table's policy that needs a temporary object"));
         }
@@ -117,13 +143,17 @@ impl Job<'_, '_> {
     pub(in crate::ddl) fn refuse_if_in_policy(&self, table: &Table, column: &Column) -> Result<()> {
         let reads_it = |policy: &&Policy| {
             let references = policy.conditions().flat_map(|sql| &sql.references);
-            let mut columns = references.filter(|own| own.object == table.object).flat_map(|own| &own.columns);
+            let mut columns =
+                references.filter(|own| own.object == table.object).flat_map(|own| &own.columns);
             columns.any(|known| known.id == column.id && known.is_read)
         };
         let mut policies = self.context.statement.catalog().accesses().flat_map(|access| &access.policies);
         policies.find(reads_it).map_or(Ok(()), |policy| {
-            Err(SqlError::new(SqlState::FEATURE_NOT_SUPPORTED, "cannot alter type of a column used in a policy definition")
-                .detail(format!("Policy \"{}\" reads column \"{}\".", policy.name, column.name)))
+            Err(SqlError::new(
+                SqlState::FEATURE_NOT_SUPPORTED,
+                "cannot alter type of a column used in a policy definition",
+            )
+            .detail(format!("Policy \"{}\" reads column \"{}\".", policy.name, column.name)))
         })
     }
 }

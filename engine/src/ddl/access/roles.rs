@@ -62,7 +62,9 @@ impl Job<'_, '_> {
     fn require_manager(&self, role: &Role, verb: &str) -> Result<()> {
         refuse_reserved(&role.name)?;
         let (rights, catalog) = (self.context.rights, self.context.statement.catalog());
-        let may = !role.is_superuser && self.current_role()?.creates_roles && rights.administers(catalog, role.object);
+        let may = !role.is_superuser
+            && self.current_role()?.creates_roles
+            && rights.administers(catalog, role.object);
         if may || rights.is_superuser {
             return Ok(());
         }
@@ -94,7 +96,8 @@ impl Job<'_, '_> {
 
     pub(super) fn alter_role(&mut self, name: &RoleName, options: &[RoleOption]) -> Result<()> {
         let mut role = self.role(self.role_id(name)?)?;
-        let is_own_password = role.object == self.context.rights.role && matches!(options, [RoleOption::Password(_)]);
+        let is_own_password =
+            role.object == self.context.rights.role && matches!(options, [RoleOption::Password(_)]);
         if !is_own_password {
             self.require_manager(&role, "alter")?;
         }
@@ -109,8 +112,12 @@ impl Job<'_, '_> {
     fn apply_option(&mut self, role: &mut Role, option: &RoleOption, verb: &str) -> Result<()> {
         match option {
             &RoleOption::Attribute(attribute, is_on) => {
-                let is_free = matches!(attribute, Attribute::Inherit | Attribute::Login) || verb == "create" && !is_on;
-                if !is_free && !self.context.is_superuser() && !*attribute_of(&mut self.current_role()?, attribute) {
+                let is_free =
+                    matches!(attribute, Attribute::Inherit | Attribute::Login) || verb == "create" && !is_on;
+                if !is_free
+                    && !self.context.is_superuser()
+                    && !*attribute_of(&mut self.current_role()?, attribute)
+                {
                     return Err(permission_denied(format!("permission denied to {verb} role"))
                         .detail("Only a role that has an attribute may give it or take it away."));
                 }
@@ -120,7 +127,10 @@ impl Job<'_, '_> {
             &RoleOption::ConnectionLimit(limit) => {
                 let valid = i32::try_from(limit).ok().and_then(|limit| u32::try_from(limit).ok());
                 role.connection_limit = Some(valid.ok_or_else(|| {
-                    SqlError::new(SqlState::INVALID_PARAMETER_VALUE, format!("invalid connection limit: {limit}"))
+                    SqlError::new(
+                        SqlState::INVALID_PARAMETER_VALUE,
+                        format!("invalid connection limit: {limit}"),
+                    )
                 })?);
             }
             RoleOption::Password(password) => role.verifier = self.verifier_of(password.as_deref())?,
@@ -176,7 +186,10 @@ impl Job<'_, '_> {
             return Err(SqlError::new(SqlState::OBJECT_IN_USE, "current user cannot be dropped"));
         }
         if id == ObjectId::FIRST_ROLE || name.starts_with("pg_") {
-            return Err(SqlError::new(still_needed, format!("cannot drop role {name} because the system needs it")));
+            return Err(SqlError::new(
+                still_needed,
+                format!("cannot drop role {name} because the system needs it"),
+            ));
         }
         self.require_manager(role, "drop")?;
         let mut needs = Vec::new();
@@ -215,7 +228,9 @@ impl Job<'_, '_> {
             if !may && !rights.is_superuser {
                 let verb = if change.is_revoke { "revoke" } else { "grant" };
                 return Err(permission_denied(format!("permission denied to {verb} role \"{}\"", role.name))
-                    .detail("It takes the ADMIN option on the role, and for a superuser's role a superuser."));
+                    .detail(
+                        "It takes the ADMIN option on the role, and for a superuser's role a superuser.",
+                    ));
             }
             for member in &change.members {
                 let member = self.role(self.role_id(member)?)?;
@@ -226,7 +241,8 @@ impl Job<'_, '_> {
     }
 
     fn change_member(&mut self, role: &Role, mut member: Role, change: &MembershipChange) -> Result<()> {
-        let (options, before) = ([change.is_admin, change.inherits, change.can_set], member.memberships.clone());
+        let (options, before) =
+            ([change.is_admin, change.inherits, change.can_set], member.memberships.clone());
         let known = before.iter().position(|own| own.role == role.object);
         let name = member.name.clone();
         let sentence = |how: &str| format!("role \"{name}\" {how} a member of role \"{}\"", role.name);
@@ -249,7 +265,12 @@ impl Job<'_, '_> {
             }
             None => {
                 let inherits = member.inherits;
-                member.memberships.push(Membership { role: role.object, is_admin: false, inherits, can_set: true });
+                member.memberships.push(Membership {
+                    role: role.object,
+                    is_admin: false,
+                    inherits,
+                    can_set: true,
+                });
                 before.len()
             }
         };
@@ -279,7 +300,9 @@ impl Job<'_, '_> {
                 access.settings.retain(|_, settings| !settings.is_empty());
                 self.put_access(access)
             }
-            (Some(mut role), None) => self.change_settings(&mut role.settings, change).and_then(|()| self.put_role(role)),
+            (Some(mut role), None) => {
+                self.change_settings(&mut role.settings, change).and_then(|()| self.put_role(role))
+            }
             (None, None) => Ok(()),
         }
     }
@@ -288,8 +311,13 @@ impl Job<'_, '_> {
         match (&change.name, &change.value) {
             (None, _) => stored.clear(),
             (Some(name), None) => drop(stored.remove(name)),
-            (Some(name), Some(_)) if name == SESSION_USER || name.starts_with("transaction_") && name != "transaction_timeout" => {
-                return Err(SqlError::unsupported(format_args!("starting sessions with a value of \"{name}\"")));
+            (Some(name), Some(_))
+                if name == SESSION_USER
+                    || name.starts_with("transaction_") && name != "transaction_timeout" =>
+            {
+                return Err(SqlError::unsupported(format_args!(
+                    "starting sessions with a value of \"{name}\""
+                )));
             }
             (Some(name), Some(value)) => {
                 // A value that a session would refuse would keep the role from signing in.

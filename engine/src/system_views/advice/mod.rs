@@ -51,8 +51,10 @@ struct Sample {
 async fn sample(context: &Context<'_>, table: &Arc<Table>) -> Result<Sample> {
     let size = Tally::of(&context.engine.cluster, &context.statement, table).await?;
     let chance = (SAMPLE_ROWS / size.rows as f64).min(SAMPLE_BYTES_MAX / size.bytes as f64).min(1.0);
-    let references = vec![own_reference("t", table, &numbered(table.visible_columns().iter().map(|own| own.id)))];
-    let query = context.own_query(format!("SELECT * FROM pg_own.t WHERE random() < {chance:.12}"), references)?;
+    let references =
+        vec![own_reference("t", table, &numbered(table.visible_columns().iter().map(|own| own.id)))];
+    let query =
+        context.own_query(format!("SELECT * FROM pg_own.t WHERE random() < {chance:.12}"), references)?;
     let batches: Vec<_> = context.run(&query).await?.try_collect().await?;
     let column = |at: usize| match batches.as_slice() {
         [] => Ok(new_empty_array(&table.columns[at].sql_type.arrow())),
@@ -65,8 +67,16 @@ async fn sample(context: &Context<'_>, table: &Arc<Table>) -> Result<Sample> {
 /// The sets of columns that the table's definition marks out: its affinity and its keys.
 fn declared_sets(table: &Table) -> Vec<Vec<usize>> {
     let positions = |ids: &Vec<ColumnId>| ids.iter().filter_map(|&id| table.position_of(id)).collect();
-    let keys = table.foreign_keys.iter().map(|key| &key.columns).chain(table.unique_keys.iter().map(|key| &key.columns));
-    [table.affinity().to_vec()].into_iter().chain(keys.map(positions)).chain([table.key_columns().to_vec()]).collect()
+    let keys = table
+        .foreign_keys
+        .iter()
+        .map(|key| &key.columns)
+        .chain(table.unique_keys.iter().map(|key| &key.columns));
+    [table.affinity().to_vec()]
+        .into_iter()
+        .chain(keys.map(positions))
+        .chain([table.key_columns().to_vec()])
+        .collect()
 }
 
 /// Each column, each declared set, and pairs of the columns that fail alone.
@@ -77,7 +87,9 @@ fn candidates(table: &Table, sample: &Sample, partition_count: u16) -> Vec<(Vec<
         if !set.is_empty() && !found.iter().any(|(known, _)| is_same(known)) {
             let values = Vec::from_iter(set.iter().map(|&at| sample.columns[at].clone()));
             // A type that cannot be an affinity is no candidate.
-            found.extend(Spread::of(&values, sample.table_rows, partition_count).ok().map(|spread| (set, spread)));
+            found.extend(
+                Spread::of(&values, sample.table_rows, partition_count).ok().map(|spread| (set, spread)),
+            );
         }
     };
     (0..sample.columns.len()).for_each(|at| judge(&mut found, vec![at]));
@@ -86,7 +98,9 @@ fn candidates(table: &Table, sample: &Sample, partition_count: u16) -> Vec<(Vec<
     weak.sort();
     let mut paired = Vec::from_iter(weak.iter().take(PAIRED_COLUMNS).map(|(_, at)| *at));
     paired.sort();
-    let pairs = paired.iter().flat_map(|&first| paired.iter().filter(move |&&at| at > first).map(move |&at| vec![first, at]));
+    let pairs = paired
+        .iter()
+        .flat_map(|&first| paired.iter().filter(move |&&at| at > first).map(move |&at| vec![first, at]));
     declared_sets(table).into_iter().chain(pairs).for_each(|set| judge(&mut found, set));
     found
 }
@@ -95,13 +109,17 @@ fn candidates(table: &Table, sample: &Sample, partition_count: u16) -> Vec<(Vec<
 async fn advice(view: &View) -> Result<Vec<Row>> {
     let Some(table) = &view.subject else { return Ok(Vec::new()) };
     let (context, catalog) = (&view.context.get(), view.statement.catalog());
-    let (sample, partition_count) = (sample(context, table).await?, view.statement.state().partition_map.partition_count());
-    let others = Vec::from_iter(view.all_tables().map(|(_, other)| &**other).filter(|other| other.object != table.object));
+    let (sample, partition_count) =
+        (sample(context, table).await?, view.statement.state().partition_map.partition_count());
+    let others = Vec::from_iter(
+        view.all_tables().map(|(_, other)| &**other).filter(|other| other.object != table.object),
+    );
     let judged = tokio::task::block_in_place(|| candidates(table, &sample, partition_count));
     let mut ranked = Vec::new();
     for (set, spread) in judged {
         let beside = neighbours(table, &set, &others);
-        let names = Vec::from_iter(beside.iter().map(|other| shown_name(catalog, other.schema, &other.name))).join(", ");
+        let names = Vec::from_iter(beside.iter().map(|other| shown_name(catalog, other.schema, &other.name)))
+            .join(", ");
         let (verdict, mut reason) = spread.verdict();
         if !beside.is_empty() {
             reason += &format!(" Joins with {names} would move no rows.");
@@ -111,15 +129,18 @@ async fn advice(view: &View) -> Result<Vec<Row>> {
         }
         // Among equals, fewer values make longer runs, which group faster.
         let values = if verdict == Verdict::Good { spread.values as i64 } else { -(spread.values as i64) };
-        ranked.push(((verdict, Reverse(beside.len()), set.len(), values), vec![
-            text(&Vec::from_iter(set.iter().map(|&at| quoted(&table.columns[at].name))).join(", ")),
-            bigint(spread.values),
-            rounded(spread.skew),
-            spread.largest_share.into(),
-            (!beside.is_empty()).then_some(names.as_str()).into(),
-            text(verdict.words()),
-            text(&reason),
-        ]));
+        ranked.push((
+            (verdict, Reverse(beside.len()), set.len(), values),
+            vec![
+                text(&Vec::from_iter(set.iter().map(|&at| quoted(&table.columns[at].name))).join(", ")),
+                bigint(spread.values),
+                rounded(spread.skew),
+                spread.largest_share.into(),
+                (!beside.is_empty()).then_some(names.as_str()).into(),
+                text(verdict.words()),
+                text(&reason),
+            ],
+        ));
     }
     ranked.sort_by_key(|(rank, _)| *rank);
     Ok(ranked.into_iter().map(|(_, row)| row).collect())

@@ -32,8 +32,9 @@ fn parents(table: &Table, at: usize) -> impl Iterator<Item = (ObjectId, ColumnId
 
 fn points_to((child, from): (&Table, usize), (parent, to): (&Table, usize)) -> bool {
     let (source, target) = (&child.columns[from], &parent.columns[to]);
-    let is_declared = parents(child, from)
-        .any(|referred| referred == (parent.object, target.id) || parents(parent, to).any(|same| same == referred));
+    let is_declared = parents(child, from).any(|referred| {
+        referred == (parent.object, target.id) || parents(parent, to).any(|same| same == referred)
+    });
     let (own, other) = (squeezed(&source.name), squeezed(&target.name));
     let is_named_alike = without_prefix(&source.name) == without_prefix(&target.name)
         && !GENERIC_NAMES.contains(&without_prefix(&source.name))
@@ -51,6 +52,7 @@ fn squeezed(name: &str) -> String {
 }
 
 fn is_table_of(thing: &str, table: &str) -> bool {
-    let is_plural_in_ies = thing.strip_suffix('y').is_some_and(|stem| table.strip_prefix(stem) == Some("ies"));
+    let is_plural_in_ies =
+        thing.strip_suffix('y').is_some_and(|stem| table.strip_prefix(stem) == Some("ies"));
     !thing.is_empty() && (matches!(table.strip_prefix(thing), Some("" | "s" | "es")) || is_plural_in_ies)
 }

@@ -55,7 +55,8 @@ impl Spread {
         let mut counts = HashMap::<&[u8], (u64, usize)>::new();
         keys.iter().enumerate().for_each(|(row, key)| counts.entry(key).or_insert((0, row)).0 += 1);
         let (rows, largest) = (keys.iter().len() as f64, counts.values().max());
-        let (seen, seen_once) = (counts.len() as f64, counts.values().filter(|(count, _)| *count == 1).count() as f64);
+        let (seen, seen_once) =
+            (counts.len() as f64, counts.values().filter(|(count, _)| *count == 1).count() as f64);
         // Haas and Stokes: the more values were seen only once, the more were missed.
         let values = rows * seen / (rows - seen_once + seen_once * rows / table_rows as f64);
         Ok(Self {
@@ -72,21 +73,35 @@ impl Spread {
     /// With its reason, in sentences.
     pub fn verdict(&self) -> (Verdict, String) {
         let Some((skew, share)) = self.skew.zip(self.largest_share) else {
-            return (Verdict::TooFewValues, "The table is empty, so there is nothing to judge yet.".to_owned());
+            return (
+                Verdict::TooFewValues,
+                "The table is empty, so there is nothing to judge yet.".to_owned(),
+            );
         };
         let (values, partitions) = (self.values, u64::from(self.partition_count));
-        let counted = format!("{}{values} value{}", if self.is_exact { "" } else { "about " }, if values == 1 { "" } else { "s" });
+        let counted = format!(
+            "{}{values} value{}",
+            if self.is_exact { "" } else { "about " },
+            if values == 1 { "" } else { "s" }
+        );
         let fullest = format!("the fullest partition would hold {skew:.1} times its share");
         let enough = partitions * VALUES_PER_PARTITION_MIN;
-        let has_giant = share * partitions as f64 >= GIANT_PARTITIONS && share * values as f64 >= GIANT_FACTOR;
+        let has_giant =
+            share * partitions as f64 >= GIANT_PARTITIONS && share * values as f64 >= GIANT_FACTOR;
         if has_giant && values >= partitions {
             let giant = if self.is_largest_null { "NULL" } else { "One value" };
             (Verdict::Skewed, format!("{giant} has {:.1}% of the rows, so {fullest}.", share * 100.0))
         } else if self.table_rows < enough {
-            let reason = format!("The whole table has only {} rows. If it stays small, make it replicated.", self.table_rows);
+            let reason = format!(
+                "The whole table has only {} rows. If it stays small, make it replicated.",
+                self.table_rows
+            );
             (Verdict::TooFewValues, reason)
         } else if values < enough {
-            (Verdict::TooFewValues, format!("It has only {counted} for {partitions} partitions, so {fullest}."))
+            (
+                Verdict::TooFewValues,
+                format!("It has only {counted} for {partitions} partitions, so {fullest}."),
+            )
         } else if skew >= SKEW_MAX {
             (Verdict::Skewed, format!("A few large values fall together, so {fullest}."))
         } else {

@@ -121,7 +121,15 @@ impl<'a> Binder<'a> {
         };
         let (returning, columns) =
             self.returning(&target, &Others::default(), insert.returning.as_deref())?;
-        Ok((Write { table: target.table, work: Work::Insert(sources, conflict), returning, tests: Default::default() }, columns))
+        Ok((
+            Write {
+                table: target.table,
+                work: Work::Insert(sources, conflict),
+                returning,
+                tests: Default::default(),
+            },
+            columns,
+        ))
     }
 
     fn insert_sources(

@@ -149,7 +149,15 @@ impl<'a> Binder<'a> {
         })?;
         let change = Change { query, actions, choice: Some(kept.end), may_repeat: true, others: kept };
         let (returning, columns) = self.returning(&target, &others, returning)?;
-        Ok((Write { table: target.table, work: Work::Change(Box::new(change)), returning, tests: Default::default() }, columns))
+        Ok((
+            Write {
+                table: target.table,
+                work: Work::Change(Box::new(change)),
+                returning,
+                tests: Default::default(),
+            },
+            columns,
+        ))
     }
 
     fn merge_clause(

@@ -47,7 +47,8 @@ fn reads(statement: &Statement, table: &Table) -> bool {
             ast::Expr::CompoundIdentifier(parts) => parts.last(),
             _ => None,
         };
-        name.and_then(|name| table.position(&identifier(name))).map_or(ControlFlow::Continue(()), ControlFlow::Break)
+        name.and_then(|name| table.position(&identifier(name)))
+            .map_or(ControlFlow::Continue(()), ControlFlow::Break)
     };
     match statement {
         Statement::Insert(insert) => insert.returning.is_some() || has_conflict_target(statement),
@@ -99,7 +100,8 @@ impl Binder<'_> {
         let finds_any_row = matches!(statement, Statement::Insert(_) | Statement::Merge(_));
         let is_read = reads(statement, table);
         // MERGE does not read the rows that it inserts, unless it returns them.
-        let reads_inserted = is_read && (matches!(statement, Statement::Insert(_)) || write.returning.is_some());
+        let reads_inserted =
+            is_read && (matches!(statement, Statement::Insert(_)) || write.returning.is_some());
         let mut test = |command, is_new: bool, is_read: bool| {
             let is_needed = commands.contains(&command) && (is_new || finds_any_row);
             let asked = [(command, is_new)].into_iter().chain(is_read.then_some((Select, false)));
@@ -127,10 +129,13 @@ impl Binder<'_> {
             Work::Insert(sources, conflict) => {
                 let arbiters = conflict.iter().flat_map(|conflict| &conflict.arbiters);
                 for arbiter in arbiters.filter(|_| has_conflict_target(statement)) {
-                    require(Privileges::SELECT, &match *arbiter {
-                        Arbiter::StoredKey => table.key_columns().iter().copied().map(id).collect(),
-                        Arbiter::UniqueKey(at) => table.unique_keys[at].columns.clone(),
-                    })?;
+                    require(
+                        Privileges::SELECT,
+                        &match *arbiter {
+                            Arbiter::StoredKey => table.key_columns().iter().copied().map(id).collect(),
+                            Arbiter::UniqueKey(at) => table.unique_keys[at].columns.clone(),
+                        },
+                    )?;
                 }
                 let updates = conflict.iter().flat_map(|conflict| &conflict.update);
                 let inserts = sources.iter().map(|source| insert(&source.assigned));
@@ -144,9 +149,9 @@ impl Binder<'_> {
                 let commands = change.actions.iter().map(|action| match action {
                     Action::Insert(assigned) => insert(assigned),
                     Action::Update(assigned) => update(assigned),
-                    Action::Delete => {
-                        rights.require(catalog, table.object, Privileges::DELETE).map(|()| PolicyCommand::Delete)
-                    }
+                    Action::Delete => rights
+                        .require(catalog, table.object, Privileges::DELETE)
+                        .map(|()| PolicyCommand::Delete),
                 });
                 commands.collect()
             }
@@ -164,7 +169,9 @@ impl Binder<'_> {
         let (access, input) = (scope.relations.catalog().access(table.object), Slot::new(&columns));
         let mut plan = self.read_slot(&input, columns)?.plan;
         let (row, mut outputs, mut complaints) = (plans::columns_of(&plan), Vec::new(), Vec::new());
-        for demand in asked.flat_map(|(command, checks)| demands(&access.policies, scope.rights, command, checks)) {
+        for demand in
+            asked.flat_map(|(command, checks)| demands(&access.policies, scope.rights, command, checks))
+        {
             let verdict;
             (plan, verdict) = self.verdict(table, &row, plan, &demand)?;
             outputs.push(verdict);

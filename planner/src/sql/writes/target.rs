@@ -175,7 +175,10 @@ impl<'a> Binder<'a> {
     }
 
     /// The plan has the row id too, which has no name.
-    pub(super) fn scan_target(&mut self, target @ Target { table, alias }: &Target) -> Result<(LogicalPlan, Names)> {
+    pub(super) fn scan_target(
+        &mut self,
+        target @ Target { table, alias }: &Target,
+    ) -> Result<(LogicalPlan, Names)> {
         let plan = scan_whole(self.scope.relations, table, self.fresh_qualifier(alias))?;
         let mut columns = declared(table.visible_columns());
         columns.iter_mut().zip(plans::columns_of(&plan)).for_each(|(column, read)| column.value.expr = read);
@@ -279,13 +282,18 @@ impl<'a> Binder<'a> {
         let columns = [&own[..], &own, &own, &others.values, &[action]].concat();
         let input = Slot::new(&columns);
         let Rows { plan, mut columns } = self.read_slot(&input, columns)?;
-        columns.chunks_mut(own.len()).take(3).for_each(|version| self.hide_columns(table.object, version, true));
+        columns
+            .chunks_mut(own.len())
+            .take(3)
+            .for_each(|version| self.hide_columns(table.object, version, true));
         let (versions, rest) = columns.split_at(3 * own.len());
         let version = |number: usize| &versions[number * own.len()..][..own.len()];
 
         let mut names = Names { schema: plan.schema().clone(), ..others.names.clone() };
         let named = names.relations.iter_mut().flat_map(|relation| &mut relation.columns);
-        for Named { value, .. } in named.chain(&mut names.columns).filter(|named| denial(&named.value).is_none()) {
+        for Named { value, .. } in
+            named.chain(&mut names.columns).filter(|named| denial(&named.value).is_none())
+        {
             let position = others.values.iter().position(|known| known.value == *value);
             *value = position.map_or_else(|| value.clone(), |position| rest[position].value.clone());
         }

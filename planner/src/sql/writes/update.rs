@@ -103,6 +103,14 @@ impl<'a> Binder<'a> {
         let may_repeat = !clauses.from.is_empty();
         let change = Change { query, actions: vec![action], choice: None, may_repeat, others: kept };
         let (returning, columns) = self.returning(&target, &others, clauses.returning)?;
-        Ok((Write { table: target.table, work: Work::Change(Box::new(change)), returning, tests: Default::default() }, columns))
+        Ok((
+            Write {
+                table: target.table,
+                work: Work::Change(Box::new(change)),
+                returning,
+                tests: Default::default(),
+            },
+            columns,
+        ))
     }
 }
