@@ -164,7 +164,11 @@ impl Job<'_, '_> {
         if rights.acts_as(access.owner) {
             return Ok((access.owner, wanted));
         }
-        if rights.held_on_column(&catalog, access.object, column).is_empty() {
+        let held = match column {
+            Some(_) => rights.held_on_column(&catalog, access.object, column),
+            None => rights.held(&catalog, access.object),
+        };
+        if held.is_empty() {
             return Err(catalog.denial(access.object));
         }
         let on_column =
