@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use datafusion::sql::sqlparser::ast::{Query, Statement, UtilityOption};
-use futures::TryStreamExt;
 use kindred_catalog::{Result, SqlError};
 use kindred_planner::sql::{Parameters, identifier};
 
@@ -57,8 +56,7 @@ impl<'a> Explain<'a> {
         if !self.analyze {
             return describe();
         }
-        let rows =
-            context.execute(&plan).try_fold(0, async |rows, batch| Ok(rows + batch.num_rows())).await?;
+        let rows = context.engine.planner.analyze(&plan).await?;
         let execution = start.elapsed() - planning;
         let mut lines = describe()?;
         lines.extend([

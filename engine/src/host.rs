@@ -91,6 +91,10 @@ impl Layout for ClusterLayout<'_> {
         Ok(readers)
     }
 
+    fn member_count(&self) -> usize {
+        self.state.members.len()
+    }
+
     fn member_name(&self, member: MemberId) -> String {
         self.state.name_of(member)
     }

@@ -27,6 +27,8 @@ pub trait Host: Send + Sync {
 pub trait Layout: Send + Sync {
     fn partition_count(&self) -> u16;
 
+    fn member_count(&self) -> usize;
+
     /// The members that can serve a partition now, best first. Fails if there is none.
     fn readers(&self, table: &Table, partition: PartitionId) -> Result<Vec<MemberId>>;
 

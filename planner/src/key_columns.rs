@@ -23,6 +23,60 @@ impl KeyColumns {
         Self(affinity.iter().map(|part| positions(columns, |column| column == part)).collect())
     }
 
+    /// Those of rows that were sent to the partitions of their values in `columns`.
+    pub fn of_columns(columns: &[usize]) -> Self {
+        Self(columns.iter().map(|&column| vec![column]).collect())
+    }
+
+    /// For each part, the position of one of `columns` that equals it, if all parts have one.
+    pub fn found_among(&self, columns: &[Option<usize>]) -> Option<Vec<usize>> {
+        let find = |part: &Vec<usize>| columns.iter().position(|column| column.is_some_and(|at| part.contains(&at)));
+        self.0.iter().map(find).collect::<Option<_>>().filter(|_| !self.0.is_empty())
+    }
+
+    /// Whether each part of both is in one pair of `columns`, which lists a join's keys for each side.
+    pub fn is_tied_to(&self, other: &Self, columns: [&[Option<usize>]; 2]) -> bool {
+        let holds = |keys: &Self, part: usize, column: &Option<usize>| column.is_some_and(|at| keys.0[part].contains(&at));
+        let pairs = || columns[0].iter().zip(columns[1]);
+        self.part_count() == other.part_count()
+            && self.all_parts(|part| pairs().any(|(ours, theirs)| holds(self, part, ours) && holds(other, part, theirs)))
+    }
+
+    pub fn contains(&self, column: usize) -> bool {
+        self.0.iter().any(|part| part.contains(&column))
+    }
+
+    /// With each column at a new position, or left out.
+    pub fn renumbered(&self, position: impl Fn(usize) -> Option<usize>) -> Self {
+        Self(self.0.iter().map(|part| part.iter().filter_map(|&column| position(column)).collect()).collect())
+    }
+
+    /// Notes that two columns are equal in every row.
+    pub fn equate(&mut self, columns: [usize; 2]) {
+        for part in &mut self.0 {
+            match columns.map(|column| part.contains(&column)) {
+                [true, false] => part.push(columns[1]),
+                [false, true] => part.push(columns[0]),
+                _ => {}
+            }
+        }
+    }
+
+    /// The key columns after `join`, whose equalities can add to them.
+    pub fn after(join: &HashJoinExec, left: &Self, right: &Self) -> Self {
+        let (left_schema, right_schema) = (join.left().schema(), join.right().schema());
+        let left_width = left_schema.fields().len();
+        let mut keys = Self::joined(*join.join_type(), left, right, left_width);
+        for (left, right) in join.on().iter().filter(|_| *join.join_type() == JoinType::Inner) {
+            if let (Some(left), Some(right)) =
+                (source_column(left, &left_schema), source_column(right, &right_schema))
+            {
+                keys.equate([left, left_width + right]);
+            }
+        }
+        keys
+    }
+
     pub fn part_count(&self) -> usize {
         self.0.len()
     }
@@ -64,10 +118,11 @@ impl KeyColumns {
 
     /// Whether every pair of rows that `join` matches shares an affinity value.
     pub fn colocated(join: &HashJoinExec, sides: [&Self; 2]) -> bool {
+        let (left, right) = (join.left().schema(), join.right().schema());
+        let sources = |(on_left, on_right): &(Expr, Expr)| (source_column(on_left, &left), source_column(on_right, &right));
+        let (left, right): (Vec<_>, Vec<_>) = join.on().iter().map(sources).unzip();
         // NOT IN must know whether any partition of the other side holds a NULL.
-        !join.null_aware
-            && sides[0].part_count() == sides[1].part_count()
-            && sides[0].all_parts(|part| join.on().iter().any(|pair| Self::ties(join, sides, part, pair)))
+        !join.null_aware && sides[0].is_tied_to(sides[1], [&left, &right])
     }
 
     /// The key columns after a join. A side that it pads with NULLs no longer says where a row is.

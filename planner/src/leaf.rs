@@ -1,18 +1,18 @@
-//! One adapter that shows our own operators to DataFusion, as leaves that it cannot look into.
+//! One adapter that shows our own operators to DataFusion, as steps that it cannot look into.
 
 use std::fmt::{self, Debug};
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::common::stats::Precision;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::Stream;
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::common::{Result, Statistics};
+use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{EquivalenceProperties, LexOrdering, Partitioning, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
-use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, StatisticsArgs, StatisticsContext,
-};
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 
 pub type Plan = Arc<dyn ExecutionPlan>;
 pub type Expr = Arc<dyn PhysicalExpr>;
@@ -22,8 +22,15 @@ pub trait Leaf: Debug + Send + Sync + Sized + 'static {
 
     fn execute(&self, stream: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream>;
 
-    /// A guess, which only chooses the sides of a join.
-    fn estimated_rows(&self) -> Option<usize>;
+    /// The few that have inputs show them, so that DataFusion's rules reach the steps below.
+    fn inputs(&self) -> &[Plan] {
+        &[]
+    }
+
+    /// The same step over other inputs, if it has any.
+    fn over(&self, _inputs: Vec<Plan>) -> Option<Plan> {
+        None
+    }
 
     /// A leaf never claims DataFusion's hash partitioning, so no rule can take ours for it.
     fn into_plan(self, schema: SchemaRef, streams: usize, order: Option<&LexOrdering>) -> Plan {
@@ -33,17 +40,16 @@ pub trait Leaf: Debug + Send + Sync + Sized + 'static {
             EmissionType::Incremental,
             Boundedness::Bounded,
         );
-        Arc::new(LeafExec { leaf: self, properties: Arc::new(properties) })
+        self.with_properties(Arc::new(properties))
+    }
+
+    fn with_properties(self, properties: Arc<PlanProperties>) -> Plan {
+        Arc::new(LeafExec { leaf: self, properties })
     }
 
     fn of(plan: &Plan) -> Option<&Self> {
         plan.downcast_ref::<LeafExec<Self>>().map(|exec| &exec.leaf)
     }
-}
-
-pub fn estimated_rows(plan: &Plan) -> Option<usize> {
-    let statistics = StatisticsContext::new().compute(plan.as_ref(), &StatisticsArgs::new()).ok()?;
-    statistics.num_rows.get_value().copied()
 }
 
 #[derive(Debug)]
@@ -68,7 +74,7 @@ impl<L: Leaf> ExecutionPlan for LeafExec<L> {
     }
 
     fn children(&self) -> Vec<&Plan> {
-        Vec::new()
+        self.leaf.inputs().iter().collect()
     }
 
     fn apply_expressions(
@@ -78,17 +84,18 @@ impl<L: Leaf> ExecutionPlan for LeafExec<L> {
         Ok(TreeNodeRecursion::Continue)
     }
 
-    fn with_new_children(self: Arc<Self>, _: Vec<Plan>) -> Result<Plan> {
-        Ok(self)
+    fn with_new_children(self: Arc<Self>, inputs: Vec<Plan>) -> Result<Plan> {
+        Ok(self.leaf.over(inputs).unwrap_or(self))
     }
 
     fn execute(&self, stream: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         self.leaf.execute(stream, context)
     }
+}
 
-    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], _: &StatisticsArgs) -> Result<Arc<Statistics>> {
-        // Never exact: DataFusion would answer from exact figures without reading.
-        let rows = self.leaf.estimated_rows().map_or(Precision::Absent, Precision::Inexact);
-        Ok(Arc::new(Statistics::new_unknown(&self.schema()).with_num_rows(rows)))
-    }
+pub fn stream(
+    schema: SchemaRef,
+    batches: impl Stream<Item = Result<RecordBatch>> + Send + 'static,
+) -> SendableRecordBatchStream {
+    Box::pin(RecordBatchStreamAdapter::new(schema, batches))
 }

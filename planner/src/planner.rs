@@ -9,24 +9,25 @@ use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::combine_partial_final_agg::CombinePartialFinalAggregate;
-use datafusion::physical_optimizer::ensure_coop::EnsureCooperative;
 use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
-use datafusion::physical_optimizer::join_selection::JoinSelection;
 use datafusion::physical_optimizer::limit_pushdown::LimitPushdown;
 use datafusion::physical_optimizer::output_requirements::OutputRequirements;
 use datafusion::physical_optimizer::sanity_checker::SanityCheckPlan;
-use datafusion::physical_plan::execute_stream;
 use datafusion::prelude::SessionConfig;
 use datafusion_distributed::Worker;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use kindred_catalog::SqlError;
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 use tokio::task::block_in_place;
 
 use crate::host::{Host, Layout};
 use crate::leaf::{Leaf, Plan};
-use crate::placement::Placer;
+use crate::placement::place;
+use crate::statistics::Samples;
+use crate::interrupt::{self, Stop};
+use crate::exchange::Tallying;
 use crate::runs::{RunsExec, fuse};
 use crate::semantics::{self, to_sql_error};
 use crate::{exchange, explain};
@@ -43,13 +44,11 @@ type Rule = Box<dyn PhysicalOptimizerRule + Send + Sync>;
 static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
     vec![
         Box::new(OutputRequirements::new_add_mode()),
-        Box::new(JoinSelection::new()),
         Box::new(EnsureRequirements::new()),
         Box::new(crate::sorts::RestoreSorts),
         Box::new(CombinePartialFinalAggregate::new()),
         Box::new(OutputRequirements::new_remove_mode()),
         Box::new(LimitPushdown::new()),
-        Box::new(EnsureCooperative::new()),
         Box::new(SanityCheckPlan::new()),
     ]
 });
@@ -57,7 +56,6 @@ static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| {
 /// What operators need of the member that they run on. They find it in their task's context.
 pub(crate) struct Member {
     pub host: Arc<dyn Host>,
-    pub threads: usize,
     pub pool: Handle,
 }
 
@@ -67,14 +65,6 @@ impl Member {
             .session_config()
             .get_extension()
             .ok_or_else(|| internal_datafusion_err!("the task has no member"))
-    }
-
-    /// A session on this member, for its own statements or for one fragment of another's.
-    pub fn session(self: &Arc<Self>, config: SessionConfig) -> SessionState {
-        let config = config.with_target_partitions(self.threads).with_round_robin_repartition(false);
-        let config = exchange::configure(config.with_extension(self.clone()), self);
-        // Physical rules wait until the plan is placed: see `finish`.
-        semantics::session(config).with_physical_optimizer_rules(Vec::new()).build()
     }
 }
 
@@ -92,6 +82,8 @@ pub struct Planner {
     /// Shared by all statements, since a bound plan carries whatever its session set.
     state: SessionState,
     context: Arc<TaskContext>,
+    worker: Arc<Worker>,
+    samples: Samples,
 }
 
 pub struct PlacedPlan(Plan);
@@ -99,37 +91,56 @@ pub struct PlacedPlan(Plan);
 impl Planner {
     /// Queries will run on `pool`, which has `threads` threads.
     pub fn new(host: Arc<dyn Host>, pool: Handle, threads: usize) -> Self {
-        let member = Arc::new(Member { host, threads, pool });
-        let state = member.session(SessionConfig::new());
-        Self { member, context: state.task_ctx(), state }
+        let member = Arc::new(Member { host, pool });
+        let config = SessionConfig::new().with_target_partitions(threads).with_extension(member.clone());
+        // Placement chooses how each join is spread over threads.
+        let config = config.with_round_robin_repartition(false).with_repartition_joins(false);
+        // Physical rules wait until the plan is placed: see `finish`.
+        let state = semantics::session(exchange::configure(config)).with_physical_optimizer_rules(Vec::new()).build();
+        let context = state.task_ctx();
+        let worker = Arc::new(exchange::worker(context.clone()));
+        Self { member, context, state, worker, samples: Samples::default() }
     }
 
     /// The service that runs other coordinators' fragments here.
     pub fn worker(&self) -> Worker {
-        exchange::worker(self.member.clone())
+        Worker::clone(&self.worker)
     }
 
     pub async fn plan(&self, plan: &LogicalPlan, layout: &dyn Layout) -> Result<PlacedPlan, SqlError> {
-        let place = async {
+        let placing = async {
             let plan = self.state.create_physical_plan(plan).await?;
-            let placed = Placer { layout, coordinator: self.member.host.member_id() }.place(plan)?;
+            let placed = place(plan, layout, self.member.host.as_ref(), &self.samples)?;
             finish(placed, self.state.config())
         };
         // The caller's thread also answers pings, so it must hand its other work on before a long task.
         let placed =
-            if is_large(plan) { block_in_place(|| Handle::current().block_on(place)) } else { place.await };
+            if is_large(plan) { block_in_place(|| Handle::current().block_on(placing)) } else { placing.await };
         placed.map(PlacedPlan).map_err(to_sql_error)
     }
 
     /// Starts the plan on the query threads. Dropping the stream stops it, on every member.
     pub fn execute(&self, plan: &PlacedPlan) -> BoxStream<'static, Result<RecordBatch, SqlError>> {
-        let (plan, context) = (plan.0.clone(), self.context.clone());
-        let batches =
-            exchange::on_pool(&self.member.pool, plan.schema(), move || execute_stream(plan, context));
+        self.start(plan, self.state.config().clone())
+    }
+
+    /// Runs the plan, and counts the rows that members send each other. Returns how many it gave.
+    pub async fn analyze(&self, plan: &PlacedPlan) -> Result<usize, SqlError> {
+        let tallying = Arc::new(Tallying(watch::Sender::new(())));
+        let batches = self.start(plan, self.state.config().clone().with_extension(tallying.clone()));
+        let rows = batches.try_fold(0, async |rows, batch| Ok(rows + batch.num_rows())).await?;
+        tallying.0.closed().await;
+        Ok(rows)
+    }
+
+    fn start(&self, plan: &PlacedPlan, config: SessionConfig) -> BoxStream<'static, Result<RecordBatch, SqlError>> {
+        let (demand, context) = Stop::context(config.with_extension(self.worker.clone()), &self.context);
+        let (schema, plan) = (plan.0.schema(), plan.0.clone());
+        let batches = exchange::on_pool(&self.member.pool, schema, demand, || interrupt::execute(plan, context));
         batches.map_err(to_sql_error).boxed()
     }
 
-    /// The plan in words. Once it has run, each gather also says how many rows it received.
+    /// The plan in words. Once it has run, each move also says how many rows were sent.
     pub fn explain(
         &self,
         plan: &PlacedPlan,
@@ -168,7 +179,7 @@ impl PlacedPlan {
             .ok_or_else(|| SqlError::internal("the plan does not suit sinks"))
     }
 
-    /// The rows that other members have sent so far.
+    /// The rows that members sent each other, once the plan has been analyzed.
     pub fn rows_sent(&self) -> u64 {
         exchange::rows_sent(&self.0)
     }

@@ -104,8 +104,4 @@ impl Leaf for TableScan {
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         internal_err!("a table scan was not turned into run operators")
     }
-
-    fn estimated_rows(&self) -> Option<usize> {
-        Some(self.estimated_rows)
-    }
 }

@@ -1,54 +1,49 @@
-//! Sends fragments of a plan to the members that hold their rows, through datafusion-distributed.
+//! Sends fragments of a plan to the members that hold their rows, and moves rows between them.
 //!
-//! A fragment travels as DataFusion first planned it. Each member then finishes it for its own
-//! threads, so of our operators only the table scan and the sink need encoding.
+//! A gather runs its own fragment and all the stages that feed it. Each member gets its part of
+//! them as one datafusion-distributed task, whose outputs the other members then read:
+//!
+//! ```text
+//! coordinator      Gather
+//! members            Join(Receive 0, Scan orders)       the gathered stage
+//! members                 Scan customer                 stage 0, shuffled or broadcast
+//! ```
+//!
+//! A fragment travels as it was placed, and each member finishes it for its own threads.
 
 mod codec;
 mod gather;
+mod link;
+mod outbox;
+mod part;
+mod receive;
 mod sink;
-mod worker;
-
-use std::sync::Arc;
+mod stage;
 
 use arrow::datatypes::SchemaRef;
-use async_trait::async_trait;
-use datafusion::common::{Result, internal_datafusion_err};
+use datafusion::common::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
-use datafusion::prelude::SessionConfig;
-use datafusion_distributed::{ChannelResolver, DistributedConfig, DistributedExt, WorkerChannel, grpc};
 use futures::StreamExt;
-use kindred_catalog::MemberId;
 use tokio::runtime::Handle;
-use url::Url;
 
-pub use self::gather::{Gather, Reason, rows_sent};
-pub use self::worker::worker;
-use crate::host::Host;
-use crate::planner::Member;
-use crate::semantics::to_engine_error;
+pub use self::gather::{Gather, Tallying, rows_sent};
+pub use self::link::{configure, worker};
+pub use self::receive::Receive;
+pub use self::stage::{Feed, Reason, Route, Source, Stage, Targets};
 
 /// How many batches a query may run ahead of its reader.
 const BATCHES_AHEAD: usize = 2;
 
-pub fn configure(config: SessionConfig, member: &Member) -> SessionConfig {
-    let mut settings = DistributedConfig::default();
-    settings.collect_metrics = false;
-    // Results are mostly small, and compressing them costs more time than it saves.
-    settings.compression = "none".to_owned();
-    config
-        .with_distributed_option_extension(settings)
-        .with_distributed_user_codec(codec::LeafCodec)
-        .with_distributed_channel_resolver(Channels(member.host.clone()))
-}
-
 /// Runs a stream on the query threads, so that it cannot starve the log or new connections.
+/// `held` is dropped along with the stream, and so without waiting for one of those threads.
 pub fn on_pool(
     pool: &Handle,
     schema: SchemaRef,
+    held: impl Send + 'static,
     start: impl FnOnce() -> Result<SendableRecordBatchStream> + Send + 'static,
 ) -> SendableRecordBatchStream {
-    let mut builder = RecordBatchReceiverStreamBuilder::new(schema, BATCHES_AHEAD);
+    let mut builder = RecordBatchReceiverStreamBuilder::new(schema.clone(), BATCHES_AHEAD);
     let sender = builder.tx();
     let forward = async move {
         let mut batches = start()?;
@@ -60,20 +55,5 @@ pub fn on_pool(
         Ok(())
     };
     builder.spawn_on(forward, pool);
-    builder.build()
-}
-
-/// datafusion-distributed names workers by URL. Ours holds the member's id.
-fn url_of(member: MemberId) -> Result<Url> {
-    Url::parse(&format!("member:{member}")).map_err(|error| internal_datafusion_err!("{error}"))
-}
-
-struct Channels(Arc<dyn Host>);
-
-#[async_trait]
-impl ChannelResolver for Channels {
-    async fn get_worker_client_for_url(&self, url: &Url) -> Result<Box<dyn WorkerChannel>> {
-        let member = url.path().parse().map_err(|_| internal_datafusion_err!("{url} names no member"))?;
-        Ok(grpc::create_worker_client(self.0.channel(MemberId(member)).map_err(to_engine_error)?))
-    }
+    crate::leaf::stream(schema, builder.build().inspect(move |_| _ = &held))
 }

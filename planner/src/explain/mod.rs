@@ -15,18 +15,21 @@ use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
 use datafusion::prelude::SessionConfig;
 
 pub use self::expression::sql;
-use crate::exchange::{Gather, Reason};
+use crate::exchange::{Feed, Gather, Reason, Receive, Route, Source, Stage};
+use crate::expressions::column;
 use crate::leaf::{Expr, Leaf, Plan};
 use crate::placement::join_type;
 use crate::planner::finish;
 use crate::runs::{Operator, RunsExec};
 
 pub fn lines(plan: &Plan, coordinator: &str, config: &SessionConfig, has_run: bool) -> Result<Vec<String>> {
-    let heading =
-        if gathers(plan) { format!("On the coordinator ({coordinator})") } else { heading(&[coordinator]) };
-    let mut writer = Writer { lines: vec![heading], config, has_run };
-    writer.step(plan, 1)?;
+    let mut writer = Writer { lines: vec![own_heading(plan, coordinator)], config, has_run };
+    writer.step(plan, None, 1)?;
     Ok(writer.lines)
+}
+
+fn own_heading(plan: &Plan, coordinator: &str) -> String {
+    if gathers(plan) { format!("On the coordinator ({coordinator})") } else { heading(&[coordinator]) }
 }
 
 fn gathers(plan: &Plan) -> bool {
@@ -54,7 +57,8 @@ impl Writer<'_> {
         depth + 1
     }
 
-    fn step(&mut self, plan: &Plan, depth: usize) -> Result<()> {
+    /// `gather` is the one that runs the step, unless the coordinator does.
+    fn step(&mut self, plan: &Plan, gather: Option<&Gather>, depth: usize) -> Result<()> {
         if let Some(runs) = RunsExec::of(plan) {
             self.operator(runs.root().as_ref(), depth);
             return Ok(());
@@ -62,8 +66,12 @@ impl Writer<'_> {
         if let Some(gather) = Gather::of(plan) {
             return self.gather(gather, depth);
         }
+        if let (Some(receive), Some(gather)) = (Receive::of(plan), gather) {
+            let mut fed = gather.feeds.iter().filter(|feed| feed.number == receive.feed);
+            return fed.try_for_each(|feed| self.feed(feed, gather, depth));
+        }
         let depth = self.line(describe(plan), depth);
-        plan.children().into_iter().try_for_each(|input| self.step(input, depth))
+        plan.children().into_iter().try_for_each(|input| self.step(input, gather, depth))
     }
 
     fn operator(&mut self, operator: &dyn Operator, depth: usize) {
@@ -77,19 +85,54 @@ impl Writer<'_> {
             Reason::PartialStates => "partial results, since a group can span partitions".to_owned(),
             Reason::SortedRows => "the sorted rows".to_owned(),
             Reason::TopRows(rows) => format!("at most {} from each member", counted(rows, "row")),
-            Reason::Join => "all rows, since the join does not follow the affinity".to_owned(),
-            Reason::Step => "all rows, since the next step needs them together".to_owned(),
+            Reason::Join => "all rows, since the join runs on the coordinator".to_owned(),
+            _ => "all rows, since the next step needs them together".to_owned(),
         };
-        let sent = if self.has_run {
-            format!(" ({} sent)", counted(gather.rows_sent() as usize, "row"))
-        } else {
-            String::new()
+        let depth = self.movement(format!("Gather {what}"), gather.rows_sent(), depth);
+        self.stage(&gather.stage, gather, depth)
+    }
+
+    fn feed(&mut self, feed: &Feed, gather: &Gather, depth: usize) -> Result<()> {
+        let schema = match &feed.source {
+            Source::Members(stage) => stage.whole.schema(),
+            Source::Input(input) => gather.inputs()[*input].schema(),
         };
-        let depth = self.line(Some(format!("Gather {what}{sent}")), depth);
-        let mut names: Vec<&str> = gather.tasks.iter().map(|(_, name, _)| name.as_str()).collect();
+        let text = match &feed.route {
+            Route::Broadcast => "Broadcast to every member, since that moves fewer rows than a shuffle for the join".to_owned(),
+            Route::Deal => "Deal out to the members, since the rows that they are appended to lie there".to_owned(),
+            Route::Shuffle(columns) => {
+                let keys = listed(&columns.iter().map(|&at| column(&schema, at)).collect::<Vec<_>>());
+                let (what, why) = match feed.reason {
+                    Reason::Partners => ("rows", "the other side of the join is placed by that key"),
+                    Reason::PartialStates => ("partial results", "a group can span partitions"),
+                    Reason::Groups => ("rows", "a group can span partitions"),
+                    Reason::Windows => ("rows", "a window can span partitions"),
+                    _ => ("rows", "the join does not follow the affinity"),
+                };
+                format!("Shuffle {what} by {keys}, since {why}")
+            }
+        };
+        let depth = self.movement(text, feed.rows_sent(), depth);
+        match &feed.source {
+            Source::Members(stage) => self.stage(stage, gather, depth),
+            Source::Input(input) => {
+                let input = &gather.inputs()[*input];
+                let depth = self.line(Some(own_heading(input, &gather.coordinator_name)), depth);
+                self.step(input, None, depth)
+            }
+        }
+    }
+
+    fn movement(&mut self, text: String, rows_sent: u64, depth: usize) -> usize {
+        let sent = self.has_run.then(|| format!(" ({} sent)", counted(rows_sent as usize, "row")));
+        self.line(Some(text + &sent.unwrap_or_default()), depth)
+    }
+
+    fn stage(&mut self, stage: &Stage, gather: &Gather, depth: usize) -> Result<()> {
+        let mut names: Vec<&str> = stage.tasks.iter().map(|(_, name, _)| name.as_str()).collect();
         names.sort_unstable();
         let depth = self.line(Some(heading(&names)), depth);
-        self.step(&finish(gather.whole.clone(), self.config)?, depth)
+        self.step(&finish(stage.whole.clone(), self.config)?, Some(gather), depth)
     }
 }
 

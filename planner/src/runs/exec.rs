@@ -11,12 +11,12 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use kindred_catalog::{PartitionId, ReadView};
 use parking_lot::Mutex;
-use tokio::task::coop::consume_budget;
 
 use super::piece::{Columns, PIECE_ROWS, Pieces};
 use super::top::{Leaders, Top};
 use super::{Operator, Request};
 use crate::host::Host;
+use crate::interrupt::breathe;
 use crate::key_columns::KeyColumns;
 use crate::leaf::{Leaf, Plan};
 use crate::planner::Member;
@@ -38,7 +38,6 @@ pub(super) struct Pipeline {
     pub keys: KeyColumns,
     pub partitions: Arc<[PartitionId]>,
     pub view: ReadView,
-    pub estimated_rows: Option<usize>,
     /// Set if a sort that keeps only its first rows reads the output.
     pub top: Option<Top>,
 }
@@ -97,10 +96,6 @@ impl Leaf for RunsExec {
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
     }
-
-    fn estimated_rows(&self) -> Option<usize> {
-        self.pipeline.estimated_rows
-    }
 }
 
 struct Reader {
@@ -118,7 +113,7 @@ impl Reader {
             self.host.catch_up(&self.pipeline.view).await.map_err(to_engine_error)?;
         }
         while !self.output.has_completed_batch() {
-            consume_budget().await;
+            breathe().await;
             if let Some((per_key, pieces)) = &mut self.partition
                 && let Some(piece) = pieces.next().transpose()?
             {

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions};
-use arrow::buffer::BooleanBuffer;
+use arrow::array::{ArrayRef, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::expressions::Column;
 
 use super::piece::{Columns, Piece};
+use crate::expressions::renumbered;
+pub use crate::expressions::truth;
 use crate::leaf::Expr;
 
 #[derive(Debug)]
@@ -81,23 +81,4 @@ impl Formula {
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
         self.expr.evaluate(&RecordBatch::try_new_with_options(self.schema.clone(), columns, &options)?)
     }
-}
-
-/// Where a condition is true, rather than false or NULL.
-pub fn truth(condition: &ArrayRef) -> BooleanBuffer {
-    match condition.as_boolean_opt() {
-        Some(values) => {
-            values.nulls().map_or(values.values().clone(), |nulls| values.values() & nulls.inner())
-        }
-        None => BooleanBuffer::new_unset(condition.len()),
-    }
-}
-
-/// The expression with each column at a new position.
-pub fn renumbered(expr: &Expr, mut position: impl FnMut(usize) -> usize) -> Result<Expr> {
-    let renumbered = expr.clone().transform_up(|expr| {
-        let Some(column) = expr.downcast_ref::<Column>() else { return Ok(Transformed::no(expr)) };
-        Ok(Transformed::yes(Arc::new(Column::new(column.name(), position(column.index()))) as Expr))
-    })?;
-    Ok(renumbered.data)
 }

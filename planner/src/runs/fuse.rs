@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::Schema;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{JoinSide, JoinType, NullEquality, Result};
+use datafusion::common::{JoinType, NullEquality, Result};
 use datafusion::logical_expr::Operator as Op;
 use datafusion::physical_expr::conjunction_opt;
 use datafusion::physical_expr::expressions::BinaryExpr;
@@ -29,7 +29,7 @@ use datafusion::physical_plan::sorts::sort::SortExec;
 use super::aggregate::Aggregate;
 use super::exec::{Pipeline, RunsExec};
 use super::filter::Filter;
-use super::formula::{Formula, renumbered};
+use super::formula::Formula;
 use super::join::{Join, Kind};
 use super::project::Project;
 use super::scan::Scan;
@@ -37,11 +37,9 @@ use super::top::Top;
 use crate::explain::{equalities, join_name};
 use crate::key_columns::KeyColumns;
 use crate::leaf::{Expr, Leaf, Plan};
+use crate::expressions::{on_both_sides, renumbered};
 use crate::placement::{partial_aggregate, uses_session};
 use crate::table_scan::TableScan;
-
-/// The share of rows that a filter or a grouping is taken to leave.
-const KEPT_ONE_IN: usize = 5;
 
 pub fn fuse(plan: Plan, threads: usize) -> Result<Plan> {
     let fused = plan.transform_up(|step| {
@@ -76,7 +74,6 @@ fn pipeline(step: &Plan) -> Result<Option<Pipeline>> {
             keys: scan.key_columns(),
             partitions: scan.partitions.as_slice().into(),
             view: scan.view,
-            estimated_rows: scan.estimated_rows(),
             top: None,
         }));
     }
@@ -100,7 +97,7 @@ fn pipeline(step: &Plan) -> Result<Option<Pipeline>> {
 fn filtered(input: Pipeline, condition: &Expr) -> Result<Pipeline> {
     let source = input.root.narrowed(condition, &input.schema).unwrap_or(input.root);
     let root = Arc::new(Filter::new(source, condition, &input.schema)?);
-    Ok(Pipeline { root, estimated_rows: input.estimated_rows.map(|rows| rows / KEPT_ONE_IN), ..input })
+    Ok(Pipeline { root, ..input })
 }
 
 fn projected(input: &Pipeline, projection: &ProjectionExec) -> Result<Pipeline> {
@@ -114,8 +111,7 @@ fn grouped(input: &Pipeline, partial: &AggregateExec) -> Result<Option<Pipeline>
     let is_ordered = partial.aggr_expr().iter().any(|aggregate| !aggregate.order_bys().is_empty());
     let Some(keys) = input.keys.grouped(partial).filter(|_| !is_ordered) else { return Ok(None) };
     let root = Arc::new(Aggregate::new(input.root.clone(), &input.keys, partial)?);
-    let estimated_rows = input.estimated_rows.map(|rows| rows / KEPT_ONE_IN);
-    Ok(Some(Pipeline { root, keys, estimated_rows, ..input.clone() }))
+    Ok(Some(Pipeline { root, keys, ..input.clone() }))
 }
 
 fn joined(join: &HashJoinExec, left: &Pipeline, right: &Pipeline) -> Result<Option<Pipeline>> {
@@ -125,7 +121,8 @@ fn joined(join: &HashJoinExec, left: &Pipeline, right: &Pipeline) -> Result<Opti
         return Ok(None);
     }
     let (kind, is_flipped) = match join.join_type() {
-        JoinType::Inner => (Kind::Inner, false),
+        // The left side is the smaller, and only the second is ever collected.
+        JoinType::Inner => (Kind::Inner, true),
         JoinType::Left => (Kind::Outer, false),
         JoinType::Right => (Kind::Outer, true),
         JoinType::LeftSemi => (Kind::Semi, false),
@@ -155,8 +152,7 @@ fn joined(join: &HashJoinExec, left: &Pipeline, right: &Pipeline) -> Result<Opti
     let pipeline = Pipeline {
         root,
         schema: join.join_schema().clone(),
-        keys: KeyColumns::joined(*join.join_type(), &left.keys, &right.keys, left.schema.fields().len()),
-        estimated_rows: left.estimated_rows.max(right.estimated_rows),
+        keys: KeyColumns::after(join, &left.keys, &right.keys),
         ..left.clone()
     };
     match residual {
@@ -183,10 +179,7 @@ fn residual(
         )));
     }
     if let Some(filter) = join.filter() {
-        terms.push(renumbered(filter.expression(), |column| {
-            let source = &filter.column_indices()[column];
-            source.index + if source.side == JoinSide::Right { left_width } else { 0 }
-        })?);
+        terms.push(on_both_sides(filter, left_width)?);
     }
     Ok(conjunction_opt(terms))
 }

@@ -60,10 +60,12 @@ pub fn session(mut config: SessionConfig) -> SessionStateBuilder {
         .with_window_functions(all_default_window_functions())
         .with_analyzer_rules(Vec::new())
         .with_optimizer_rules(vec![
+            Arc::new(crate::rewrites::FactorDisjunctions),
             Arc::new(EliminateCrossJoin::new()),
             Arc::new(pushdown::NarrowOuterJoins),
             Arc::new(pushdown::PushDownSafeFilters),
             Arc::new(ExtractEquijoinPredicate::new()),
+            Arc::new(crate::rewrites::GroupDistinctValues),
             Arc::new(PushDownLimit::new()),
             Arc::new(OptimizeProjections::new()),
             Arc::new(guards::GuardConditions),

@@ -51,6 +51,7 @@ pub use enums::{can_assign, can_refer_to, type_name, type_named};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
 pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope};
+pub(crate) use shared::kept;
 pub use stored::{Recorder, Remembered, stored_query};
 pub use type_names::sql_type;
 

@@ -88,14 +88,15 @@ impl TableProvider for Shared {
     ) -> EngineResult<Plan> {
         let input = session.create_physical_plan(&self.plan).await?;
         let columns = projection.cloned().unwrap_or_else(|| (0..input.schema().fields().len()).collect());
-        let properties = PlanProperties::new(
-            EquivalenceProperties::new(Arc::new(self.schema().project(&columns)?)),
-            Partitioning::UnknownPartitioning(1),
-            EmissionType::Final,
-            Boundedness::Bounded,
-        );
-        Ok(Arc::new(SharedExec { input, columns, rows: self.rows.clone(), properties: Arc::new(properties) }))
+        Ok(SharedExec::plan(Arc::new(self.schema().project(&columns)?), input, columns, self.rows.clone()))
     }
+}
+
+/// A step that runs `input` once, however often it is run itself.
+pub(crate) fn kept(input: Plan) -> Plan {
+    let schema = input.schema();
+    let columns = (0..schema.fields().len()).collect();
+    SharedExec::plan(schema, input, columns, Kept::default())
 }
 
 #[derive(Clone, Debug)]
@@ -104,6 +105,18 @@ struct SharedExec {
     columns: Vec<usize>,
     rows: Kept,
     properties: Arc<PlanProperties>,
+}
+
+impl SharedExec {
+    fn plan(schema: SchemaRef, input: Plan, columns: Vec<usize>, rows: Kept) -> Plan {
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(schema),
+            Partitioning::UnknownPartitioning(1),
+            EmissionType::Final,
+            Boundedness::Bounded,
+        );
+        Arc::new(Self { input, columns, rows, properties: Arc::new(properties) })
+    }
 }
 
 impl DisplayAs for SharedExec {
