@@ -65,8 +65,7 @@ class Dataset:
         )
 
     def rows(self, table: Table, *, by_buyer: bool = False) -> pa.Table:
-        """Maps the table's file, without reading it."""
-        return pyarrow.ipc.open_file(pa.memory_map(str(self.arrow_file(table, by_buyer=by_buyer)))).read_all()
+        return mapped(self.arrow_file(table, by_buyer=by_buyer))
 
     def _cached(self, name: str, write: Callable[[Path], None]) -> Path:
         path = self.folder / name
@@ -103,6 +102,11 @@ class Dataset:
             "trade_time": YEAR_START + offsets,
         }
         return pa.table(columns)
+
+
+def mapped(arrow_file: Path) -> pa.Table:
+    """Maps a file, without reading it."""
+    return pyarrow.ipc.open_file(pa.memory_map(str(arrow_file))).read_all()
 
 
 def labelled(prefix: str, numbers: pa.Array) -> pa.Array:

@@ -13,7 +13,7 @@ from psycopg.adapt import Transformer
 from psycopg.rows import TupleRow
 
 from bench.data import BUYER, SQL_TYPES, TRADE, Dataset, Table
-from bench.measure import Answer, Figures, Job, answer, difference
+from bench.measure import Figures, Job, answer, difference
 from bench.members import cluster
 
 Connection = psycopg.Connection[TupleRow]
@@ -61,9 +61,14 @@ def load(connection: Connection, dataset: Dataset, table: Table) -> float:
     connection.execute(
         f"CREATE TABLE {table.name} ({columns}, PRIMARY KEY ({key})) WITH (affinity = '{table.buyer}')"
     )
-    with dataset.csv_file(table).open("rb") as file:
+    return copy_csv(connection, table.name, dataset.csv_file(table))
+
+
+def copy_csv(connection: Connection, table: str, path: Path) -> float:
+    """Returns the seconds that it took."""
+    with path.open("rb") as file:
         start = time.perf_counter()
-        with connection.cursor().copy(f"COPY {table.name} FROM STDIN (FORMAT csv)") as copy:
+        with connection.cursor().copy(f"COPY {table} FROM STDIN (FORMAT csv)") as copy:
             while chunk := file.read(COPY_CHUNK_BYTES):
                 copy.write(chunk)
         return time.perf_counter() - start
@@ -80,7 +85,7 @@ def time_queries(connection: Connection, job: Job, figures: Figures) -> None:
             insert = f"INSERT INTO {query.table.name} VALUES ({', '.join(['%s'] * len(row))})"
             psycopg.ClientCursor(connection).execute(insert, list(row.values()))
 
-            rows = decode(connection, figures.time(query, partial(fetch, connection)))
+            rows = answer(decoded_rows(connection, figures.time(query, partial(fetch, connection))))
             if query.counts_rows:
                 rows[0][0] -= written[query.table]
             if problem := difference(figures.answers.setdefault(query.name, rows), rows):
@@ -92,9 +97,9 @@ def fetch(connection: Connection, sql: str) -> pq.abc.PGresult:
     return connection.pgconn.exec_(sql.encode())
 
 
-def decode(connection: Connection, result: pq.abc.PGresult) -> Answer:
+def decoded_rows(connection: Connection, result: pq.abc.PGresult) -> list[TupleRow]:
     if result.status != pq.ExecStatus.TUPLES_OK:
         raise RuntimeError(result.error_message.decode())
     transformer = Transformer(connection)
     transformer.set_pgresult(result)
-    return answer(transformer.load_rows(0, result.ntuples, tuple))
+    return transformer.load_rows(0, result.ntuples, tuple)

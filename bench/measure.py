@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from bench.data import BUYER, TRADE, Dataset, Table
@@ -53,17 +54,17 @@ def answer(rows: Iterable[Iterable[Any]]) -> Answer:
     return sorted([value if isinstance(value, str) else float(value) for value in row] for row in rows)
 
 
-def difference(left: Answer, right: Answer) -> str | None:
-    """The first way in which two answers differ, if any."""
+def difference(left: Answer, right: Answer, tolerance: float = 0) -> str | None:
+    """The first way in which two answers differ, if any. Numbers may be `tolerance` apart."""
     if len(left) != len(right):
         return f"{len(left)} rows against {len(right)}"
     for ours, theirs in zip(left, right, strict=True):
-        if len(ours) != len(theirs) or not all(map(same_value, ours, theirs)):
+        if len(ours) != len(theirs) or not all(map(partial(same_value, tolerance), ours, theirs)):
             return f"{ours} against {theirs}"
     return None
 
 
-def same_value(left: object, right: object) -> bool:
+def same_value(tolerance: float, left: object, right: object) -> bool:
     if isinstance(left, float) and isinstance(right, float):
-        return math.isclose(left, right, rel_tol=RELATIVE_TOLERANCE)
+        return math.isclose(left, right, rel_tol=RELATIVE_TOLERANCE, abs_tol=tolerance)
     return left == right

@@ -126,7 +126,7 @@ impl Handed {
                 }
             };
             while replies.try_next().await?.is_some() {}
-            std::future::pending().await
+            std::future::pending::<Result<Infallible>>().await
         };
         lend.await.map_err(|error| blame(peer, error))
     }
