@@ -80,8 +80,12 @@ def print_report(peers: dict[str, Figures], ours: dict[str, Figures], arguments:
         all_ratios.append([fastest / figures.median(query) for figures in ours.values()])
         times = [f"{figures.median(query):.1f}" for figures in (peers | ours).values()]
         rows.append([query.name, *times, *(f"{ratio:.2f}x" for ratio in all_ratios[-1])])
-    for title, summary in [("**geometric mean**", statistics.geometric_mean), ("**worst**", min)]:
-        ratios = [f"**{summary(ratios):.2f}x**" for ratios in zip(*all_ratios, strict=True)]
+    summaries: dict[str, Callable[[list[float]], float]] = {
+        "**geometric mean**": statistics.geometric_mean,
+        "**worst**": min,
+    }
+    for title, summary in summaries.items():
+        ratios = [f"**{summary(list(ratios)):.2f}x**" for ratios in zip(*all_ratios, strict=True)]
         rows.append([title, *[""] * len(peers | ours), *ratios])
     print(
         f"Times are medians of {arguments.runs} runs on {arguments.threads} cores, in milliseconds. "

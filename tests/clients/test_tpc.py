@@ -20,6 +20,8 @@ THINNED = {
     "store_returns": "sr_item_sk % 8 = 1",
     "catalog_sales": "cs_item_sk % 8 = 1",
     "catalog_returns": "cr_item_sk % 8 = 1",
+    # Query 12 would divide by zero in a class that has only these.
+    "web_sales": "ws_ext_sales_price <> 0",
     "inventory": "inv_item_sk % 32 = 1",
     "date_dim": "d_year BETWEEN 1998 AND 2003",
     "time_dim": """t_time_sk IN (
@@ -36,7 +38,6 @@ THINNED = {
 def loaded_reference(suite, folder):
     reference = duckdb.connect(config={"threads": 1})
     reference.execute("SET integer_division = true")
-    reference.execute("SET error_on_division_by_zero = false")
     reference.execute("SET default_null_order = 'nulls_last_on_asc_first_on_desc'")
     files = tpc.generate(suite, float(SCALE or 0.01), folder)
     for table, path in files.items():
@@ -56,7 +57,7 @@ def run(connection, script):
     return tpc.answer(rows)
 
 
-@pytest.mark.parametrize(("suite", "count", "answered_min"), [("tpch", 22, 20), ("tpcds", 99, 60)])
+@pytest.mark.parametrize(("suite", "count", "answered_min"), [("tpch", 22, 22), ("tpcds", 99, 70)])
 def test_answers_are_duckdbs(binary, tmp_path, suite, count, answered_min):
     reference, tables = loaded_reference(suite, tmp_path)
     scripts = tpc.scripts(suite)
