@@ -10,6 +10,7 @@
 //! runs        on each member, replaces scans, joins and groupings with run-aware operators
 //! ```
 
+mod compress;
 mod exchange;
 mod explain;
 mod expressions;
@@ -22,6 +23,7 @@ mod leaf;
 mod placement;
 mod planner;
 mod rewrites;
+mod recursion;
 mod runs;
 pub mod semantics;
 mod sorts;

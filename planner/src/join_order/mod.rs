@@ -106,7 +106,6 @@ pub struct Search<'g> {
     /// For each of the graph's columns.
     pub values: &'g [Values],
     pub member_count: usize,
-    pub gather_share: f64,
 }
 
 impl<'g> Search<'g> {
@@ -214,7 +213,7 @@ impl<'g> Search<'g> {
         let columns = [0, 1].map(|side| link.keys.iter().map(|pair| pair[side].column).collect::<Vec<_>>());
         let described = sides.each_ref().map(|side| side.side());
         let (chosen, rows_moved) =
-            cheapest(link.kind, described, [&columns[0], &columns[1]], !keys.is_empty(), self.gather_share);
+            cheapest(link.kind, described, [&columns[0], &columns[1]], !keys.is_empty());
         let (fewer, more) = (input_rows[0].min(input_rows[1]), input_rows[0].max(input_rows[1]));
         let work = match chosen {
             Move::Colocated => (fewer + more + rows) * MERGE_COST,

@@ -36,13 +36,12 @@ pub enum Move {
 }
 
 /// Also how many rows it moves. `keys` has, for each side, the column that each key of the join
-/// repeats. Gathering a row counts as `gather_share` of moving one.
+/// repeats.
 pub fn cheapest(
     kind: JoinType,
     sides: [Side; 2],
     keys: [&[Option<usize>]; 2],
     can_shuffle: bool,
-    gather_share: f64,
 ) -> (Move, f64) {
     // A side may be seen by several members only if the join never gives its rows by themselves.
     let may_copy = [kind == JoinType::Inner, kind != JoinType::Full];
@@ -75,7 +74,7 @@ pub fn cheapest(
     let gathered: f64 = spread().map(|side| side.rows).sum();
     match options.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)) {
         // With one side already there, a few rows are better brought to the coordinator.
-        Some(best) if spread().count() == 2 || gathered * gather_share > best.1.min(STAGE_ROWS) + STAGE_ROWS => best,
-        _ => (Move::Gather, gathered * gather_share),
+        Some(best) if spread().count() == 2 || gathered > best.1.min(STAGE_ROWS) + STAGE_ROWS => best,
+        _ => (Move::Gather, gathered),
     }
 }

@@ -22,8 +22,6 @@ use crate::statistics::{Estimate, Values};
 
 /// A larger hash table is built by all of a member's threads, each for its share of the keys.
 const SHARED_TABLE_ROWS_MAX: f64 = 4_000_000.0;
-/// Rows that are gathered for a recursive query are kept for all its steps.
-const REPEATED_GATHER_SHARE: f64 = 0.02;
 
 /// Rows whose columns are these of a graph's.
 struct Rows {
@@ -62,18 +60,14 @@ impl Placer<'_> {
             values[relation.columns.clone()].copy_from_slice(&placed.estimate.columns);
             relations.push(Some(Rows { placed, columns: relation.columns.clone().collect() }));
         }
-        let (member_count, gather_share) = (self.layout.member_count(), self.gather_share());
+        let member_count = self.layout.member_count();
         let sides: Vec<Side> = relations.iter().flatten().map(|rows| self.side(&rows.placed)).collect();
-        let tree = Search { graph, values: &values, member_count, gather_share }.best(&sides)?;
+        let tree = Search { graph, values: &values, member_count }.best(&sides)?;
         let joined = self.assemble(&tree, &columns_read(&graph.outputs), &mut relations, &values)?;
         let outputs = graph.outputs.iter().map(|output| joined.localized(output)).collect::<Result<Vec<_>>>()?;
         let estimate = Estimate::new(tree.rows, outputs.iter().map(|output| joined.placed.estimate.values(output)).collect());
         let plan = projection(joined.placed.plan.clone(), outputs, schema)?;
         Ok(joined.projected(plan, estimate))
-    }
-
-    fn gather_share(&self) -> f64 {
-        if self.is_repeated { REPEATED_GATHER_SHARE } else { 1.0 }
     }
 
     fn side<'p>(&self, placed: &'p Placed) -> Side<'p> {
@@ -146,7 +140,7 @@ impl Placer<'_> {
         };
         let [Rows { placed: left, .. }, Rows { placed: right, .. }] = sides;
         let place = partitions.map_or(left.place, |partitions| Place::Partitioned { keys: placed_by, partitions });
-        Ok(Rows { placed: Placed { plan, place, estimate: left.estimate, varies: left.varies || right.varies }, columns })
+        Ok(Rows { placed: Placed { plan, place, estimate: left.estimate }, columns })
     }
 
     /// Moves rows until the join can run where they are. Returns its partitions, if it runs in any.
@@ -162,7 +156,7 @@ impl Placer<'_> {
         let usable = shuffle_keys(&keys[larger], &schemas[larger], &sides[larger].estimate);
         let described = sides.each_ref().map(|side| self.side(side));
         let chosen = |side: usize, positions: &[usize]| positions.iter().map(|&at| keys[side][at].clone()).collect::<Vec<_>>();
-        match cheapest(kind, described, [&columns[0], &columns[1]], !usable.is_empty(), self.gather_share()).0 {
+        match cheapest(kind, described, [&columns[0], &columns[1]], !usable.is_empty()).0 {
             Move::Colocated | Move::Nothing => {}
             Move::Broadcast(moved) => {
                 sides[moved].plan = self.send(sides[moved].clone(), Route::Broadcast, Reason::Join)?;

@@ -33,12 +33,10 @@ use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec};
 use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::unnest::UnnestExec;
 use datafusion::physical_plan::windows::{BoundedWindowAggExec, WindowAggExec};
-use datafusion::physical_plan::work_table::WorkTableExec;
 use kindred_catalog::{PartitionId, Placement};
 
 pub use self::pruning::fixed_values;
@@ -73,8 +71,6 @@ struct Placed {
     plan: Plan,
     place: Place,
     estimate: Estimate,
-    /// Whether another step of a recursive query could get other rows from it.
-    varies: bool,
 }
 
 impl Placed {
@@ -98,15 +94,13 @@ struct Placer<'a> {
     samples: Option<&'a Samples>,
     /// By feed number, the rows that members send each other. A gather takes those that it runs.
     sent: Vec<Option<Sent>>,
-    /// Whether the step at hand is run again for each step of a recursive query.
-    is_repeated: bool,
 }
 
 pub fn place(plan: Plan, layout: &dyn Layout, host: &dyn Host, samples: &Samples) -> Result<Plan> {
     let may_move = |step: &Plan| step.is::<UnionExec>() || partial_aggregate(step).is_some() || window_keys(step).is_some();
     let has_choice = |step: &Plan| Ok(join_type(step).is_some() || layout.member_count() > 1 && may_move(step));
     let samples = plan.exists(has_choice)?.then_some(samples);
-    let mut placer = Placer { layout, host, samples, sent: Vec::new(), is_repeated: false };
+    let mut placer = Placer { layout, host, samples, sent: Vec::new() };
     let placed = placer.visit(&plan)?;
     placer.gather(placed, Reason::Result)
 }
@@ -126,7 +120,7 @@ impl Placer<'_> {
                 Some(samples) => Estimate::of_scan(&samples.of(scan, self.host, self.layout), &scan.columns),
                 None => Estimate::of_step(plan, &[], false),
             };
-            return Ok(Placed { plan: plan.clone(), place, estimate, varies: false });
+            return Ok(Placed { plan: plan.clone(), place, estimate });
         }
         if let Some(partial) = partial_aggregate(plan) {
             return self.aggregate(plan, partial);
@@ -138,14 +132,8 @@ impl Placer<'_> {
             // The limit on all streams together lies just above it.
             return self.visit(limit.input());
         }
-        let (was_repeated, mut inputs) = (self.is_repeated, Vec::new());
-        for input in plan.children() {
-            inputs.push(self.visit(input)?);
-            self.is_repeated |= plan.is::<RecursiveQueryExec>();
-        }
-        let placed = self.step(plan, inputs);
-        self.is_repeated = was_repeated;
-        placed
+        let inputs = plan.children().into_iter().map(|input| self.visit(input)).collect::<Result<_>>()?;
+        self.step(plan, inputs)
     }
 
     /// Any step but a scan, an aggregate or a join that is free to move.
@@ -153,7 +141,6 @@ impl Placer<'_> {
         let traits = Traits::of(plan)?;
         let estimates: Vec<_> = inputs.iter().map(|input| &input.estimate).collect();
         let estimate = Estimate::of_step(plan, &estimates, traits.is_plain());
-        let varies = !traits.is_plain() || plan.is::<WorkTableExec>() || inputs.iter().any(|input| input.varies);
         let place = if plan.is::<UnionExec>() {
             self.union(&mut inputs)?
         } else if let [input] = inputs.as_mut_slice() {
@@ -165,7 +152,7 @@ impl Placer<'_> {
             Some(place) => (inputs.into_iter().map(|input| input.plan).collect(), place),
             None => (self.gather_for(plan, inputs, traits)?, Place::Coordinator),
         };
-        Ok(Placed { plan: replace_children_if_necessary(plan.clone(), inputs)?, place, estimate, varies })
+        Ok(Placed { plan: replace_children_if_necessary(plan.clone(), inputs)?, place, estimate })
     }
 
     /// Where the rows of `plan` lie if it runs on the members; `None` if it cannot. A window's input may move.
@@ -230,7 +217,6 @@ impl Placer<'_> {
         let (first, groups) = (last.children()[0], partial.group_expr().input_exprs());
         let traits = Traits::of(first)?;
         let mut input = self.visit(partial.input())?;
-        input.varies |= !traits.is_plain();
         let estimate = input.estimate.grouped(&groups, last.schema().fields().len());
         let may_move = partial.group_expr().is_single() && traits.is_plain();
         // The state of such an aggregate holds its group's rows, so there is nothing to save.

@@ -19,7 +19,6 @@ use crate::exchange::{Feed, Gather, Reason, Receive, Route, Source, Stage, Targe
 use crate::expressions::{column, selection};
 use crate::key_columns::{KeyColumns, source_column};
 use crate::leaf::{Expr, Leaf, Plan};
-use crate::sql::kept;
 use crate::statistics::Estimate;
 use crate::table_scan::TableScan;
 
@@ -68,13 +67,12 @@ impl Placer<'_> {
     }
 
     pub(super) fn gathered(&mut self, input: Placed, reason: Reason) -> Result<Placed> {
-        let (estimate, varies) = (input.estimate.clone(), input.varies);
-        Ok(Placed { plan: self.gather(input, reason)?, place: Place::Coordinator, estimate, varies })
+        let estimate = input.estimate.clone();
+        Ok(Placed { plan: self.gather(input, reason)?, place: Place::Coordinator, estimate })
     }
 
     /// Brings rows to the coordinator. If any must travel, each member first applies `reduce`.
     pub(super) fn gather_after(&mut self, input: Placed, reason: Reason, reduce: Reduce) -> Result<Plan> {
-        let is_kept = self.is_repeated && !input.varies;
         let stage = match self.end(input, reduce)? {
             Ended::Here(plan) => return Ok(plan),
             Ended::Spread(stage) => stage,
@@ -94,8 +92,7 @@ impl Placer<'_> {
             };
             feeds.push(Feed { number, source, route, targets, reason, rows_sent: Default::default() });
         }
-        let gather = Gather::plan(stage, reason, feeds, inputs, self.layout.member_name(self.host.member_id()));
-        Ok(if is_kept { kept(gather) } else { gather })
+        Ok(Gather::plan(stage, reason, feeds, inputs, self.layout.member_name(self.host.member_id())))
     }
 
     /// The leaf at which another fragment receives the rows of `input`.

@@ -11,7 +11,7 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::datasource::{DefaultTableSource, TableType};
+use datafusion::datasource::TableType;
 use datafusion::error::{DataFusionError, Result as EngineResult};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlan};
@@ -37,9 +37,7 @@ pub(super) struct Shared {
 
 /// The plan whose rows a scan reads, if they are shared.
 pub(super) fn source_of(scan: &LogicalPlan) -> Option<&LogicalPlan> {
-    let LogicalPlan::TableScan(scan) = scan else { return None };
-    let provider = &scan.source.downcast_ref::<DefaultTableSource>()?.table_provider;
-    Some(&provider.downcast_ref::<Shared>()?.plan)
+    Some(&plans::provider::<Shared>(scan)?.plan)
 }
 
 impl Binder<'_> {
@@ -88,15 +86,14 @@ impl TableProvider for Shared {
     ) -> EngineResult<Plan> {
         let input = session.create_physical_plan(&self.plan).await?;
         let columns = projection.cloned().unwrap_or_else(|| (0..input.schema().fields().len()).collect());
-        Ok(SharedExec::plan(Arc::new(self.schema().project(&columns)?), input, columns, self.rows.clone()))
+        let properties = PlanProperties::new(
+            EquivalenceProperties::new(Arc::new(self.schema().project(&columns)?)),
+            Partitioning::UnknownPartitioning(1),
+            EmissionType::Final,
+            Boundedness::Bounded,
+        );
+        Ok(Arc::new(SharedExec { input, columns, rows: self.rows.clone(), properties: Arc::new(properties) }))
     }
-}
-
-/// A step that runs `input` once, however often it is run itself.
-pub(crate) fn kept(input: Plan) -> Plan {
-    let schema = input.schema();
-    let columns = (0..schema.fields().len()).collect();
-    SharedExec::plan(schema, input, columns, Kept::default())
 }
 
 #[derive(Clone, Debug)]
@@ -105,18 +102,6 @@ struct SharedExec {
     columns: Vec<usize>,
     rows: Kept,
     properties: Arc<PlanProperties>,
-}
-
-impl SharedExec {
-    fn plan(schema: SchemaRef, input: Plan, columns: Vec<usize>, rows: Kept) -> Plan {
-        let properties = PlanProperties::new(
-            EquivalenceProperties::new(schema),
-            Partitioning::UnknownPartitioning(1),
-            EmissionType::Final,
-            Boundedness::Bounded,
-        );
-        Arc::new(Self { input, columns, rows, properties: Arc::new(properties) })
-    }
 }
 
 impl DisplayAs for SharedExec {
