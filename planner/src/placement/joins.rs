@@ -138,7 +138,7 @@ impl Placer<'_> {
             JoinType::Inner | JoinType::Left | JoinType::Full => [&sides[0].columns[..], &sides[1].columns].concat(),
             _ => sides[usize::from(is_flipped)].columns.iter().copied().chain(link.mark).collect(),
         };
-        let [Rows { placed: left, .. }, Rows { placed: right, .. }] = sides;
+        let [Rows { placed: left, .. }, _] = sides;
         let place = partitions.map_or(left.place, |partitions| Place::Partitioned { keys: placed_by, partitions });
         Ok(Rows { placed: Placed { plan, place, estimate: left.estimate }, columns })
     }
