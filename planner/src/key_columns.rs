@@ -30,16 +30,21 @@ impl KeyColumns {
 
     /// For each part, the position of one of `columns` that equals it, if all parts have one.
     pub fn found_among(&self, columns: &[Option<usize>]) -> Option<Vec<usize>> {
-        let find = |part: &Vec<usize>| columns.iter().position(|column| column.is_some_and(|at| part.contains(&at)));
+        let find =
+            |part: &Vec<usize>| columns.iter().position(|column| column.is_some_and(|at| part.contains(&at)));
         self.0.iter().map(find).collect::<Option<_>>().filter(|_| !self.0.is_empty())
     }
 
     /// Whether each part of both is in one pair of `columns`, which lists a join's keys for each side.
     pub fn is_tied_to(&self, other: &Self, columns: [&[Option<usize>]; 2]) -> bool {
-        let holds = |keys: &Self, part: usize, column: &Option<usize>| column.is_some_and(|at| keys.0[part].contains(&at));
+        let holds = |keys: &Self, part: usize, column: &Option<usize>| {
+            column.is_some_and(|at| keys.0[part].contains(&at))
+        };
         let pairs = || columns[0].iter().zip(columns[1]);
         self.part_count() == other.part_count()
-            && self.all_parts(|part| pairs().any(|(ours, theirs)| holds(self, part, ours) && holds(other, part, theirs)))
+            && self.all_parts(|part| {
+                pairs().any(|(ours, theirs)| holds(self, part, ours) && holds(other, part, theirs))
+            })
     }
 
     pub fn contains(&self, column: usize) -> bool {
@@ -119,7 +124,9 @@ impl KeyColumns {
     /// Whether every pair of rows that `join` matches shares an affinity value.
     pub fn colocated(join: &HashJoinExec, sides: [&Self; 2]) -> bool {
         let (left, right) = (join.left().schema(), join.right().schema());
-        let sources = |(on_left, on_right): &(Expr, Expr)| (source_column(on_left, &left), source_column(on_right, &right));
+        let sources = |(on_left, on_right): &(Expr, Expr)| {
+            (source_column(on_left, &left), source_column(on_right, &right))
+        };
         let (left, right): (Vec<_>, Vec<_>) = join.on().iter().map(sources).unzip();
         // NOT IN must know whether any partition of the other side holds a NULL.
         !join.null_aware && sides[0].is_tied_to(sides[1], [&left, &right])

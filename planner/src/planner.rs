@@ -22,14 +22,14 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
+use crate::exchange::Tallying;
 use crate::host::{Host, Layout};
+use crate::interrupt::{self, Stop};
 use crate::leaf::{Leaf, Plan};
 use crate::placement::place;
-use crate::statistics::Samples;
-use crate::interrupt::{self, Stop};
-use crate::exchange::Tallying;
 use crate::runs::{RunsExec, fuse};
 use crate::semantics::{self, to_sql_error};
+use crate::statistics::Samples;
 use crate::{exchange, explain};
 
 /// A plan with no more expression nodes than this is placed in about a millisecond.
@@ -96,7 +96,8 @@ impl Planner {
         // Placement chooses how each join is spread over threads.
         let config = config.with_round_robin_repartition(false).with_repartition_joins(false);
         // Physical rules wait until the plan is placed: see `finish`.
-        let state = semantics::session(exchange::configure(config)).with_physical_optimizer_rules(Vec::new()).build();
+        let state =
+            semantics::session(exchange::configure(config)).with_physical_optimizer_rules(Vec::new()).build();
         let context = state.task_ctx();
         let worker = Arc::new(exchange::worker(context.clone()));
         Self { member, context, state, worker, samples: Samples::default() }
@@ -114,8 +115,11 @@ impl Planner {
             finish(placed, self.state.config())
         };
         // The caller's thread also answers pings, so it must hand its other work on before a long task.
-        let placed =
-            if is_large(plan) { block_in_place(|| Handle::current().block_on(placing)) } else { placing.await };
+        let placed = if is_large(plan) {
+            block_in_place(|| Handle::current().block_on(placing))
+        } else {
+            placing.await
+        };
         placed.map(PlacedPlan).map_err(to_sql_error)
     }
 
@@ -133,10 +137,15 @@ impl Planner {
         Ok(rows)
     }
 
-    fn start(&self, plan: &PlacedPlan, config: SessionConfig) -> BoxStream<'static, Result<RecordBatch, SqlError>> {
+    fn start(
+        &self,
+        plan: &PlacedPlan,
+        config: SessionConfig,
+    ) -> BoxStream<'static, Result<RecordBatch, SqlError>> {
         let (demand, context) = Stop::context(config.with_extension(self.worker.clone()), &self.context);
         let (schema, plan) = (plan.0.schema(), plan.0.clone());
-        let batches = exchange::on_pool(&self.member.pool, schema, demand, || interrupt::execute(plan, context));
+        let batches =
+            exchange::on_pool(&self.member.pool, schema, demand, || interrupt::execute(plan, context));
         batches.map_err(to_sql_error).boxed()
     }
 

@@ -49,7 +49,8 @@ pub fn pack(batch: &RecordBatch) -> Result<RecordBatch> {
     let mut writer = StreamWriter::try_new(Vec::new(), batch.schema_ref())?;
     writer.write(batch)?;
     let bytes = writer.into_inner()?;
-    let parcel = LargeBinaryArray::new(OffsetBuffer::from_lengths([bytes.len()]), Buffer::from_vec(bytes), None);
+    let parcel =
+        LargeBinaryArray::new(OffsetBuffer::from_lengths([bytes.len()]), Buffer::from_vec(bytes), None);
     Ok(RecordBatch::try_new(PARCEL.clone(), vec![Arc::new(parcel)])?)
 }
 
@@ -123,7 +124,11 @@ struct Shallow {
 }
 
 impl Shallow {
-    fn nest<M: Message>(&self, convert: impl FnOnce() -> Result<M>, wrap: impl FnOnce(Vec<u8>) -> M) -> Result<M> {
+    fn nest<M: Message>(
+        &self,
+        convert: impl FnOnce() -> Result<M>,
+        wrap: impl FnOnce(Vec<u8>) -> M,
+    ) -> Result<M> {
         let depth = self.depth.get() + 1;
         self.depth.set(depth);
         let message = convert()?;
@@ -133,7 +138,11 @@ impl Shallow {
 }
 
 impl PhysicalProtoConverterExtension for Shallow {
-    fn execution_plan_to_proto(&self, plan: &Plan, codec: &dyn PhysicalExtensionCodec) -> Result<PhysicalPlanNode> {
+    fn execution_plan_to_proto(
+        &self,
+        plan: &Plan,
+        codec: &dyn PhysicalExtensionCodec,
+    ) -> Result<PhysicalPlanNode> {
         let wrap = |bytes: Vec<u8>| {
             let nested = PhysicalExtensionNode { node: [&[NESTED], &bytes[..]].concat(), inputs: Vec::new() };
             PhysicalPlanNode { physical_plan_type: Some(PhysicalPlanType::Extension(nested)) }
@@ -141,7 +150,11 @@ impl PhysicalProtoConverterExtension for Shallow {
         self.nest(|| PhysicalPlanNode::try_from_physical_plan_with_converter(plan.clone(), codec, self), wrap)
     }
 
-    fn proto_to_execution_plan(&self, step: &PhysicalPlanNode, context: &PhysicalPlanDecodeContext) -> Result<Plan> {
+    fn proto_to_execution_plan(
+        &self,
+        step: &PhysicalPlanNode,
+        context: &PhysicalPlanDecodeContext,
+    ) -> Result<Plan> {
         if let Some(PhysicalPlanType::Extension(extension)) = &step.physical_plan_type
             && let [NESTED, bytes @ ..] = extension.node.as_slice()
         {
@@ -150,7 +163,11 @@ impl PhysicalProtoConverterExtension for Shallow {
         self.default_proto_to_execution_plan(step, context)
     }
 
-    fn physical_expr_to_proto(&self, expr: &Expr, codec: &dyn PhysicalExtensionCodec) -> Result<PhysicalExprNode> {
+    fn physical_expr_to_proto(
+        &self,
+        expr: &Expr,
+        codec: &dyn PhysicalExtensionCodec,
+    ) -> Result<PhysicalExprNode> {
         let wrap = |bytes| {
             let nested = PhysicalExtensionExprNode { expr: bytes, inputs: Vec::new() };
             PhysicalExprNode { expr_id: None, expr_type: Some(ExprType::Extension(nested)) }

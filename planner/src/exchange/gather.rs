@@ -59,7 +59,13 @@ impl fmt::Debug for Run {
 }
 
 impl Gather {
-    pub fn plan(stage: Stage, reason: Reason, feeds: Vec<Feed>, inputs: Vec<Plan>, coordinator_name: String) -> Plan {
+    pub fn plan(
+        stage: Stage,
+        reason: Reason,
+        feeds: Vec<Feed>,
+        inputs: Vec<Plan>,
+        coordinator_name: String,
+    ) -> Plan {
         let (stage, feeds, (rows_sent, unjoined)) = (Arc::new(stage), feeds.into(), Default::default());
         Self { stage, reason, feeds, coordinator_name, inputs, rows_sent, unjoined }.shown()
     }
@@ -71,8 +77,18 @@ impl Gather {
     }
 
     fn with(&self, stage: Arc<Stage>, inputs: Vec<Plan>) -> Plan {
-        let (feeds, coordinator_name, rows_sent) = (self.feeds.clone(), self.coordinator_name.clone(), self.rows_sent.clone());
-        Self { stage, reason: self.reason, feeds, coordinator_name, inputs, rows_sent, unjoined: Mutex::default() }.shown()
+        let (feeds, coordinator_name, rows_sent) =
+            (self.feeds.clone(), self.coordinator_name.clone(), self.rows_sent.clone());
+        Self {
+            stage,
+            reason: self.reason,
+            feeds,
+            coordinator_name,
+            inputs,
+            rows_sent,
+            unjoined: Mutex::default(),
+        }
+        .shown()
     }
 
     /// The gather whose rows are all of `plan`'s, if its fragment runs on at least `partitions`.
@@ -80,8 +96,9 @@ impl Gather {
         if plan.is::<CoalescePartitionsExec>() && plan.fetch().is_none() {
             return Self::at_head_of(plan.children()[0], partitions);
         }
-        Self::of(plan)
-            .filter(|gather| matches!(gather.reason, Reason::Result) && gather.stage.partition_count >= partitions)
+        Self::of(plan).filter(|gather| {
+            matches!(gather.reason, Reason::Result) && gather.stage.partition_count >= partitions
+        })
     }
 
     /// Gathers a receipt from each member instead, which inserts its rows under `ticket`.
@@ -104,7 +121,9 @@ impl Gather {
             Source::Members(stage) => Some(stage),
             Source::Input(_) => None,
         });
-        names.extend(fed.chain([&*self.stage]).flat_map(|stage| &stage.tasks).map(|(id, name, _)| (*id, name)));
+        names.extend(
+            fed.chain([&*self.stage]).flat_map(|stage| &stage.tasks).map(|(id, name, _)| (*id, name)),
+        );
         let peers: Vec<Peer> = names.into_iter().map(|(id, name)| Peer { id, name: name.clone() }).collect();
         let blank = || Orders { run: run.as_u128(), peers: peers.clone(), tasks: Vec::new(), gathered: None };
         let mut orders = BTreeMap::from([(here, blank())]);
@@ -124,7 +143,12 @@ impl Gather {
                 Source::Input(input) => vec![(here, Fragment::Finished(self.inputs[*input].clone()))],
             };
             for (member, fragment) in senders {
-                let task = Task { feed: feed.number, fragment, route: feed.route.clone(), targets: feed.targets.clone() };
+                let task = Task {
+                    feed: feed.number,
+                    fragment,
+                    route: feed.route.clone(),
+                    targets: feed.targets.clone(),
+                };
                 orders.entry(member).or_insert_with(blank).tasks.push(task);
             }
         }
@@ -133,7 +157,8 @@ impl Gather {
 
     fn launch(&self, context: &Arc<TaskContext>) -> Result<Run> {
         let (id, member) = (Uuid::new_v4(), Member::of(context)?);
-        let (here, (demand, ended), failure) = (member.host.member_id(), Stop::new(), watch::Sender::new(None));
+        let (here, (demand, ended), failure) =
+            (member.host.member_id(), Stop::new(), watch::Sender::new(None));
         let mut all = self.orders(id, here)?;
         let attend = |peer: Peer, handed, has_tasks| -> Result<()> {
             let (feeds, context, failure) = (self.feeds.clone(), context.clone(), failure.clone());
@@ -141,7 +166,9 @@ impl Gather {
             let ended = futures::future::select(run_ended.boxed(), query_ended.boxed()).map(drop);
             let tallying = context.session_config().get_extension::<Tallying>().filter(|_| !feeds.is_empty());
             let report = tallying.map(|tallying| tallying.0.subscribe());
-            member.pool.spawn(Attendant { run: id, peer, feeds, context, failure, report }.attend(handed, has_tasks, ended));
+            member.pool.spawn(
+                Attendant { run: id, peer, feeds, context, failure, report }.attend(handed, has_tasks, ended),
+            );
             Ok(())
         };
         let peer = |orders: &Orders, member| orders.peers.iter().find(|peer| peer.id == member).cloned();
@@ -150,7 +177,8 @@ impl Gather {
             let handed = Handed::of_orders(orders)?;
             peer(orders, *member).map(|peer| attend(peer, handed, !orders.tasks.is_empty())).transpose()?;
         }
-        let (own_peer, own) = (peer(&own, here).filter(|_| !self.feeds.is_empty()), Part::new(own, context.clone())?);
+        let (own_peer, own) =
+            (peer(&own, here).filter(|_| !self.feeds.is_empty()), Part::new(own, context.clone())?);
         own_peer.map(|peer| attend(peer, Handed::Here(own.clone()), false)).transpose()?;
         Ok(Run { id, _held: (demand, own.start(context)?), own, failure })
     }
@@ -176,24 +204,28 @@ impl Leaf for Gather {
     const NAME: &'static str = "Gather";
 
     fn execute(&self, position: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let ((id, name, fragment), run) = (self.stage.tasks[position].clone(), self.join(position, &context)?);
+        let ((id, name, fragment), run) =
+            (self.stage.tasks[position].clone(), self.join(position, &context)?);
         let batches = if id == Member::of(&context)?.host.member_id() {
             run.own.gathered(context)?.boxed()
         } else {
             let rows_sent = self.rows_sent.clone();
-            let count = move |batch: &RecordBatch| _ = rows_sent.fetch_add(batch.num_rows() as u64, Ordering::Relaxed);
+            let count = move |batch: &RecordBatch| {
+                _ = rows_sent.fetch_add(batch.num_rows() as u64, Ordering::Relaxed)
+            };
             link::read(run.id, Peer { id, name }, Output::Gathered, context).inspect_ok(count).boxed()
         };
         let failure = run.failure.subscribe();
-        let batches = futures::stream::try_unfold((batches, failure, run), async |(mut batches, mut failure, run)| {
-            let failed = failure.wait_for(Option::is_some).map(|failure| failure.ok()?.clone());
-            let batch = tokio::select! {
-                biased;
-                batch = batches.try_next() => batch?,
-                Some(error) = failed => return Err(to_engine_error(error)),
-            };
-            Ok(batch.map(|batch| (batch, (batches, failure, run))))
-        });
+        let batches =
+            futures::stream::try_unfold((batches, failure, run), async |(mut batches, mut failure, run)| {
+                let failed = failure.wait_for(Option::is_some).map(|failure| failure.ok()?.clone());
+                let batch = tokio::select! {
+                    biased;
+                    batch = batches.try_next() => batch?,
+                    Some(error) = failed => return Err(to_engine_error(error)),
+                };
+                Ok(batch.map(|batch| (batch, (batches, failure, run))))
+            });
         Ok(stream(fragment.schema(), batches))
     }
 
@@ -250,8 +282,10 @@ impl Attendant {
         let received = match own {
             Some(part) => part.received(),
             None => {
-                let tally = self.read(Output::Tally).try_next().await?.ok_or_else(|| codec::malformed("no tally"))?;
-                let [feeds, rows] = [0, 1].map(|column| tally.column(column).as_primitive::<UInt64Type>().values());
+                let tally =
+                    self.read(Output::Tally).try_next().await?.ok_or_else(|| codec::malformed("no tally"))?;
+                let [feeds, rows] =
+                    [0, 1].map(|column| tally.column(column).as_primitive::<UInt64Type>().values());
                 feeds.iter().zip(rows).map(|(&feed, &rows)| (feed as usize, rows)).collect()
             }
         };

@@ -9,8 +9,8 @@ use datafusion::execution::{SendableRecordBatchStream, SessionStateBuilder, Task
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use datafusion::prelude::SessionConfig;
 use datafusion_distributed::{
-    DistributedConfig, DistributedExt, ExecuteTaskRequest, MaybeEncoded, ProducerHead, SetPlanRequest, TaskKey,
-    Worker, WorkerChannel, WorkerQueryContext, grpc,
+    DistributedConfig, DistributedExt, ExecuteTaskRequest, MaybeEncoded, ProducerHead, SetPlanRequest,
+    TaskKey, Worker, WorkerChannel, WorkerQueryContext, grpc,
 };
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use futures::stream::BoxStream;
@@ -83,7 +83,8 @@ pub fn configure(config: SessionConfig) -> SessionConfig {
 /// The service that runs other coordinators' orders here. All its tasks share `session`.
 pub fn worker(session: Arc<TaskContext>) -> Worker {
     let config = session.session_config().clone().with_extension(session);
-    let state = SessionStateBuilder::new().with_config(config).with_physical_optimizer_rules(Vec::new()).build();
+    let state =
+        SessionStateBuilder::new().with_config(config).with_physical_optimizer_rules(Vec::new()).build();
     Worker::from_session_builder(move |_: WorkerQueryContext| std::future::ready(Ok(state.clone())))
 }
 
@@ -119,10 +120,14 @@ impl Handed {
         let messages = returned.reached().into_stream().filter_map(async |()| None).boxed();
         let lend = async {
             let mut replies = match context.session_config().get_extension::<Worker>().filter(|_| here) {
-                Some(worker) => worker.coordinator_channel(Default::default(), request, messages.map(Ok).boxed()).await?,
+                Some(worker) => {
+                    worker.coordinator_channel(Default::default(), request, messages.map(Ok).boxed()).await?
+                }
                 None => {
                     let (mut client, metrics) = (client(peer, context)?, ExecutionPlanMetricsSet::new());
-                    client.coordinator_channel(Default::default(), request, messages, metrics, context).await?
+                    client
+                        .coordinator_channel(Default::default(), request, messages, metrics, context)
+                        .await?
                 }
             };
             while replies.try_next().await?.is_some() {}
@@ -139,7 +144,10 @@ impl Leaf for Handed {
         let Self::Here(part) = self else { return Err(malformed("orders were not decoded")) };
         // Every error leaves as one of ours, which tells it from a failure of the connection.
         let parcels = futures::stream::iter([part.serve(Output::numbered(output))]).try_flatten();
-        Ok(stream(PARCEL.clone(), parcels.map_err(|error: DataFusionError| to_engine_error(to_sql_error(error)))))
+        Ok(stream(
+            PARCEL.clone(),
+            parcels.map_err(|error: DataFusionError| to_engine_error(to_sql_error(error))),
+        ))
     }
 }
 
@@ -157,7 +165,10 @@ pub fn read(run: Uuid, peer: Peer, output: Output, context: Arc<TaskContext>) ->
         let outputs = client?.execute_task(Default::default(), request, metrics, &context).await?;
         Ok(futures::stream::iter(outputs).flatten())
     };
-    parcels.try_flatten_stream().map(move |parcel| unpack(&parcel.map_err(|error| blame(&peer, error))?)).boxed()
+    parcels
+        .try_flatten_stream()
+        .map(move |parcel| unpack(&parcel.map_err(|error| blame(&peer, error))?))
+        .boxed()
 }
 
 fn key(run: Uuid) -> TaskKey {
@@ -187,12 +198,20 @@ impl PhysicalExtensionCodec for OrdersCodec {
         context: &TaskContext,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Plan> {
-        let session = context.session_config().get_extension().ok_or_else(|| malformed("there is no session"))?;
+        let session =
+            context.session_config().get_extension().ok_or_else(|| malformed("there is no session"))?;
         Ok(Handed::Here(Part::new(postcard::from_bytes(bytes).map_err(malformed)?, session)?).plan())
     }
 
-    fn try_encode(&self, plan: Plan, bytes: &mut Vec<u8>, _: &dyn PhysicalProtoConverterExtension) -> Result<()> {
-        let Some(Handed::Encoded(orders)) = Handed::of(&plan) else { return Err(malformed("these are no orders")) };
+    fn try_encode(
+        &self,
+        plan: Plan,
+        bytes: &mut Vec<u8>,
+        _: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<()> {
+        let Some(Handed::Encoded(orders)) = Handed::of(&plan) else {
+            return Err(malformed("these are no orders"));
+        };
         bytes.extend_from_slice(orders);
         Ok(())
     }

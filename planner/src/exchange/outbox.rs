@@ -92,7 +92,8 @@ impl Outbox {
             Route::Deal => self.send([self.batches_dealt.fetch_add(1, Ordering::Relaxed) % targets], batch),
             Route::Shuffle(columns) => {
                 let keys: Vec<_> = columns.iter().map(|&column| batch.column(column).clone()).collect();
-                let partitions = partitions_of(&keys, self.targets.readers.len() as u16).map_err(to_engine_error)?;
+                let partitions =
+                    partitions_of(&keys, self.targets.readers.len() as u16).map_err(to_engine_error)?;
                 let mut rows = vec![Vec::new(); targets];
                 for (partition, row) in partitions.into_iter().zip(0_u32..) {
                     if let Some(target) = self.targets.readers[usize::from(partition.0)] {

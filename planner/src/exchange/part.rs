@@ -128,8 +128,10 @@ impl Part {
                 futures::stream::pending().inspect(move |_| _ = &held).boxed()
             }
             Output::Tally => {
-                let (feeds, rows) = self.received().into_iter().map(|(feed, rows)| (feed as u64, rows)).unzip();
-                let columns = [feeds, rows].map(|values: Vec<u64>| Arc::new(UInt64Array::from(values)) as ArrayRef);
+                let (feeds, rows) =
+                    self.received().into_iter().map(|(feed, rows)| (feed as u64, rows)).unzip();
+                let columns =
+                    [feeds, rows].map(|values: Vec<u64>| Arc::new(UInt64Array::from(values)) as ArrayRef);
                 let tally = RecordBatch::try_from_iter(["feed", "rows"].into_iter().zip(columns))?;
                 futures::stream::iter([pack(&tally)]).boxed()
             }
@@ -158,7 +160,12 @@ impl Part {
         Ok(Started { part: self.clone(), _tasks: tasks })
     }
 
-    async fn produce(self: Arc<Self>, fragment: Fragment, outbox: &Arc<Outbox>, context: Arc<TaskContext>) -> Result<()> {
+    async fn produce(
+        self: Arc<Self>,
+        fragment: Fragment,
+        outbox: &Arc<Outbox>,
+        context: Arc<TaskContext>,
+    ) -> Result<()> {
         let plan = match fragment {
             Fragment::Finished(plan) => plan,
             _ => interrupt::stoppable(self.prepare(fragment, &context)?, &context)?,
@@ -185,15 +192,24 @@ impl Part {
     }
 
     /// The rows of `feed` that `sender` has for this member.
-    pub fn receive(self: &Arc<Self>, feed: usize, sender: MemberId, context: Arc<TaskContext>) -> Result<Batches> {
+    pub fn receive(
+        self: &Arc<Self>,
+        feed: usize,
+        sender: MemberId,
+        context: Arc<TaskContext>,
+    ) -> Result<Batches> {
         if sender == self.here {
             return self.outlet(feed, sender);
         }
         let position = |member| self.peers.iter().position(|peer| peer.id == member).ok_or_else(taken);
         let output = Output::Feed { feed, receiver: position(self.here)? };
         let part = self.clone();
-        let count = move |batch: &RecordBatch| *part.received.lock().entry(feed).or_default() += batch.num_rows() as u64;
-        Ok(link::read(self.run, self.peers[position(sender)?].clone(), output, context).inspect_ok(count).boxed())
+        let count = move |batch: &RecordBatch| {
+            *part.received.lock().entry(feed).or_default() += batch.num_rows() as u64
+        };
+        Ok(link::read(self.run, self.peers[position(sender)?].clone(), output, context)
+            .inspect_ok(count)
+            .boxed())
     }
 
     fn outlet(&self, feed: usize, receiver: MemberId) -> Result<Batches> {

@@ -98,8 +98,13 @@ impl Writer<'_> {
             Source::Input(input) => gather.inputs()[*input].schema(),
         };
         let text = match &feed.route {
-            Route::Broadcast => "Broadcast to every member, since that moves fewer rows than a shuffle for the join".to_owned(),
-            Route::Deal => "Deal out to the members, since the rows that they are appended to lie there".to_owned(),
+            Route::Broadcast => {
+                "Broadcast to every member, since that moves fewer rows than a shuffle for the join"
+                    .to_owned()
+            }
+            Route::Deal => {
+                "Deal out to the members, since the rows that they are appended to lie there".to_owned()
+            }
             Route::Shuffle(columns) => {
                 let keys = listed(&columns.iter().map(|&at| column(&schema, at)).collect::<Vec<_>>());
                 let (what, why) = match feed.reason {

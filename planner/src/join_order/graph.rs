@@ -84,7 +84,9 @@ impl<'a> Step<'a> {
             && !join.contains_projection()
         {
             (*join.join_type(), join.on(), join.filter(), join.null_equality())
-        } else if let Some(join) = plan.downcast_ref::<NestedLoopJoinExec>().filter(|join| !join.contains_projection()) {
+        } else if let Some(join) =
+            plan.downcast_ref::<NestedLoopJoinExec>().filter(|join| !join.contains_projection())
+        {
             (*join.join_type(), &[][..], join.filter(), NullEquality::NullEqualsNothing)
         } else if plan.is::<CrossJoinExec>() {
             (JoinType::Inner, &[][..], None, NullEquality::NullEqualsNothing)
@@ -130,12 +132,14 @@ impl Builder {
             projections.push(projection);
             below = projection.input();
         }
-        let Some(step) = Step::of(below)?.filter(|step| step.kind != JoinType::Full && self.joins_left > 0) else {
+        let Some(step) = Step::of(below)?.filter(|step| step.kind != JoinType::Full && self.joins_left > 0)
+        else {
             return Ok(self.relation(plan));
         };
         let mut outputs = self.join(below, step)?;
         for projection in projections.into_iter().rev() {
-            outputs = projection.expr().iter().map(|output| over(&output.expr, &outputs)).collect::<Result<_>>()?;
+            outputs =
+                projection.expr().iter().map(|output| over(&output.expr, &outputs)).collect::<Result<_>>()?;
         }
         Ok(outputs)
     }
@@ -193,10 +197,13 @@ impl Builder {
         let mark = (kind == LeftMark).then_some(self.fields.len());
         let needs = if read == 0 { all_kept } else { read };
         let last = self.relations.len() - 1;
-        self.relations[last].attachment = Some(Attachment { kind, needs, keys, filter, nulls: step.nulls, mark });
+        self.relations[last].attachment =
+            Some(Attachment { kind, needs, keys, filter, nulls: step.nulls, mark });
         Ok(match kind {
             LeftSemi | LeftAnti => kept,
-            LeftMark => [kept, vec![self.column(Arc::new(Field::new("mark", DataType::Boolean, false)))]].concat(),
+            LeftMark => {
+                [kept, vec![self.column(Arc::new(Field::new("mark", DataType::Boolean, false)))]].concat()
+            }
             _ => both,
         })
     }
@@ -204,7 +211,8 @@ impl Builder {
     fn finish(mut self, outputs: Vec<Expr>) -> Graph {
         let schema = Schema::new(self.fields);
         let attached = self.relations.iter_mut().filter_map(|relation| relation.attachment.as_mut());
-        for term in attached.flat_map(|attachment| &mut attachment.keys).chain(&mut self.equalities).flatten() {
+        for term in attached.flat_map(|attachment| &mut attachment.keys).chain(&mut self.equalities).flatten()
+        {
             term.column = source_column(&term.expr, &schema);
         }
         let is_free = |term: &Term| {
@@ -213,7 +221,8 @@ impl Builder {
         let mut classes: Vec<Vec<Term>> = Vec::new();
         for sides in self.equalities {
             if !(sides.iter().all(is_free) && unite(&mut classes, &sides)) {
-                let expr = Arc::new(BinaryExpr::new(sides[0].expr.clone(), Operator::Eq, sides[1].expr.clone()));
+                let expr =
+                    Arc::new(BinaryExpr::new(sides[0].expr.clone(), Operator::Eq, sides[1].expr.clone()));
                 let whole = Term { expr, reads: sides[0].reads | sides[1].reads, column: None };
                 self.conditions.push(Condition { whole, sides: Some(sides) });
             }
@@ -226,10 +235,12 @@ impl Builder {
 /// Puts both terms in one class, unless that would then have two terms of one relation.
 fn unite(classes: &mut Vec<Vec<Term>>, terms: &[Term; 2]) -> bool {
     let [first, second] = terms.each_ref().map(|term| {
-        classes.iter().position(|class| class.iter().any(|member| member.expr.eq(&term.expr))).unwrap_or_else(|| {
-            classes.push(vec![term.clone()]);
-            classes.len() - 1
-        })
+        classes.iter().position(|class| class.iter().any(|member| member.expr.eq(&term.expr))).unwrap_or_else(
+            || {
+                classes.push(vec![term.clone()]);
+                classes.len() - 1
+            },
+        )
     });
     let reads = |class: usize| classes[class].iter().fold(0, |set, term| set | term.reads);
     if first != second && reads(first) & reads(second) != 0 {

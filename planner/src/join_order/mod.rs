@@ -115,7 +115,9 @@ impl<'g> Search<'g> {
             let first = self.graph.relations[relation].columns.start;
             let home = match side.spread {
                 Spread::Replicated => Home::Replicated,
-                Spread::Partitioned { keys, members } => Home::Partitioned(keys.renumbered(|at| Some(first + at)), members),
+                Spread::Partitioned { keys, members } => {
+                    Home::Partitioned(keys.renumbered(|at| Some(first + at)), members)
+                }
                 Spread::Coordinator => Home::Coordinator,
             };
             let (shape, cost) = (Shape::Relation(relation), Cost::default());
@@ -150,7 +152,8 @@ impl<'g> Search<'g> {
 
     /// The join that leaves the fewest rows, for the size of its larger side.
     fn best_pair(&self, trees: &[Rc<Tree<'g>>]) -> Option<Tree<'g>> {
-        let pairs = trees.iter().enumerate().flat_map(|(at, one)| trees[..at].iter().map(move |other| (other, one)));
+        let pairs =
+            trees.iter().enumerate().flat_map(|(at, one)| trees[..at].iter().map(move |other| (other, one)));
         let rated = pairs.filter_map(|(one, other)| {
             let joined = self.join(one, other)?;
             let is_cross = joined.cost.cross_joins > one.cost.cross_joins + other.cost.cross_joins;
@@ -168,7 +171,9 @@ impl<'g> Search<'g> {
         let is_done = |reads: Set, tree: &Tree| tree.has(reads) && matches!(tree.shape, Shape::Join(..));
         let due = self.graph.conditions.iter().filter(|condition| {
             let reads = condition.whole.reads;
-            reads & !(first.relations | second.relations) == 0 && !is_done(reads, first) && !is_done(reads, second)
+            reads & !(first.relations | second.relations) == 0
+                && !is_done(reads, first)
+                && !is_done(reads, second)
         });
         match (attachment(first), attachment(second)) {
             (None, None) => {}
@@ -189,11 +194,16 @@ impl<'g> Search<'g> {
             class.iter().filter(|term| tree.has(term.reads)).min_by_key(|term| !tree.is_placed_by(term))
         };
         let pair = |class: &'g Vec<Term>| Some([member(class, first)?, member(class, second)?]);
-        let (mut keys, mut filters): (Vec<_>, _) = (self.graph.classes.iter().filter_map(pair).collect(), Vec::new());
+        let (mut keys, mut filters): (Vec<_>, _) =
+            (self.graph.classes.iter().filter_map(pair).collect(), Vec::new());
         for condition in due {
             match &condition.sides {
-                Some([one, other]) if first.has(one.reads) && second.has(other.reads) => keys.push([one, other]),
-                Some([one, other]) if first.has(other.reads) && second.has(one.reads) => keys.push([other, one]),
+                Some([one, other]) if first.has(one.reads) && second.has(other.reads) => {
+                    keys.push([one, other])
+                }
+                Some([one, other]) if first.has(other.reads) && second.has(one.reads) => {
+                    keys.push([other, one])
+                }
                 _ => filters.push(&condition.whole.expr),
             }
         }
@@ -204,7 +214,9 @@ impl<'g> Search<'g> {
     fn join(&self, one: &Rc<Tree<'g>>, other: &Rc<Tree<'g>>) -> Option<Tree<'g>> {
         let linked = |sides: [&Rc<Tree<'g>>; 2]| Some((self.link(sides[0], sides[1])?, sides.map(Rc::clone)));
         let (link, sides) = linked([one, other]).or_else(|| linked([other, one]))?;
-        let values = |term: &Term| term.column.map_or_else(|| values_of(&term.expr, self.values), |at| self.values[at]);
+        let values = |term: &Term| {
+            term.column.map_or_else(|| values_of(&term.expr, self.values), |at| self.values[at])
+        };
         let keys: Vec<[Values; 2]> = link.keys.iter().map(|pair| pair.map(values)).collect();
         let share = |conditions: &[&Expr]| if conditions.is_empty() { 1.0 } else { KEPT_SHARE };
         let input_rows = sides.each_ref().map(|side| side.rows);
@@ -244,7 +256,8 @@ impl<'g> Search<'g> {
             Move::ShuffleBoth => Home::Partitioned(KeyColumns::default(), self.member_count),
         };
         if let (Home::Partitioned(keys, _), JoinType::Inner) = (&mut home, link.kind) {
-            let columns = link.keys.iter().filter_map(|[first, second]| Some([first.column?, second.column?]));
+            let columns =
+                link.keys.iter().filter_map(|[first, second]| Some([first.column?, second.column?]));
             columns.for_each(|pair| keys.equate(pair));
         }
         home

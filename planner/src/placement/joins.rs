@@ -37,7 +37,8 @@ impl Rows {
     /// With `plan`, which is the present one or a projection of it, in its place.
     fn projected(self, plan: Plan, estimate: Estimate) -> Placed {
         let mut placed = self.placed;
-        if let (Place::Partitioned { keys, .. }, Some(projection)) = (&mut placed.place, plan.downcast_ref::<ProjectionExec>())
+        if let (Place::Partitioned { keys, .. }, Some(projection)) =
+            (&mut placed.place, plan.downcast_ref::<ProjectionExec>())
             && !Arc::ptr_eq(&plan, &placed.plan)
         {
             *keys = keys.projected(projection);
@@ -46,15 +47,21 @@ impl Rows {
     }
 
     fn narrowed(self, needed: &[usize]) -> Result<Self> {
-        let kept: Vec<usize> = (0..self.columns.len()).filter(|&at| needed.contains(&self.columns[at])).collect();
-        let (plan, estimate) = (selection(self.placed.plan.clone(), &kept)?, self.placed.estimate.selected(&kept));
-        Ok(Self { columns: kept.iter().map(|&at| self.columns[at]).collect(), placed: self.projected(plan, estimate) })
+        let kept: Vec<usize> =
+            (0..self.columns.len()).filter(|&at| needed.contains(&self.columns[at])).collect();
+        let (plan, estimate) =
+            (selection(self.placed.plan.clone(), &kept)?, self.placed.estimate.selected(&kept));
+        Ok(Self {
+            columns: kept.iter().map(|&at| self.columns[at]).collect(),
+            placed: self.projected(plan, estimate),
+        })
     }
 }
 
 impl Placer<'_> {
     pub(super) fn joins(&mut self, graph: &Graph, schema: &Schema) -> Result<Placed> {
-        let (mut values, mut relations) = (vec![Values::unique(2.0); graph.schema.fields().len()], Vec::new());
+        let (mut values, mut relations) =
+            (vec![Values::unique(2.0); graph.schema.fields().len()], Vec::new());
         for relation in &graph.relations {
             let placed = self.visit(&relation.plan)?;
             values[relation.columns.clone()].copy_from_slice(&placed.estimate.columns);
@@ -64,8 +71,12 @@ impl Placer<'_> {
         let sides: Vec<Side> = relations.iter().flatten().map(|rows| self.side(&rows.placed)).collect();
         let tree = Search { graph, values: &values, member_count }.best(&sides)?;
         let joined = self.assemble(&tree, &columns_read(&graph.outputs), &mut relations, &values)?;
-        let outputs = graph.outputs.iter().map(|output| joined.localized(output)).collect::<Result<Vec<_>>>()?;
-        let estimate = Estimate::new(tree.rows, outputs.iter().map(|output| joined.placed.estimate.values(output)).collect());
+        let outputs =
+            graph.outputs.iter().map(|output| joined.localized(output)).collect::<Result<Vec<_>>>()?;
+        let estimate = Estimate::new(
+            tree.rows,
+            outputs.iter().map(|output| joined.placed.estimate.values(output)).collect(),
+        );
         let plan = projection(joined.placed.plan.clone(), outputs, schema)?;
         Ok(joined.projected(plan, estimate))
     }
@@ -82,10 +93,18 @@ impl Placer<'_> {
     }
 
     /// The rows of `tree`, with at least the `needed` ones among its columns.
-    fn assemble(&mut self, tree: &Tree, needed: &[usize], relations: &mut [Option<Rows>], values: &[Values]) -> Result<Rows> {
+    fn assemble(
+        &mut self,
+        tree: &Tree,
+        needed: &[usize],
+        relations: &mut [Option<Rows>],
+        values: &[Values],
+    ) -> Result<Rows> {
         let (trees, link) = match &tree.shape {
             Shape::Relation(relation) => {
-                return relations[*relation].take().ok_or_else(|| internal_datafusion_err!("a relation is joined twice"));
+                return relations[*relation]
+                    .take()
+                    .ok_or_else(|| internal_datafusion_err!("a relation is joined twice"));
             }
             Shape::Join(trees, link) => (trees, link),
         };
@@ -93,17 +112,22 @@ impl Placer<'_> {
         let mut side = |tree: &Tree| self.assemble(tree, &needed, relations, values)?.narrowed(&needed);
         let sides = [side(&trees[0])?, side(&trees[1])?];
         let mut joined = self.join(sides, link)?;
-        joined.placed.estimate = Estimate::new(tree.rows, joined.columns.iter().map(|&column| values[column]).collect());
+        joined.placed.estimate =
+            Estimate::new(tree.rows, joined.columns.iter().map(|&column| values[column]).collect());
         if let Some(condition) = conjunction_opt(link.afterwards.iter().copied().cloned()) {
-            joined.placed.plan = Arc::new(FilterExec::try_new(joined.localized(&condition)?, joined.placed.plan)?);
+            joined.placed.plan =
+                Arc::new(FilterExec::try_new(joined.localized(&condition)?, joined.placed.plan)?);
         }
         Ok(joined)
     }
 
     fn join(&mut self, mut sides: [Rows; 2], link: &Link) -> Result<Rows> {
-        let keys_of = |side: usize| link.keys.iter().map(|pair| sides[side].localized(&pair[side].expr)).collect::<Result<_>>();
+        let keys_of = |side: usize| {
+            link.keys.iter().map(|pair| sides[side].localized(&pair[side].expr)).collect::<Result<_>>()
+        };
         let mut keys: [Vec<Expr>; 2] = [keys_of(0)?, keys_of(1)?];
-        let partitions = self.bring_together(sides.each_mut().map(|side| &mut side.placed), &keys, link.kind)?;
+        let partitions =
+            self.bring_together(sides.each_mut().map(|side| &mut side.placed), &keys, link.kind)?;
 
         // The side with fewer rows goes into the hash table, which DataFusion has on the left.
         let is_flipped = sides[1].placed.estimate.rows < sides[0].placed.estimate.rows;
@@ -124,7 +148,9 @@ impl Placer<'_> {
             let placed_by = KeyColumns::joined(kind, placed_by[0], placed_by[1], sides[0].columns.len());
             match (kind, filter) {
                 (JoinType::Inner, None) => (Arc::new(CrossJoinExec::new(left, right)), placed_by),
-                (_, filter) => (Arc::new(NestedLoopJoinExec::try_new(left, right, filter, &kind, None)?), placed_by),
+                (_, filter) => {
+                    (Arc::new(NestedLoopJoinExec::try_new(left, right, filter, &kind, None)?), placed_by)
+                }
             }
         } else {
             let is_large = sides[0].placed.estimate.rows > SHARED_TABLE_ROWS_MAX;
@@ -135,11 +161,14 @@ impl Placer<'_> {
             (Arc::new(join), placed_by)
         };
         let columns = match link.kind {
-            JoinType::Inner | JoinType::Left | JoinType::Full => [&sides[0].columns[..], &sides[1].columns].concat(),
+            JoinType::Inner | JoinType::Left | JoinType::Full => {
+                [&sides[0].columns[..], &sides[1].columns].concat()
+            }
             _ => sides[usize::from(is_flipped)].columns.iter().copied().chain(link.mark).collect(),
         };
         let [Rows { placed: left, .. }, _] = sides;
-        let place = partitions.map_or(left.place, |partitions| Place::Partitioned { keys: placed_by, partitions });
+        let place =
+            partitions.map_or(left.place, |partitions| Place::Partitioned { keys: placed_by, partitions });
         Ok(Rows { placed: Placed { plan, place, estimate: left.estimate }, columns })
     }
 
@@ -151,18 +180,23 @@ impl Placer<'_> {
         kind: JoinType,
     ) -> Result<Option<BTreeSet<kindred_catalog::PartitionId>>> {
         let schemas = sides.each_ref().map(|side| side.plan.schema());
-        let columns = [0, 1].map(|side| keys[side].iter().map(|key| source_column(key, &schemas[side])).collect::<Vec<_>>());
+        let columns = [0, 1]
+            .map(|side| keys[side].iter().map(|key| source_column(key, &schemas[side])).collect::<Vec<_>>());
         let larger = usize::from(sides[1].estimate.rows > sides[0].estimate.rows);
         let usable = shuffle_keys(&keys[larger], &schemas[larger], &sides[larger].estimate);
         let described = sides.each_ref().map(|side| self.side(side));
-        let chosen = |side: usize, positions: &[usize]| positions.iter().map(|&at| keys[side][at].clone()).collect::<Vec<_>>();
+        let chosen = |side: usize, positions: &[usize]| {
+            positions.iter().map(|&at| keys[side][at].clone()).collect::<Vec<_>>()
+        };
         match cheapest(kind, described, [&columns[0], &columns[1]], !usable.is_empty()).0 {
             Move::Colocated | Move::Nothing => {}
             Move::Broadcast(moved) => {
                 sides[moved].plan = self.send(sides[moved].clone(), Route::Broadcast, Reason::Join)?;
                 sides[moved].place = Place::Replicated;
             }
-            Move::Realign(moved, positions) => self.shuffle(sides[moved], &chosen(moved, &positions), Reason::Partners)?,
+            Move::Realign(moved, positions) => {
+                self.shuffle(sides[moved], &chosen(moved, &positions), Reason::Partners)?
+            }
             Move::ShuffleBoth => {
                 for (at, side) in sides.iter_mut().enumerate() {
                     self.shuffle(side, &chosen(at, &usable), Reason::Join)?;
@@ -175,12 +209,16 @@ impl Placer<'_> {
             }
         }
         Ok(match sides.map(|side| &side.place) {
-            [Place::Partitioned { partitions: first, .. }, Place::Partitioned { partitions: second, .. }] => Some(match kind {
-                JoinType::Inner | JoinType::LeftSemi => first & second,
-                JoinType::Full => first | second,
-                _ => first.clone(),
-            }),
-            [Place::Partitioned { partitions, .. }, _] | [_, Place::Partitioned { partitions, .. }] => Some(partitions.clone()),
+            [Place::Partitioned { partitions: first, .. }, Place::Partitioned { partitions: second, .. }] => {
+                Some(match kind {
+                    JoinType::Inner | JoinType::LeftSemi => first & second,
+                    JoinType::Full => first | second,
+                    _ => first.clone(),
+                })
+            }
+            [Place::Partitioned { partitions, .. }, _] | [_, Place::Partitioned { partitions, .. }] => {
+                Some(partitions.clone())
+            }
             _ => None,
         })
     }
@@ -188,7 +226,8 @@ impl Placer<'_> {
 
 /// DataFusion expects the left side's columns first.
 fn join_filter(condition: &Expr, sides: &[Rows; 2]) -> Result<JoinFilter> {
-    let (read, mut sources, mut fields, mut order) = (columns_read([condition]), Vec::new(), Vec::new(), Vec::new());
+    let (read, mut sources, mut fields, mut order) =
+        (columns_read([condition]), Vec::new(), Vec::new(), Vec::new());
     for (rows, side) in sides.iter().zip([JoinSide::Left, JoinSide::Right]) {
         for (index, column) in rows.columns.iter().enumerate().filter(|(_, column)| read.contains(column)) {
             sources.push(ColumnIndex { index, side });
@@ -196,6 +235,7 @@ fn join_filter(condition: &Expr, sides: &[Rows; 2]) -> Result<JoinFilter> {
             order.push(*column);
         }
     }
-    let condition = renumbered(condition, |column| order.iter().position(|&own| own == column).unwrap_or(usize::MAX))?;
+    let condition =
+        renumbered(condition, |column| order.iter().position(|&own| own == column).unwrap_or(usize::MAX))?;
     Ok(JoinFilter::new(condition, sources, Arc::new(Schema::new(fields))))
 }

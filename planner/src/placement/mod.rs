@@ -97,8 +97,11 @@ struct Placer<'a> {
 }
 
 pub fn place(plan: Plan, layout: &dyn Layout, host: &dyn Host, samples: &Samples) -> Result<Plan> {
-    let may_move = |step: &Plan| step.is::<UnionExec>() || partial_aggregate(step).is_some() || window_keys(step).is_some();
-    let has_choice = |step: &Plan| Ok(join_type(step).is_some() || layout.member_count() > 1 && may_move(step));
+    let may_move = |step: &Plan| {
+        step.is::<UnionExec>() || partial_aggregate(step).is_some() || window_keys(step).is_some()
+    };
+    let has_choice =
+        |step: &Plan| Ok(join_type(step).is_some() || layout.member_count() > 1 && may_move(step));
     let samples = plan.exists(has_choice)?.then_some(samples);
     let mut placer = Placer { layout, host, samples, sent: Vec::new() };
     let placed = placer.visit(&plan)?;
@@ -159,7 +162,9 @@ impl Placer<'_> {
     fn beside(&mut self, plan: &Plan, input: &mut Placed, traits: Traits) -> Result<Option<Place>> {
         let (mut keys, mut partitions) = match input.place.clone() {
             Place::Partitioned { keys, partitions } => (keys, partitions),
-            Place::Replicated if plan.is::<FilterExec>() || plan.is::<ProjectionExec>() || plan.is::<UnnestExec>() => {
+            Place::Replicated
+                if plan.is::<FilterExec>() || plan.is::<ProjectionExec>() || plan.is::<UnnestExec>() =>
+            {
                 return Ok(Some(Place::Replicated));
             }
             _ => return Ok(None),
@@ -171,13 +176,16 @@ impl Placer<'_> {
         } else if let Some(projection) = plan.downcast_ref::<ProjectionExec>() {
             keys = keys.projected(projection);
         } else if let Some(unnest) = plan.downcast_ref::<UnnestExec>() {
-            let is_list = |at| unnest.list_column_indices().iter().any(|list| list.index_in_input_schema == at);
+            let is_list =
+                |at| unnest.list_column_indices().iter().any(|list| list.index_in_input_schema == at);
             let keeps_positions = plan.schema().fields().len() == input.plan.schema().fields().len();
             keys = keys.renumbered(|at| (keeps_positions && !is_list(at)).then_some(at));
         } else if let Some(exprs) = window_keys(plan) {
             if !keys.covered_by(&exprs, &input.plan.schema()) {
-                let is_worth_it = traits.is_plain() && input.is_worth_spreading(STAGE_ROWS, input.estimate.rows, self.layout);
-                return Ok((is_worth_it && self.regroup(input, &exprs, Reason::Windows)?).then(|| input.place.clone()));
+                let is_worth_it = traits.is_plain()
+                    && input.is_worth_spreading(STAGE_ROWS, input.estimate.rows, self.layout);
+                return Ok((is_worth_it && self.regroup(input, &exprs, Reason::Windows)?)
+                    .then(|| input.place.clone()));
             }
         } else {
             return Ok(None);
@@ -202,7 +210,10 @@ impl Placer<'_> {
         }
         let [spread_rows, other_rows] = rows;
         if other_rows > 0.0 {
-            if spread_rows < other_rows + GATHERED_GROUPS_MAX || all.len() < 2 || self.layout.member_count() == 1 {
+            if spread_rows < other_rows + GATHERED_GROUPS_MAX
+                || all.len() < 2
+                || self.layout.member_count() == 1
+            {
                 return Ok(None);
             }
             for input in inputs.iter_mut().filter(|input| !matches!(input.place, Place::Partitioned { .. })) {
@@ -248,7 +259,8 @@ impl Placer<'_> {
         let estimated = input.estimate.grouped(&groups, schema.fields().len());
         let mut states = Placed { estimate: estimated, ..input.under(first)? };
         let groups: Vec<Expr> = (0..groups.len()).map(|at| column(&schema, at)).collect();
-        let is_worth_it = may_move && states.is_worth_spreading(GATHERED_GROUPS_MAX, estimate.rows, self.layout);
+        let is_worth_it =
+            may_move && states.is_worth_spreading(GATHERED_GROUPS_MAX, estimate.rows, self.layout);
         if !(is_worth_it && self.regroup(&mut states, &groups, Reason::PartialStates)?) {
             states = self.gathered(states, Reason::PartialStates)?;
         }
@@ -263,7 +275,9 @@ impl Placer<'_> {
         let gather = |input: Placed| match row_limit {
             _ if is_sort => {
                 let reason = plan.fetch().map_or(Reason::SortedRows, Reason::TopRows);
-                self.gather_after(input, reason, &|input| replace_children_if_necessary(plan.clone(), vec![input]))
+                self.gather_after(input, reason, &|input| {
+                    replace_children_if_necessary(plan.clone(), vec![input])
+                })
             }
             Some(rows) => self.gather_after(input, Reason::TopRows(rows), &|input| {
                 Ok(Arc::new(GlobalLimitExec::new(input, 0, Some(rows))))
@@ -286,7 +300,8 @@ pub fn partial_aggregate(plan: &Plan) -> Option<&AggregateExec> {
 /// What all the functions of a window step are partitioned by.
 fn window_keys(plan: &Plan) -> Option<Vec<Expr>> {
     let bounded = plan.downcast_ref::<BoundedWindowAggExec>().map(BoundedWindowAggExec::window_expr);
-    let functions = bounded.or_else(|| plan.downcast_ref::<WindowAggExec>().map(WindowAggExec::window_expr))?;
+    let functions =
+        bounded.or_else(|| plan.downcast_ref::<WindowAggExec>().map(WindowAggExec::window_expr))?;
     let is_in_all = |key: &&Expr| functions.iter().all(|function| function.partition_by().contains(key));
     Some(functions.first()?.partition_by().iter().filter(is_in_all).cloned().collect())
 }

@@ -111,7 +111,8 @@ impl Placer<'_> {
     pub(super) fn shuffle(&mut self, input: &mut Placed, keys: &[Expr], reason: Reason) -> Result<()> {
         let schema = input.plan.schema();
         let own: Vec<usize> = (0..schema.fields().len()).collect();
-        let mut outputs: Vec<_> = own.iter().map(|&at| (column(&schema, at), schema.field(at).name().clone())).collect();
+        let mut outputs: Vec<_> =
+            own.iter().map(|&at| (column(&schema, at), schema.field(at).name().clone())).collect();
         let mut position = |key: &Expr| {
             source_column(key, &schema).unwrap_or_else(|| {
                 outputs.push((key.clone(), crate::explain::sql(key)));
@@ -151,12 +152,16 @@ impl Placer<'_> {
         };
         let received = receivers(&input.plan);
         let shares = self.share_out(&input.plan, partitions, &received)?;
-        let is_here = |receive: &Receive| matches!(self.sent[receive.feed], Some(Sent { rows: Ended::Here(_), .. }));
+        let is_here =
+            |receive: &Receive| matches!(self.sent[receive.feed], Some(Sent { rows: Ended::Here(_), .. }));
         if let [share] = shares.as_slice()
             && share.member == self.host.member_id()
             && received.iter().all(is_here)
         {
-            let inline = |step: Plan| match Receive::of(&step).map(|receive| self.take_sent(receive.feed)).transpose()? {
+            let inline = |step: Plan| match Receive::of(&step)
+                .map(|receive| self.take_sent(receive.feed))
+                .transpose()?
+            {
                 Some(Sent { rows: Ended::Here(plan), .. }) => Ok(Transformed::yes(plan)),
                 _ => Ok(Transformed::no(step)),
             };
@@ -172,15 +177,25 @@ impl Placer<'_> {
         }
         let fragment = reduce(input.plan)?;
         let task = |share: &Share| {
-            Ok((share.member, self.layout.member_name(share.member), shares::bind(fragment.clone(), &share.partitions)?))
+            Ok((
+                share.member,
+                self.layout.member_name(share.member),
+                shares::bind(fragment.clone(), &share.partitions)?,
+            ))
         };
-        let all: Vec<PartitionId> = shares.iter().flat_map(|share| share.partitions.iter().copied()).collect();
+        let all: Vec<PartitionId> =
+            shares.iter().flat_map(|share| share.partitions.iter().copied()).collect();
         let tasks = shares.iter().map(task).collect::<Result<_>>()?;
         Ok(Ended::Spread(Stage { whole: shares::bind(fragment, &all)?, tasks, partition_count: all.len() }))
     }
 
     /// A fragment that reads no partition of a table runs on the members that send it its rows.
-    fn share_out(&self, fragment: &Plan, partitions: Option<&BTreeSet<PartitionId>>, received: &[Receive]) -> Result<Vec<Share>> {
+    fn share_out(
+        &self,
+        fragment: &Plan,
+        partitions: Option<&BTreeSet<PartitionId>>,
+        received: &[Receive],
+    ) -> Result<Vec<Share>> {
         let reads = |is_replicated: bool| {
             let is_such = |scan: &TableScan| (scan.table.placement == Placement::Replicated) == is_replicated;
             fragment.exists(|step| Ok(TableScan::of(step).is_some_and(is_such)))
@@ -189,14 +204,18 @@ impl Placer<'_> {
         let Some(partitions) = partitions.filter(|_| !has_stored_rows) else {
             return shares::assign(fragment, partitions, self.layout, self.host.member_id());
         };
-        let mut members: BTreeSet<MemberId> = received.iter().flat_map(|receive| receive.senders.clone()).collect();
+        let mut members: BTreeSet<MemberId> =
+            received.iter().flat_map(|receive| receive.senders.clone()).collect();
         if reads(true)? {
             let holder = |member| Ok(shares::assign(fragment, None, self.layout, member)?[0].member);
             members = members.into_iter().map(holder).collect::<Result<_>>()?;
         }
         let (count, share) = (members.len(), |member| Share { member, partitions: Vec::new() });
         let mut shares: Vec<Share> = members.into_iter().take(partitions.len().max(1)).map(share).collect();
-        partitions.iter().enumerate().for_each(|(at, &partition)| shares[at % count].partitions.push(partition));
+        partitions
+            .iter()
+            .enumerate()
+            .for_each(|(at, &partition)| shares[at % count].partitions.push(partition));
         Ok(shares)
     }
 }

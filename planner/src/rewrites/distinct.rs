@@ -57,7 +57,9 @@ fn counted_value<'a>(calls: &[&'a AggregateFunction], input: &DFSchema) -> Optio
         params.order_by.is_empty()
             && match params.distinct {
                 true => name == "count" && params.filter.is_none() && params.args == [value.clone()],
-                false => matches!(name, "count" | "sum" | "min" | "max" | "any_value" | "bool_and" | "bool_or"),
+                false => {
+                    matches!(name, "count" | "sum" | "min" | "max" | "any_value" | "bool_and" | "bool_or")
+                }
             }
     };
     let can_group = value.get_type(input).is_ok_and(|own| !own.is_nested() && own != DataType::Null);
@@ -104,7 +106,10 @@ fn in_two_steps(
         if matches!(name, "count" | "sum") && sum_type(wanted) != *wanted {
             whole = Expr::Cast(Cast::new(Box::new(whole), wanted.clone()));
         }
-        finished.push(alias(if name == "count" { call("coalesce", vec![whole, lit(0_i64)]) } else { whole }, result));
+        finished.push(alias(
+            if name == "count" { call("coalesce", vec![whole, lit(0_i64)]) } else { whole },
+            result,
+        ));
     }
     let first = LogicalPlan::Aggregate(Aggregate::try_new(aggregate.input.clone(), keys, first)?);
     let second = LogicalPlan::Aggregate(Aggregate::try_new(Arc::new(first), groups, second)?);

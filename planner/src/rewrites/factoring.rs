@@ -34,7 +34,8 @@ impl OptimizerRule for FactorDisjunctions {
             LogicalPlan::Join(join) => join.filter.as_mut(),
             _ => None,
         };
-        let changed = condition.and_then(|condition| factored(condition).map(|factored| *condition = factored));
+        let changed =
+            condition.and_then(|condition| factored(condition).map(|factored| *condition = factored));
         Ok(Transformed::new_transformed(plan, changed.is_some()))
     }
 }
@@ -44,7 +45,10 @@ fn factored(condition: &Expr) -> Option<Expr> {
     let terms = split_conjunction(condition);
     let factors: Vec<_> = terms.iter().map(|term| factors(term)).collect();
     factors.iter().any(Option::is_some).then_some(())?;
-    let all = factors.into_iter().zip(terms).flat_map(|(factors, term)| factors.unwrap_or_else(|| vec![term.clone()]));
+    let all = factors
+        .into_iter()
+        .zip(terms)
+        .flat_map(|(factors, term)| factors.unwrap_or_else(|| vec![term.clone()]));
     balanced(Operator::And, all.collect())
 }
 
@@ -58,7 +62,10 @@ fn factors(term: &Expr) -> Option<Vec<Expr>> {
     }
     let is_shared: HashSet<&Expr> = shared.iter().copied().collect();
     let rest = |arm: &Vec<&Expr>| {
-        balanced(Operator::And, arm.iter().copied().filter(|term| !is_shared.contains(term)).cloned().collect())
+        balanced(
+            Operator::And,
+            arm.iter().copied().filter(|term| !is_shared.contains(term)).cloned().collect(),
+        )
     };
     shared.first()?;
     // An arm with nothing left is true, and so is the whole.

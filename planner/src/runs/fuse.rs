@@ -35,9 +35,9 @@ use super::project::Project;
 use super::scan::Scan;
 use super::top::Top;
 use crate::explain::{equalities, join_name};
+use crate::expressions::{on_both_sides, renumbered};
 use crate::key_columns::KeyColumns;
 use crate::leaf::{Expr, Leaf, Plan};
-use crate::expressions::{on_both_sides, renumbered};
 use crate::placement::{partial_aggregate, uses_session};
 use crate::table_scan::TableScan;
 

@@ -56,7 +56,8 @@ impl Estimate {
     }
 
     pub fn of_scan(sample: &Sample, columns: &[usize]) -> Self {
-        let values = |&column: &usize| Values { distinct: sample.distinct(column), source_rows: sample.rows.max(1.0) };
+        let values =
+            |&column: &usize| Values { distinct: sample.distinct(column), source_rows: sample.rows.max(1.0) };
         let batch = sample.batch.as_ref().and_then(|batch| batch.project(columns).ok());
         Self { sample: batch, ..Self::new(sample.rows, columns.iter().map(values).collect()) }
     }
@@ -68,12 +69,17 @@ impl Estimate {
                 return input.filtered(filter.predicate(), may_try);
             }
             [input] if let Some(projection) = step.downcast_ref::<ProjectionExec>() => {
-                return Self::new(input.rows, projection.expr().iter().map(|output| input.values(&output.expr)).collect());
+                return Self::new(
+                    input.rows,
+                    projection.expr().iter().map(|output| input.values(&output.expr)).collect(),
+                );
             }
             [input] if step.is::<UnnestExec>() => input.rows * ITEMS_PER_LIST,
             [] => {
                 let known = StatisticsContext::new().compute(step.as_ref(), &StatisticsArgs::new()).ok();
-                known.and_then(|known| known.num_rows.get_value().copied()).map_or(UNKNOWN_ROWS, |rows| rows as f64)
+                known
+                    .and_then(|known| known.num_rows.get_value().copied())
+                    .map_or(UNKNOWN_ROWS, |rows| rows as f64)
             }
             _ => inputs.iter().map(|input| input.rows).sum(),
         };
@@ -95,7 +101,11 @@ impl Estimate {
         let mut values: Vec<Values> = exprs.iter().map(|expr| self.values(expr)).collect();
         values.sort_by(|a, b| a.source_rows.total_cmp(&b.source_rows));
         let of_one_table = |values: &[Values]| combinations(values.iter().copied());
-        values.chunk_by(|a, b| a.source_rows == b.source_rows).map(of_one_table).product::<f64>().min(self.rows)
+        values
+            .chunk_by(|a, b| a.source_rows == b.source_rows)
+            .map(of_one_table)
+            .product::<f64>()
+            .min(self.rows)
     }
 
     /// After grouping by `exprs`, with `width` columns in all.
@@ -115,7 +125,10 @@ impl Estimate {
         for term in split_conjunction(condition) {
             let tried = kept.sample.take().and_then(|sample| {
                 let passed = truth(&term.evaluate(&sample).ok()?.into_array(sample.num_rows()).ok()?);
-                Some((filter_record_batch(&sample, &BooleanArray::new(passed, None)).ok()?, sample.num_rows() as f64))
+                Some((
+                    filter_record_batch(&sample, &BooleanArray::new(passed, None)).ok()?,
+                    sample.num_rows() as f64,
+                ))
             });
             let guess = self.guessed_share(term);
             guessed_rows *= guess;
@@ -143,7 +156,10 @@ impl Estimate {
             return (list.list().len() as f64 / self.values(list.expr()).distinct).min(1.0);
         }
         match term.downcast_ref::<BinaryExpr>() {
-            Some(test) if *test.op() == Operator::Eq && (test.left().is::<Literal>() || test.right().is::<Literal>()) => {
+            Some(test)
+                if *test.op() == Operator::Eq
+                    && (test.left().is::<Literal>() || test.right().is::<Literal>()) =>
+            {
                 1.0 / self.values(term).distinct
             }
             _ => KEPT_SHARE,
@@ -159,8 +175,9 @@ pub fn values_of(expr: &Expr, columns: &[Values]) -> Values {
 
 /// Columns have no more combinations than the largest of their tables has rows.
 fn combinations(values: impl Iterator<Item = Values>) -> f64 {
-    let (product, rows) = values
-        .fold((1.0, 1.0), |(product, rows), values| (product * values.distinct, values.source_rows.max(rows)));
+    let (product, rows) = values.fold((1.0, 1.0), |(product, rows), values| {
+        (product * values.distinct, values.source_rows.max(rows))
+    });
     f64::min(product, rows)
 }
 

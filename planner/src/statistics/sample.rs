@@ -67,11 +67,14 @@ impl Sample {
     fn take(scan: &TableScan, host: &dyn Host, layout: &dyn Layout) -> Self {
         let table = &scan.table;
         let count = if table.placement == Placement::Replicated { 1 } else { layout.partition_count() };
-        let is_here = |&at: &PartitionId| layout.readers(table, at).is_ok_and(|all| all.contains(&host.member_id()));
+        let is_here =
+            |&at: &PartitionId| layout.readers(table, at).is_ok_and(|all| all.contains(&host.member_id()));
         let held = (0..count).map(PartitionId).filter(is_here);
-        let copies: Vec<Vec<Visible>> = held.filter_map(|at| host.read(table.id, at, &scan.view).ok()).collect();
+        let copies: Vec<Vec<Visible>> =
+            held.filter_map(|at| host.read(table.id, at, &scan.view).ok()).collect();
         let scale = f64::from(count) / copies.len() as f64;
-        let live = |rows: &Visible| rows.live.as_ref().map_or(rows.segment.rows(), |live| live.count_set_bits());
+        let live =
+            |rows: &Visible| rows.live.as_ref().map_or(rows.segment.rows(), |live| live.count_set_bits());
         let segments: Vec<&Visible> = copies.iter().flatten().collect();
         let rows = match copies.is_empty() {
             true => UNSEEN_ROWS,
@@ -105,7 +108,8 @@ fn draw(table: &Table, segments: &[&Visible]) -> Option<RecordBatch> {
     let (mut chosen, mut segment, mut start) = (Vec::new(), 0, 0);
     for number in 0..wanted {
         // A fixed step could fall in with a pattern in the rows.
-        let offset = (number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32) as usize % (rows / wanted);
+        let offset =
+            (number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(32) as usize % (rows / wanted);
         let row = number * rows / wanted + offset;
         while row >= start + segments[segment].segment.rows() {
             (start, segment) = (start + segments[segment].segment.rows(), segment + 1);
