@@ -178,7 +178,7 @@ pub fn as_integers(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
 }
 
 /// The values of an integer, date or timestamp column, whatever its NULL slots hold.
-pub(crate) fn widened(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
+pub fn widened(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
     fn widen<T: Copy + Into<i64>>(values: &[T]) -> ScalarBuffer<i64> {
         values.iter().map(|&value| value.into()).collect()
     }

@@ -48,6 +48,17 @@ pub fn key(bytes: &[u8]) -> &[u8] {
     &bytes[..bytes.len().saturating_sub(SCALE_BYTES)]
 }
 
+/// Appends the same value with no trailing zeros after the point, in as many bytes.
+pub fn trim_scale(bytes: &[u8], out: &mut Vec<u8>) {
+    let least = |stored: Stored| {
+        let places = 2 * stored.pairs.len() as i64;
+        let last = (0..places).rfind(|&place| stored.digit(place) != 0);
+        last.map_or(0, |last| (last + 1 - stored.exponent).max(0) as u16)
+    };
+    out.extend_from_slice(key(bytes));
+    out.extend(Stored::new(bytes).map_or(0, least).to_be_bytes().iter().take(bytes.len()));
+}
+
 /// Encodes `unscaled * 10^-scale` without allocating.
 pub fn encode_decimal(unscaled: i128, scale: u16, out: &mut Vec<u8>) {
     let mut buffer = itoa::Buffer::new();

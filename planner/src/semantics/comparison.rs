@@ -46,10 +46,7 @@ pub(crate) fn keys(values: &ArrayRef) -> ArrayRef {
             let numerics = values.as_binary::<i64>();
             let (first, mut bytes) = (numerics.offsets()[0], Vec::new());
             for row in 0..numerics.len() {
-                let value = numerics.value(row);
-                let end = bytes.len() + value.len();
-                bytes.extend_from_slice(numeric::key(value));
-                bytes.resize(end, 0);
+                numeric::trim_scale(numerics.value(row), &mut bytes);
             }
             let offsets = numerics.offsets().clone().subtract(first);
             Arc::new(LargeBinaryArray::new(offsets, bytes.into(), numerics.nulls().cloned()))
