@@ -88,7 +88,7 @@ async fn databases_keep_their_objects_apart() {
     assert_eq!(shop.row("SELECT * FROM shop.public.item").await, "shop");
     let first = members[0].connect().await;
     first.run("DROP DATABASE shop WITH (FORCE)").await;
-    assert_eq!(shop.failure("CREATE TABLE other (id INTEGER)").await, "3D000");
+    assert!(shop.try_run("CREATE TABLE other (id INTEGER)").await.is_err() && shop.client.is_closed());
     assert_eq!(reported(&connect_to(&members[1], "shop").await.err().unwrap()).code().code(), "3D000");
     assert_eq!(first.row("SELECT count(*) FROM item").await, "0");
 }
