@@ -116,7 +116,7 @@ impl Connection {
         if self.block()?.has_snapshot {
             return self.start().await.map(drop);
         }
-        self.identity.refresh(&self.engine.cluster.snapshot().await?.state.catalog, &self.settings)
+        self.identity.refresh(&self.engine.cluster.snapshot().await?.state.catalog, &mut self.settings)
     }
 
     async fn discard(&mut self, what: Discarded) -> Result<Outcome> {

@@ -446,6 +446,12 @@ impl<'a> Ends<'a> {
                 removed(state, "").detail(format!("{parent_key} is still referenced from table \"{child}\"."))
             }
         };
-        Ok(error.of_constraint(self.child, name))
+        let error = error.of_constraint(self.child, name);
+        let quoted = if matches!(duty.event, Event::Referenced | Event::HalfReferenced) {
+            self.child
+        } else {
+            self.parent
+        };
+        Ok(if self.context.sees_all_of(quoted) { error } else { error.without_detail() })
     }
 }

@@ -42,6 +42,8 @@ pub(super) static BUILTINS: &[Builtin] = &[
     total("array_overlaps", |_| DataType::Boolean, |operands| share_items(operands, false)),
     total("array_positions", |_| DataType::new_list(DataType::Int32, true), positions),
     total("array_replace", like_first, replace),
+    fallible("array_with", like_first, with_item),
+    fallible("array_bucket", |_| DataType::Int32, bucket),
     total("array_reverse", like_first, reverse),
     total("array_sort", like_first, sort),
     fallible("array_fill", list_of_first, fill),
@@ -271,6 +273,44 @@ fn replace(operands: Operands) -> Result<ArrayRef> {
         let pick = |at| if compare(at, row & old_mask).is_eq() { replacement } else { Some((0, at)) };
         out.extend(lists.range(row)?.filter_map(pick));
         Some(())
+    })
+}
+
+/// Takes an array, a subscript and a value. The array grows to reach the subscript.
+fn with_item(operands: Operands) -> Result<ArrayRef> {
+    let (lists, subscripts) = (Lists::new(&operands.values[0])?, integers(operands, 1)?);
+    let (values, mask) = opened(&operands.values[2])?;
+    let position = |row| match (optional(&subscripts, row), lists.range(row).unwrap_or_default().len()) {
+        (None, _) => Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "array subscript in assignment must not be null")),
+        (Some(..1), _) | (Some(2..), 0) => Err(kindred_catalog::codec::array::other_lower_bound()),
+        (Some(subscript), _) => check_items(subscript as usize).map(|()| subscript as usize - 1),
+    };
+    let positions = (0..operands.rows).map(position).collect::<Result<Vec<_>>>()?;
+    let null = arrow::array::new_null_array(values.data_type(), 1);
+    gather(&[&lists.items, &values, &null], operands.rows, |row, out| {
+        let changed = out.len() + positions[row];
+        out.extend(lists.range(row).unwrap_or_default().map(|at| (0, at)));
+        out.resize(out.len().max(changed + 1), (2, 0));
+        out[changed] = (1, row & mask);
+        Some(())
+    })
+}
+
+/// Takes a value and a sorted array, and counts the items that are not above it.
+fn bucket(operands: Operands) -> Result<ArrayRef> {
+    let ((values, mask), lists) = (opened(&operands.values[0])?, Lists::new(&operands.values[1])?);
+    let compare = comparator(&values, &lists.items)?;
+    Integer::build(operands.rows, |row| {
+        let Some(range) = lists.range(row).filter(|_| values.is_valid(row & mask)) else { return Ok(None) };
+        if range.clone().any(|at| lists.items.is_null(at)) {
+            return Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "thresholds array must not contain NULLs"));
+        }
+        let (mut low, mut high) = (0, range.len());
+        while low < high {
+            let middle = low.midpoint(high);
+            if compare(row & mask, range.start + middle).is_lt() { high = middle } else { low = middle + 1 }
+        }
+        Ok(Some(low as i32))
     })
 }
 

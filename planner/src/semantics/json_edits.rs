@@ -25,6 +25,7 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
         edit(value, &path, Edit::Insert { new, is_after: false })?;
     "jsonb_insert"(value: Jsonb, path: ArrayOf<Text>, new: Jsonb, is_after: Boolean) -> Jsonb =
         edit(value, &path, Edit::Insert { new, is_after })?;
+    "jsonb with"(value: Jsonb, path: ArrayOf<Text>, new: Jsonb) -> Jsonb = normalize(&assign(Some(value), &path, new)?)?;
     "jsonb_strip_nulls"(value: Jsonb) -> Jsonb = normalize(&strip_nulls(value, false)?)?;
     "jsonb_strip_nulls"(value: Jsonb, in_arrays: Boolean) -> Jsonb = normalize(&strip_nulls(value, in_arrays)?)?;
     "json_strip_nulls"(value: Json) -> Json = json::check(value).and_then(|()| strip_nulls(trimmed(value), false))?;
@@ -132,10 +133,7 @@ fn edit_at<'a>(value: &'a str, path: &[Option<&str>], depth: usize, change: Edit
             object(pairs).into()
         }
         Shape::Array => {
-            let index: i32 = step.trim_start().parse().map_err(|_| {
-                let message = format!("path element at position {position} is not an integer: \"{step}\"");
-                SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, message)
-            })?;
+            let index = index_of(step)?;
             let mut items: Vec<_> = items(value).collect();
             let at = usize::try_from(i64::from(index) + if index < 0 { items.len() as i64 } else { 0 });
             match (at.ok().filter(|&at| at < items.len()), change) {
@@ -154,6 +152,39 @@ fn edit_at<'a>(value: &'a str, path: &[Option<&str>], depth: usize, change: Edit
             array(items).into()
         }
         _ => value.into(),
+    })
+}
+
+/// Assigns through subscripts. What the path lacks is made: an array for a number, padded with nulls.
+fn assign(value: Option<&str>, path: &[Option<&str>], new: &str) -> Result<String> {
+    let [step, rest @ ..] = path else { return Ok(new.to_owned()) };
+    let step = step.ok_or_else(|| {
+        SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "jsonb subscript in assignment must not be null")
+    })?;
+    let value = value.unwrap_or(if step.parse::<i32>().is_ok() { "[]" } else { "{}" });
+    match Shape::of(value) {
+        Shape::Object => {
+            let old = members(value).find(|(key, _)| spells(key, step)).map(|(_, old)| old);
+            let (key, inner) = (quoted(step), assign(old, rest, new)?);
+            Ok(object(members(value).chain([(key.as_str(), inner.as_str())])))
+        }
+        Shape::Array => {
+            let (index, mut items) = (index_of(step)?, items(value).collect::<Vec<_>>());
+            let at = usize::try_from(i64::from(index) + if index < 0 { items.len() as i64 } else { 0 })
+                .map_err(|_| invalid(format!("path element is out of range: {index}")))?;
+            super::arrays::check_items(at)?;
+            let inner = assign(items.get(at).copied(), rest, new)?;
+            items.resize(items.len().max(at + 1), "null");
+            items[at] = &inner;
+            Ok(array(items))
+        }
+        _ => Err(invalid("cannot replace existing key").detail("The path leads into a scalar value.")),
+    }
+}
+
+fn index_of(step: &str) -> Result<i32> {
+    step.trim_start().parse().map_err(|_| {
+        SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, format!("path element is not an integer: \"{step:.60}\""))
     })
 }
 

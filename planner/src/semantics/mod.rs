@@ -19,6 +19,7 @@ mod decimal;
 pub(crate) mod enums;
 mod errors;
 mod extract;
+pub(crate) mod fence;
 pub(crate) mod function;
 pub(crate) mod guards;
 mod json;
@@ -70,12 +71,15 @@ pub fn session(mut config: SessionConfig) -> SessionStateBuilder {
         .with_window_functions(all_default_window_functions())
         .with_analyzer_rules(Vec::new())
         .with_optimizer_rules(vec![
+            Arc::new(crate::rewrites::FactorDisjunctions),
             Arc::new(EliminateCrossJoin::new()),
             Arc::new(pushdown::NarrowOuterJoins),
             Arc::new(pushdown::PushDownSafeFilters),
             Arc::new(ExtractEquijoinPredicate::new()),
+            Arc::new(crate::rewrites::GroupDistinctValues),
             Arc::new(PushDownLimit::new()),
             Arc::new(OptimizeProjections::new()),
             Arc::new(guards::GuardConditions),
+            Arc::new(fence::LiftFences),
         ])
 }

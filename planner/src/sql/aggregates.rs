@@ -238,6 +238,16 @@ impl<'a> Binder<'a> {
             {
                 self.string_agg(arguments.remove(0), arguments.remove(0), input)
             }
+            ("string_agg", 2, Some(Category::Other(SqlType::Bytea))) => {
+                let hex = |value| self.function("encode", vec![value, Typed::text("hex")]);
+                let mut parts = arguments.into_iter().map(hex).collect::<Result<Vec<_>>>()?;
+                let joined = self.string_agg(parts.remove(0), parts.remove(0), input)?;
+                self.function("decode", vec![joined, Typed::text("hex")])
+            }
+            ("sum" | "avg", 1, Some(Category::Other(SqlType::Time))) => {
+                let span = self.cast(arguments.remove(0), SqlType::Interval, Context::Implicit)?;
+                self.aggregate(name, false, vec![span], input)
+            }
             (_, 1, None | Some(Category::Number)) if let Some((sample, root)) = spread_of(name) => {
                 self.spread(arguments.remove(0), sample, root, input)
             }
@@ -266,6 +276,22 @@ impl<'a> Binder<'a> {
                 return self.by_position(vec![value.expr.clone()], value.sql_type, |binder, at| {
                     binder.ordered_set(name, [fraction, &at].concat(), is_descending, input)
                 });
+            }
+            (_, [.., value]) if matches!(value.sql_type, SqlType::Json | SqlType::Record(_)) => {
+                return Err(no_function(name, &arguments));
+            }
+            (_, [fractions, value]) if fractions.sql_type.is_array() => {
+                let fractions = self.cast(fractions.clone(), SqlType::Double.array(), Context::Implicit)?;
+                let each = |fraction| self.ordered_set(name, vec![fraction, value.clone()], is_descending, input);
+                let fractions = super::arrays::constant_items(&fractions).unwrap_or(Ok(Vec::new()))?;
+                if fractions.is_empty() {
+                    return Err(SqlError::unsupported("an array of fractions that is empty or not constant"));
+                }
+                let results = fractions.into_iter().map(each).collect::<Result<Vec<_>>>()?;
+                let is_empty = self.reduce("count", value.expr.clone(), SqlType::BigInt, input).expr.eq(lit(0_i64));
+                let array = self.array_from(results)?;
+                let expr = super::expressions::choose(None, [(is_empty, plans::null(array.sql_type))], array.expr);
+                return Ok(Typed::new(expr, array.sql_type));
             }
             ("mode", [value]) => (None, self.settled(value.clone())?),
             ("percentile_disc", [fraction, value]) if is_number(fraction) => {

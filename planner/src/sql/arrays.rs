@@ -34,6 +34,14 @@ pub(super) fn item_type(array: SqlType) -> Option<SqlType> {
     array.element().map(|item| if let SqlType::Numeric(_) = item { item.base() } else { item })
 }
 
+/// The items of an array that is a constant, and not NULL.
+pub(super) fn constant_items(array: &Typed) -> Option<Result<Vec<Typed>>> {
+    let (ScalarValue::List(list), held) = (array.constant()?, item_type(array.sql_type)?) else { return None };
+    let items = list.is_valid(0).then(|| list.value(0))?;
+    let item = |at| Ok(narrow(Typed::literal(plans::built(ScalarValue::try_from_array(&items, at))?, held)));
+    Some((0..items.len()).map(item).collect())
+}
+
 fn first_subscript(array: SqlType) -> Expr {
     lit(i32::from(array.is_array()))
 }
@@ -130,6 +138,38 @@ impl<'a> Binder<'a> {
         })
     }
 
+    /// The new value of a column in `SET column[subscript] = value`.
+    pub fn with_item(&mut self, target: &'a ast::Expr, value: &'a ast::Expr) -> Result<Typed> {
+        let ast::Expr::CompoundFieldAccess { root, access_chain } = target else { return Err(syntax_error_near(":=")) };
+        let (whole, value, mut steps) = (self.expression(root)?, self.expression(value)?, Vec::new());
+        if access_chain.len() > super::calls::ARGUMENTS_MAX {
+            return Err(super::parse::too_complex());
+        }
+        for access in access_chain {
+            let ast::AccessExpr::Subscript(Subscript::Index { index }) = access else {
+                return Err(SqlError::unsupported("assigning to a slice or a field"));
+            };
+            steps.push(self.expression(index)?);
+        }
+        let operands = match (item_type(whole.sql_type), steps.len()) {
+            (Some(item), 1) => {
+                let at = self.require(steps.remove(0), SqlType::Integer, "a subscript")?;
+                vec![whole.expr, at, self.require(value, item, "an assignment")?]
+            }
+            (Some(_), _) => return Err(too_many_dimensions()),
+            _ if whole.sql_type == SqlType::Jsonb => {
+                let empty = Typed::unknown(Some(if is_integer(steps[0].sql_type) { "[]" } else { "{}" }.into()));
+                let value = Typed::new(self.require(value, SqlType::Jsonb, "an assignment")?, SqlType::Jsonb);
+                let path = self.printed(&steps)?;
+                let whole = self.coalesce(vec![whole, empty])?;
+                let value = self.coalesce(vec![value, Typed::unknown(Some("null".into()))])?;
+                return self.function("jsonb with", vec![whole, path, value]);
+            }
+            _ => return Err(SqlError::new(SqlState::DATATYPE_MISMATCH, format!("cannot subscript type {}", whole.type_name()))),
+        };
+        Ok(Typed::new(fold(call("array_with", operands)), whole.sql_type.base()))
+    }
+
     /// `left symbol ANY (right)`, or with `all`, `ALL`. That is `NOT (left inverse-of-symbol ANY (right))`.
     pub fn quantified(
         &mut self,
@@ -176,17 +216,13 @@ impl<'a> Binder<'a> {
         let held = item_type(array.sql_type).unwrap_or(base).base();
         let array = Typed::new(self.convert(array, array_of(held)?)?, held.array());
         // As a list of constants, it can prune partitions and use an index.
-        if let (Operator::Eq, Some(ScalarValue::List(list))) = (test, array.constant())
-            && list.is_valid(0)
+        if test == Operator::Eq
             && !value.expr.is_volatile()
+            && let Some(items) = constant_items(&array)
         {
-            let (items, value) = (list.value(0), self.settled_as(value, base)?);
-            let item = |at| {
-                let item =
-                    narrow(Typed::literal(plans::built(ScalarValue::try_from_array(&items, at))?, held));
-                if is_integer(base) { Ok(item) } else { self.cast(item, base, Context::Implicit) }
-            };
-            let items = (0..items.len()).map(item).collect::<Result<_>>()?;
+            let value = self.settled_as(value, base)?;
+            let item = |item| if is_integer(base) { Ok(item) } else { self.cast(item, base, Context::Implicit) };
+            let items = items?.into_iter().map(item).collect::<Result<_>>()?;
             let value = if is_integer(base) { value } else { self.cast(value, base, Context::Implicit)? };
             return self.in_list(value, items);
         }
@@ -311,6 +347,10 @@ impl<'a> Binder<'a> {
             {
                 return Err(untyped_argument());
             }
+            ("width_bucket", [bounds]) if is_array(bounds) => match self.compatible("ia", arguments)? {
+                Some((exprs, _)) if first.sql_type.enum_id().is_none() => integer(fold(call("array_bucket", exprs))),
+                _ => return Ok(None),
+            },
             _ if !is_array(first) => return Ok(None),
             ("cardinality", []) => integer(fold(call(name, vec![first.expr.clone()]))),
             ("array_length" | "array_lower" | "array_upper" | "array_ndims" | "array_dims", _) => {

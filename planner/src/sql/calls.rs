@@ -20,9 +20,9 @@ pub(super) const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
 const UNBUILT: &str = "array_sample array_shuffle casefold col_description convert crc32c current_query current_schemas \
-    current_time enum_range erf* format_type gamma gcd has_* inet_* is_normalized json_agg_* json_array json_exists \
+    current_time enum_range erf* format_type gamma has_* inet_* is_normalized json_agg_* json_array json_exists \
     json_object_agg_* json_populate_* json_query json_scalar json_serialize json_value jsonb_agg_* jsonb_object_agg_* \
-    jsonb_path_* jsonb_populate_* jsonb_set_lax lcm lgamma lo_* normalize obj_description parse_ident pg_* random range_* \
+    jsonb_path_* jsonb_populate_* jsonb_set_lax lgamma lo_* normalize obj_description parse_ident pg_* random range_* \
     set_config setseed timeofday to_ascii to_reg* to_ts* ts_* txid_* unistr uuidv7 xml*";
 
 fn is_unbuilt(name: &str) -> bool {
@@ -181,12 +181,20 @@ impl<'a> Binder<'a> {
                 let rounded = type_names::with_digits(exact.sql_type, Some(digits as u64));
                 self.cast(exact, rounded, Context::Explicit)
             }
+<<<<<<< HEAD
             ("current_user" | "session_user" | "current_role" | "user", []) => {
                 Ok(Typed::literal(self.scope.user.into(), SqlType::Name))
             }
             ("current_database" | "current_catalog", []) => {
                 Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name))
             }
+=======
+            ("session_user", []) => {
+                Ok(Typed::text((self.scope.setting)("session_authorization").unwrap_or_default()))
+            }
+            ("current_user" | "current_role" | "user", []) => Ok(Typed::text(self.scope.user)),
+            ("current_database" | "current_catalog", []) => Ok(Typed::text(self.scope.relations.place().0)),
+>>>>>>> main
             ("current_schema", []) => {
                 Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Name))
             }

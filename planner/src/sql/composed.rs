@@ -74,7 +74,7 @@ impl Binder<'_> {
     }
 
     /// A `TEXT[]` of the values as they print.
-    fn printed(&mut self, values: &[Typed]) -> Result<Typed> {
+    pub fn printed(&mut self, values: &[Typed]) -> Result<Typed> {
         if values.is_empty() {
             return Ok(Typed::unknown(Some("{}".into())));
         }

@@ -6,18 +6,27 @@ use datafusion::sql::sqlparser::ast::{self, AccessExpr};
 use kindred_catalog::{Result, SqlError, SqlState, SqlType, json};
 
 use super::binder::{Binder, Typed};
-use super::calls::wrong_object;
+use super::calls::{Call, wrong_object};
 use super::coercion::Context;
-use super::expressions::choose;
+use super::expressions::{choose, without_brackets};
 use super::identifier;
 use super::names::{Named, as_outer, missing_relation};
-use super::operators::{boolean, connect};
+use super::operators::{boolean, connect, not_if};
 use super::parse::syntax_error_near;
 use super::plans::{self, fold};
 use crate::semantics::function::call;
 
 pub(super) fn is_record(sql_type: SqlType) -> bool {
     matches!(sql_type.element().unwrap_or(sql_type), SqlType::Record(_))
+}
+
+/// The items of `(a, b)` or `ROW(a, b)`.
+pub(super) fn row_items(expr: &ast::Expr) -> Option<Vec<&ast::Expr>> {
+    match without_brackets(expr) {
+        ast::Expr::Tuple(items) => Some(items.iter().collect()),
+        ast::Expr::Function(call) if call.name.to_string().eq_ignore_ascii_case("row") => Some(Call::of(call).ok()?.arguments),
+        _ => None,
+    }
 }
 
 /// The record in `(record).*`, whose star has been quoted for the parser.
@@ -153,6 +162,25 @@ impl<'a> Binder<'a> {
                 .convert(text, to.base())
                 .and_then(|expr| self.cast(Typed::new(expr, to.base()), to, Context::Assignment)),
         }
+    }
+
+    /// Unlike rows that are written out, records are equal where both have a NULL.
+    pub fn compare_records(&mut self, left: Typed, op: Operator, right: Typed) -> Result<Typed> {
+        let (own, other) = (self.fields(&left)?, self.fields(&right)?);
+        if own.len() != other.len() {
+            let message = "cannot compare record types with different numbers of columns";
+            return Err(SqlError::new(SqlState::DATATYPE_MISMATCH, message));
+        }
+        let test = |(own, other): (Named, Named)| Ok(self.compare(own.value, Operator::IsNotDistinctFrom, other.value)?.expr);
+        let are_same = connect(Operator::And, own.into_iter().zip(other).map(test).collect::<Result<_>>()?).expr;
+        let [left, right] = [left, right].map(|record| fold(record.expr.is_null()));
+        let if_null = match op {
+            Operator::Eq | Operator::NotEq => plans::null(SqlType::Boolean),
+            Operator::IsDistinctFrom | Operator::IsNotDistinctFrom => left.clone().and(right.clone()),
+            _ => return Err(SqlError::unsupported("ordering records")),
+        };
+        let is_equal = Typed::new(choose(None, [(left.or(right), if_null)], are_same), SqlType::Boolean);
+        Ok(not_if(matches!(op, Operator::NotEq | Operator::IsDistinctFrom), is_equal))
     }
 
     /// A record is NULL if all of its fields are, and not NULL if none is.

@@ -63,7 +63,41 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
         push(token);
         recent = [current, recent[0], recent[1]];
     }
-    Ok(respell_stars(respell_quantifiers(tokens)))
+    Ok(respell_targets(respell_stars(respell_quantifiers(tokens))))
+}
+
+/// The parser assigns only to a name, so `SET a[1] = x` becomes `SET a = a[1] := x`.
+fn respell_targets(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    if !tokens.iter().any(|next| next.token == Token::LBracket) {
+        return tokens;
+    }
+    let mut out: Vec<TokenWithSpan> = Vec::with_capacity(tokens.len());
+    // The depth of brackets inside a SET clause, and whether the target being read has a subscript.
+    let (mut depth, mut has_subscript) = (None::<usize>, false);
+    let is_keyword = |token: &Token, wanted: &[Keyword]| matches!(token, Token::Word(word) if wanted.contains(&word.keyword));
+    for mut next in tokens {
+        match (&next.token, depth) {
+            (token, None) if is_keyword(token, &[Keyword::SET]) => depth = Some(0),
+            (token, Some(0)) if is_keyword(token, &[Keyword::WHERE, Keyword::FROM, Keyword::RETURNING]) => depth = None,
+            (Token::SemiColon, _) => depth = None,
+            (Token::LBracket, Some(0)) => {
+                let mut before = out.iter().rev().filter(|earlier| !matches!(earlier.token, Token::Whitespace(_)));
+                if let (Some(name), Some(start)) = (before.next().cloned(), before.next())
+                    && (start.token == Token::Comma || is_keyword(&start.token, &[Keyword::SET]))
+                {
+                    out.extend([TokenWithSpan { token: Token::Eq, span: next.span }, name]);
+                    has_subscript = true;
+                }
+                depth = Some(1);
+            }
+            (Token::LParen | Token::LBracket, Some(open)) => depth = Some(open + 1),
+            (Token::RParen | Token::RBracket, Some(open)) => depth = open.checked_sub(1),
+            (Token::Eq, Some(0)) if has_subscript => (next.token, has_subscript) = (Token::Assignment, false),
+            _ => {}
+        }
+        out.push(next);
+    }
+    out
 }
 
 /// The parser reads neither `(record).*` nor `f(t.*)` as an expression. They become `(record)."*"` and `f((t.*))`.
