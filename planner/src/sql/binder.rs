@@ -139,7 +139,6 @@ pub(super) struct Binder<'a> {
     pub writes: super::writes::Writes<'a>,
     /// What turns sums, counts and lists into the results of aggregates. Each is NULL for no rows.
     pub final_steps: HashSet<Expr>,
-<<<<<<< HEAD
     /// The fields of each type of record.
     pub records: Vec<Vec<(String, SqlType)>>,
     /// The columns that an outer join pads with NULLs.
@@ -148,9 +147,7 @@ pub(super) struct Binder<'a> {
     pub lone_values: HashSet<(String, Column)>,
     /// What `statement_timestamp` gave.
     pub bound_at: Option<i64>,
-=======
     pub policed: Vec<super::access::Policed>,
->>>>>>> main
     qualifiers: HashSet<String>,
     names_made: usize,
     depth: usize,
@@ -168,14 +165,11 @@ impl<'a> Binder<'a> {
             float_sums: HashSet::new(),
             writes: Default::default(),
             final_steps: HashSet::new(),
-<<<<<<< HEAD
             records: Vec::new(),
             padded: HashSet::new(),
             lone_values: HashSet::new(),
 bound_at: None,
-=======
             policed: Vec::new(),
->>>>>>> main
             qualifiers: HashSet::new(),
             names_made: 0,
             depth: 0,
@@ -234,11 +228,8 @@ bound_at: None,
     /// Swaps the names made and the limits used up, to and from the binder of a view.
     pub fn trade_counts(&mut self, other: &mut Binder<'_>) {
         swap(&mut self.float_sums, &mut other.float_sums);
-<<<<<<< HEAD
         swap(&mut self.records, &mut other.records);
-=======
         swap(&mut self.policed, &mut other.policed);
->>>>>>> main
         swap(&mut self.qualifiers, &mut other.qualifiers);
         swap(&mut self.names_made, &mut other.names_made);
         swap(&mut self.depth, &mut other.depth);

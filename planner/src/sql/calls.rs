@@ -181,20 +181,13 @@ impl<'a> Binder<'a> {
                 let rounded = type_names::with_digits(exact.sql_type, Some(digits as u64));
                 self.cast(exact, rounded, Context::Explicit)
             }
-<<<<<<< HEAD
-            ("current_user" | "session_user" | "current_role" | "user", []) => {
-                Ok(Typed::literal(self.scope.user.into(), SqlType::Name))
+            ("session_user", []) => {
+                Ok(Typed::literal(ScalarValue::Utf8((self.scope.setting)("session_authorization")), SqlType::Name))
             }
+            ("current_user" | "current_role" | "user", []) => Ok(Typed::literal(self.scope.user.into(), SqlType::Name)),
             ("current_database" | "current_catalog", []) => {
                 Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name))
             }
-=======
-            ("session_user", []) => {
-                Ok(Typed::text((self.scope.setting)("session_authorization").unwrap_or_default()))
-            }
-            ("current_user" | "current_role" | "user", []) => Ok(Typed::text(self.scope.user)),
-            ("current_database" | "current_catalog", []) => Ok(Typed::text(self.scope.relations.place().0)),
->>>>>>> main
             ("current_schema", []) => {
                 Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Name))
             }

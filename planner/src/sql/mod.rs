@@ -58,11 +58,8 @@ use kindred_catalog::access::Rights;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
 
-<<<<<<< HEAD
 pub use crate::semantics::quoting::{quote_ident, quote_literal};
-=======
 pub use access::{Demand, demands};
->>>>>>> main
 pub use enums::{can_assign, can_refer_to, type_name, type_named};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
