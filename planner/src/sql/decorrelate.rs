@@ -93,6 +93,13 @@ impl Binder<'_> {
         {
             return plans::filter(applied, conditions);
         }
+        if kind == JoinType::Left
+            && conditions.iter().all(|condition| *condition == lit(true))
+            && let Some(padded) = super::set_functions::never_empty(&right)?
+            && let Some(applied) = super::set_functions::applied_to(&left, &padded)?
+        {
+            return Ok(applied);
+        }
         self.rewritten(left, read, |rewrite| {
             let (right, carried) = rewrite.carry(&right)?;
             let conditions = [&conditions[..], &rewrite.matching(&rewrite.read, &carried)].concat();
@@ -240,7 +247,7 @@ impl Rewrite<'_, '_> {
             }
             LogicalPlan::Unnest(unnest) => {
                 let (input, carried) = self.carry(&unnest.input)?;
-                Ok((plans::unnest(input, unnest.exec_columns.clone())?, carried))
+                Ok((plans::unnest(input, unnest.exec_columns.clone(), unnest.options.clone())?, carried))
             }
             LogicalPlan::Sort(sort) => self.carry(&sort.input),
             LogicalPlan::Limit(limit) => self.limited(limit),

@@ -41,10 +41,10 @@ impl Binder<'_> {
     pub fn group(&mut self, plan: LogicalPlan, keys: Vec<Key>, mut calls: Vec<Expr>) -> Result<LogicalPlan> {
         let mut exprs = Vec::new();
         for Key { value, column } in keys {
-            // DataFusion already groups -0 with 0.
-            let is_float = matches!(value.sql_type, SqlType::Real | SqlType::Double);
+            // DataFusion already groups -0 with 0, and equal texts of one length have the same padding.
+            let is_own_key = matches!(value.sql_type, SqlType::Real | SqlType::Double | SqlType::Char(Some(_)));
             let key =
-                if is_float { value.expr.clone() } else { sort_key(value.expr.clone(), value.sql_type) };
+                if is_own_key { value.expr.clone() } else { sort_key(value.expr.clone(), value.sql_type) };
             if key == value.expr {
                 exprs.push(plans::named(key, &column));
             } else if key.is_volatile() {

@@ -190,8 +190,31 @@ impl Binder<'_> {
             let (left, right) = (self.convert(left, base)?, self.convert(right, base)?);
             return Ok((self.ordering(left, base), self.ordering(right, base)));
         }
-        let mut pair = self.comparable(vec![left, right], base)?;
+        let mut pair = match op {
+            Operator::Eq | Operator::NotEq => self.equatable(vec![left, right], base)?,
+            _ => self.comparable(vec![left, right], base)?,
+        };
         Ok((pair.remove(0), pair.remove(0)))
+    }
+
+    /// Like `comparable`, for equality alone. Values that are all one `CHAR(n)` need not be trimmed.
+    fn equatable(&mut self, values: Vec<Typed>, base: SqlType) -> Result<Vec<Expr>> {
+        let own = values.iter().find(|value| value.constant().is_none()).map(|value| value.sql_type);
+        if let (SqlType::Char(None), Some(own @ SqlType::Char(Some(_)))) = (base, own)
+            && values.iter().all(|value| value.sql_type == own || value.constant().is_some())
+        {
+            let mut padded = Vec::new();
+            for value in values.iter().cloned() {
+                let value = if value.sql_type == own { value } else { self.cast(value, base, Context::Implicit)? };
+                let is_constant = value.constant().is_some();
+                // A constant that is too long stays a cast that would fail.
+                padded.push(Some(self.convert(value, own)?).filter(|expr| !is_constant || expr.as_literal().is_some()));
+            }
+            if let Some(exprs) = padded.into_iter().collect() {
+                return Ok(exprs);
+            }
+        }
+        self.comparable(values, base)
     }
 
     pub fn in_list(&mut self, value: Typed, items: Vec<Typed>) -> Result<Typed> {
@@ -201,7 +224,7 @@ impl Binder<'_> {
         match common_base("IN", std::iter::once(&value).chain(&constants)) {
             Ok(base) if constants.len() > 1 && !matches!(base, SqlType::Json | SqlType::Record(_)) => {
                 let values = std::iter::once(self.copy(&value)?).chain(constants).collect();
-                let mut list = self.comparable(values, base)?;
+                let mut list = self.equatable(values, base)?;
                 if matches!(base, SqlType::Real | SqlType::Double) {
                     list = list.into_iter().map(|item| sort_key(item, base)).collect();
                 }

@@ -215,8 +215,7 @@ pub(super) fn join(
 }
 
 /// Turns the items of list columns into rows, side by side.
-pub(super) fn unnest(input: LogicalPlan, lists: Vec<Column>) -> Result<LogicalPlan> {
-    let options = UnnestOptions::new().with_preserve_nulls(false);
+pub(super) fn unnest(input: LogicalPlan, lists: Vec<Column>, options: UnnestOptions) -> Result<LogicalPlan> {
     built(
         LogicalPlanBuilder::from(input)
             .unnest_columns_with_options(lists, options)

@@ -74,7 +74,7 @@ impl<'a> Binder<'a> {
         let is_lone = fields.iter().any(|field| field.value.expr.try_as_col().is_some_and(|column| self.lone_values.contains(&(alias.to_owned(), column.clone()))));
         let can_be_absent = fields.iter().any(is_padded);
         for field in &mut fields {
-            self.scope.relations.note_named(&field.value.expr);
+            self.name_value(&field.value)?;
             if distance > 0 {
                 field.value = as_outer(field.value.clone(), &schema)?;
             }

@@ -5,7 +5,7 @@
 //! SELECT id, unnest(tags) FROM post        Unnest tag (Project id, tags AS tag (post))
 //! ```
 
-use datafusion::common::Column;
+use datafusion::common::{Column, NullHandling, UnnestOptions};
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
@@ -52,7 +52,7 @@ pub(super) fn applied_to(left: &LogicalPlan, right: &LogicalPlan) -> Result<Opti
     match right {
         LogicalPlan::EmptyRelation(empty) if empty.produce_one_row => Ok(Some(left.clone())),
         LogicalPlan::Unnest(unnest) => applied_to(left, &unnest.input)?
-            .map(|input| plans::unnest(input, unnest.exec_columns.clone()))
+            .map(|input| plans::unnest(input, unnest.exec_columns.clone(), unnest.options.clone()))
             .transpose(),
         LogicalPlan::Projection(outputs) => {
             let Some(input) = applied_to(left, &outputs.input)? else { return Ok(None) };
@@ -61,6 +61,28 @@ pub(super) fn applied_to(left: &LogicalPlan, right: &LogicalPlan) -> Result<Opti
         }
         _ => Ok(None),
     }
+}
+
+/// The same plan, made to give a row of NULLs where it would give none, if it only unnests lists once.
+pub(super) fn never_empty(plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
+    let mut below = plan;
+    let unnest = loop {
+        match below {
+            LogicalPlan::Projection(outputs) if outputs.expr.iter().all(|expr| expr.try_as_col().is_some()) => below = &outputs.input,
+            LogicalPlan::Unnest(unnest) => break unnest,
+            _ => return Ok(None),
+        }
+    };
+    below = &unnest.input;
+    while let LogicalPlan::Projection(outputs) = below {
+        below = &outputs.input;
+    }
+    let has_only_items = plan.schema().columns().iter().all(|column| unnest.exec_columns.contains(column));
+    if !has_only_items || !matches!(below, LogicalPlan::EmptyRelation(_)) {
+        return Ok(None);
+    }
+    let options = UnnestOptions::new().with_null_handling(NullHandling::PreserveAndExpandEmpty);
+    plans::unnest(LogicalPlan::clone(&unnest.input), unnest.exec_columns.clone(), options).map(Some)
 }
 
 impl<'a> Binder<'a> {
@@ -260,7 +282,7 @@ impl<'a> Binder<'a> {
                 plan = plans::project(plan, exprs)?;
                 columns.push(ordinal.clone());
             }
-            plan = plans::unnest(plan, columns)?;
+            plan = plans::unnest(plan, columns, UnnestOptions::new().with_preserve_nulls(false))?;
         }
         Ok(plan)
     }
