@@ -23,7 +23,10 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "to_date"(text: Text, template: Parsed<Template>) -> Date = template.read_fields(text)?.date;
     "to_timestamp"(text: Text, template: Parsed<Template>, zone: SessionZone) -> TimestampTz = {
         let read = template.read_fields(text)?;
-        zone.to_instant(timestamp(read.date.into(), read.time)?)?
+        match read.offset {
+            Some(offset) => timestamp(read.date.into(), read.time - offset * SECOND)?,
+            None => zone.to_instant(timestamp(read.date.into(), read.time)?)?,
+        }
     };
 };
 
@@ -249,6 +252,8 @@ impl Moment<'_> {
 struct Read {
     date: i32,
     time: i64,
+    /// Seconds east of Greenwich, if the text says.
+    offset: Option<i64>,
 }
 
 impl Template {
@@ -292,15 +297,19 @@ impl Template {
 
     /// Separators in the template match any in the text, and spaces before a field are skipped.
     fn read_fields(&self, text: &str) -> Result<Read> {
-        const SLOTS: usize = 9;
+        const SLOTS: usize = 14;
         let (mut rest, mut values, mut has_twelve_hours) = (text.trim_start(), [None; SLOTS], false);
+        let mut is_west = false;
         let is_separator = |character: char| character.is_ascii() && !character.is_ascii_alphanumeric();
         for (position, item) in self.0.iter().enumerate() {
             let field = match item {
                 _ if rest.is_empty() => break,
                 Item::Literal(literal) => {
                     let is_skipped = |character| !is_separator(*literal) || is_separator(character);
-                    rest = rest.strip_prefix(is_skipped).unwrap_or(rest);
+                    let precedes_offset = matches!(self.0.get(position + 1), Some(Item::Field(next)) if matches!(next.code, "TZH" | "OF"));
+                    if !(precedes_offset && rest.starts_with(['+', '-'])) {
+                        rest = rest.strip_prefix(is_skipped).unwrap_or(rest);
+                    }
                     continue;
                 }
                 Item::Field(field) => field,
@@ -309,6 +318,10 @@ impl Template {
             let (code, source) = (field.code, rest);
             let is_packed = field.is_padded
                 && matches!(self.0.get(position + 1), Some(Item::Field(next)) if next.is_numeric());
+            if matches!(code, "TZH" | "OF") {
+                is_west = rest.starts_with('-');
+                rest = rest.strip_prefix(['+', '-']).unwrap_or(rest);
+            }
             let mut number = |width| take_number(&mut rest, code, is_packed.then_some(width));
             let (slot, value) = match code {
                 "YYYY" => (0, number(4)?),
@@ -331,6 +344,26 @@ impl Template {
                 }
                 "AM" | "PM" => (7, take_name(&mut rest, code, &["AM", "PM"])?),
                 "DAY" | "DY" => (8, take_name(&mut rest, code, &WEEKDAYS)?),
+                "FF1" | "FF2" | "FF3" | "FF4" | "FF5" | "FF6" if source.bytes().take_while(u8::is_ascii_digit).count() <= usize::from(code.as_bytes()[2] - b'0') => {
+                    let (digits, length) = (number(6)?, source.len() - rest.len());
+                    (6, digits * 10_i64.pow(6 - length as u32))
+                }
+                "TZH" => (9, number(2)?),
+                "TZM" => (10, number(2)?),
+                "OF" => {
+                    let hours = number(2)?;
+                    if let Some(minutes) = rest.strip_prefix(':') {
+                        rest = minutes;
+                        values[10] = Some(take_number(&mut rest, code, None)?);
+                    }
+                    (9, hours)
+                }
+                "DDD" if !self.has("MM") && !self.has("DD") && self.has("YYYY") => (11, number(3)?),
+                "IYYY" | "IW" | "ID" if self.has("IYYY") && self.has("IW") && !["YYYY", "MM", "DD"].iter().any(|code| self.has(code)) => match code {
+                    "IYYY" => (0, number(4)?),
+                    "IW" => (12, number(2)?),
+                    _ => (13, number(1)?),
+                },
                 _ => return Err(SqlError::unsupported(format_args!("reading the pattern {code}"))),
             };
             if values[slot].replace(value).is_some_and(|earlier| earlier != 0 && earlier != value) {
@@ -344,7 +377,7 @@ impl Template {
             }
             rest = rest.trim_start();
         }
-        let [year, month, day, mut hour, minute, second, fraction, half, _] =
+        let [year, month, day, mut hour, minute, second, fraction, half, _, east_hours, east_minutes, day_of_year, week, week_day] =
             values.map(|value| value.unwrap_or(0));
         if has_twelve_hours {
             if !(1..=12).contains(&hour) {
@@ -363,13 +396,27 @@ impl Template {
             return Err(overflow(format!("date/time field value out of range: \"{text}\"")));
         }
         let date = make_date(if year == 0 { -1 } else { year as i32 }, month as i32, day as i32)?;
-        Ok(Read { date, time: hour * HOUR + minute * MINUTE + second * SECOND + fraction })
+        if east_hours > 15 || east_minutes > 59 {
+            let message = format!("time zone displacement out of range: \"{text}\"");
+            return Err(SqlError::new(SqlState::INVALID_TIME_ZONE_DISPLACEMENT_VALUE, message));
+        }
+        if day_of_year > 337 + days_in_month(year, 2) || week > 53 || week_day > 7 {
+            return Err(overflow(format!("date/time field value out of range: \"{text}\"")));
+        }
+        // The first ISO week is the one that holds the fourth of January.
+        let later = if week > 0 { 3 - weekday(i64::from(date) + 3) + (week - 1) * 7 + week_day.max(1) - 1 } else { day_of_year.max(1) - 1 };
+        let offset = values[9].or(values[10]).map(|_| (east_hours * 3600 + east_minutes * 60) * if is_west { -1 } else { 1 });
+        Ok(Read { date: date + later as i32, time: hour * HOUR + minute * MINUTE + second * SECOND + fraction, offset })
+    }
+
+    fn has(&self, code: &str) -> bool {
+        self.0.iter().any(|item| matches!(item, Item::Field(field) if field.code == code))
     }
 }
 
 impl Field {
     fn is_numeric(&self) -> bool {
-        !matches!(self.code, "MONTH" | "MON" | "DAY" | "DY" | "AM" | "PM")
+        !matches!(self.code, "MONTH" | "MON" | "DAY" | "DY" | "AM" | "PM" | "TZH" | "OF")
     }
 }
 

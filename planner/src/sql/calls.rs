@@ -20,7 +20,7 @@ pub(super) const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
 const UNBUILT: &str = "array_sample array_shuffle casefold col_description convert crc32c current_query current_schemas \
-    current_time enum_range erf* format_type gamma has_* inet_* is_normalized json_agg_* json_array json_exists \
+    current_time enum_range erf* format_type gamma has_* inet_* is_normalized json_agg_* json_array json_arrayagg json_objectagg json_exists \
     json_object_agg_* json_populate_* json_query json_scalar json_serialize json_value jsonb_agg_* jsonb_object_agg_* \
     jsonb_path_* jsonb_populate_* jsonb_set_lax lgamma lo_* normalize obj_description parse_ident pg_* random range_* \
     set_config setseed timeofday to_ascii to_reg* to_ts* ts_* txid_* unistr uuidv7 xml*";
@@ -119,6 +119,9 @@ impl<'a> Binder<'a> {
         let name = function_name(&function.name)?;
         if name == "make_interval" {
             return self.make_interval(function);
+        }
+        if let Some(value) = self.rare_call(&name, function)? {
+            return Ok(value);
         }
         let call = Call::of(function)?;
         match (aggregates::is_ordered_set(&name), call.within_group.is_empty()) {

@@ -3,7 +3,7 @@
 use std::any::TypeId;
 use std::cell::Cell;
 
-use datafusion::sql::sqlparser::ast::{Expr, Ident, UnaryOperator};
+use datafusion::sql::sqlparser::ast::{Expr, Ident, TypedString, UnaryOperator};
 use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -31,6 +31,13 @@ macro_rules! as_base {
     };
 }
 
+/// Whether a string follows the name of a type that the parser does not know, as in `mood 'happy'`.
+fn starts_typed_literal(parser: &Parser) -> bool {
+    let token = |ahead| &parser.peek_nth_token_ref(ahead).token;
+    matches!(token(0), Token::Word(word) if matches!(word.keyword, Keyword::NoKeyword | Keyword::NAME))
+        && matches!(token(if *token(1) == Token::Period { 3 } else { 1 }), Token::SingleQuotedString(_))
+}
+
 impl Dialect for KindredDialect {
     fn dialect(&self) -> TypeId {
         BASE.dialect()
@@ -43,12 +50,17 @@ impl Dialect for KindredDialect {
         };
         self.operands_left.set(left);
         if let Token::Word(word) = &parser.peek_token_ref().token
-            && matches!(word.keyword, Keyword::SYMMETRIC | Keyword::ASYMMETRIC)
+            && matches!(word.keyword, Keyword::SYMMETRIC | Keyword::ASYMMETRIC | Keyword::VARIADIC)
         {
             let prefix = Ident::new(&word.value);
             parser.advance_token();
             let low = parser.parse_subexpr(self.prec_value(Precedence::Between));
             return Some(low.map(|low| Expr::Prefixed { prefix, value: Box::new(low) }));
+        }
+        if starts_typed_literal(parser) {
+            return Some(parser.parse_data_type().and_then(|data_type| {
+                Ok(Expr::TypedString(TypedString { data_type, value: parser.parse_value()?, uses_odbc_syntax: false }))
+            }));
         }
         let (op, precedence) = match parser.peek_token_ref().token {
             Token::Minus => (UnaryOperator::Minus, Precedence::AtTz),
@@ -149,7 +161,6 @@ impl Dialect for KindredDialect {
         supports_interval_options(),
         supports_listen_notify(),
         supports_load_extension(),
-        supports_named_fn_args_with_expr_name(),
         supports_nested_comments(),
         supports_notnull_operator(),
         supports_numeric_literal_underscores(),

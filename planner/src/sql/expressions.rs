@@ -241,6 +241,9 @@ impl<'a> Binder<'a> {
     pub fn literal(&mut self, value: &Value) -> Result<Typed> {
         match value {
             Value::Null => Ok(Typed::unknown(None)),
+            Value::NationalStringLiteral(text) => {
+                self.cast(Typed::unknown(Some(text.clone())), SqlType::Char(None), Context::Explicit)
+            }
             Value::Boolean(value) => Ok(Typed::new(lit(*value), SqlType::Boolean)),
             Value::Number(digits, _) => self.number(digits),
             Value::Placeholder(name) => match name.strip_prefix('$').map(str::parse::<usize>) {

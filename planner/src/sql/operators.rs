@@ -285,6 +285,9 @@ impl Binder<'_> {
         escape: Option<Typed>,
         ignore_case: bool,
     ) -> Result<Typed> {
+        if text.sql_type == SqlType::Bytea && !ignore_case {
+            return Err(SqlError::unsupported("LIKE on bytea"));
+        }
         if [&text, &pattern].iter().any(|value| category(value.sql_type) != Category::Text) {
             return Err(no_operator(if ignore_case { "~~*" } else { "~~" }, &[text, pattern]));
         }
