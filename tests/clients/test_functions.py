@@ -62,7 +62,11 @@ def value(kind, position, row):
     """The first two arguments meet in every pair, and later ones at random."""
     values = [*KINDS[kind][1], None]
     assert len(values) <= SIDE, kind
-    at = (row % SIDE, row // SIDE)[position] if position < 2 else random.Random(row * 9 + position).randrange(99)
+    at = (
+        (row % SIDE, row // SIDE)[position]
+        if position < 2
+        else random.Random(row * 9 + position).randrange(99)
+    )
     return values[at % len(values)]
 
 
@@ -89,10 +93,16 @@ def agree(ours, theirs, tolerance):
 
     def same(oid, one, other):
         are_floats = oid in (FLOAT4, FLOAT8) and one and other and tolerance
-        return one == other or are_floats and math.isclose(float(one), float(other), rel_tol=tolerance, abs_tol=tolerance**2)
+        return (
+            one == other
+            or are_floats
+            and math.isclose(float(one), float(other), rel_tol=tolerance, abs_tol=tolerance**2)
+        )
 
     alike = ours[0] == theirs[0] and len(ours[1]) == len(theirs[1])
-    return alike and all(all(map(same, ours[0], one, other)) for one, other in zip(ours[1], theirs[1], strict=True))
+    return alike and all(
+        all(map(same, ours[0], one, other)) for one, other in zip(ours[1], theirs[1], strict=True)
+    )
 
 
 class Pair:
@@ -161,12 +171,16 @@ class Pair:
         if theirs[0][1] == INTERVAL:
             good -= {int(n) for n, result, *_ in theirs[1] if result and b"infinity" in result}
         chance = random.Random(template)
-        alone = list({state: row for row, state in chance.sample(sorted(failures.items()), len(failures))}.values())
+        alone = list(
+            {state: row for row, state in chance.sample(sorted(failures.items()), len(failures))}.values()
+        )
         alone += chance.sample(sorted(good), min(len(good), 1))
         if good and not self.check(among(good), tolerance) or EVERY_ROW:
             alone = [*failures, *good]
         for call in dict.fromkeys(map(spelled, alone)):
-            if not self.check(f"SELECT * FROM {call}" if "ORDINALITY" in source else f"SELECT {call}", tolerance):
+            if not self.check(
+                f"SELECT * FROM {call}" if "ORDINALITY" in source else f"SELECT {call}", tolerance
+            ):
                 break
 
     def finish(self, at_least):
@@ -178,7 +192,9 @@ class Pair:
 def reference(postgres):
     with psycopg.connect(postgres, autocommit=True) as first:
         first.execute("DROP DATABASE IF EXISTS functions")
-        first.execute("CREATE DATABASE functions TEMPLATE template0 ENCODING utf8 LOCALE_PROVIDER builtin BUILTIN_LOCALE 'C.UTF-8'")
+        first.execute(
+            "CREATE DATABASE functions TEMPLATE template0 ENCODING utf8 LOCALE_PROVIDER builtin BUILTIN_LOCALE 'C.UTF-8'"
+        )
     with psycopg.connect(postgres, dbname="functions", autocommit=True, prepare_threshold=None) as connection:
         connection.execute(FAILURES)
         yield connection
@@ -198,7 +214,13 @@ def instances(types):
     if not any(name.startswith("any") for name in types):
         return [types]
     has_arrays = any(name in ANY_ARRAY for name in types)
-    items = ["int4", "text", "numeric"] if has_arrays else list(BY_TYPE) if len(types) == 1 else ["int4", "text", "bool", "char(3)", "jsonb"]
+    items = (
+        ["int4", "text", "numeric"]
+        if has_arrays
+        else list(BY_TYPE)
+        if len(types) == 1
+        else ["int4", "text", "bool", "char(3)", "jsonb"]
+    )
     stands_for = dict.fromkeys(("any", *ANY_ITEM), "{}") | dict.fromkeys(ANY_ARRAY, "{}[]")
     return [[stands_for.get(name, name).format(item) for name in types] for item in items]
 
@@ -207,7 +229,11 @@ def kinds_of(name, types):
     roles, seen, kinds = ROLES_BY_NAME.get(name, {}), Counter(), []
     if name == "to_char":
         is_number = types[0] in ("int4", "int8", "float4", "float8", "numeric")
-        roles = {"text": "digits", "numeric": "exact", "float8": "float", "float4": "float", "int8": "small8"} if is_number else {"text": "calendar"}
+        roles = (
+            {"text": "digits", "numeric": "exact", "float8": "float", "float4": "float", "int8": "small8"}
+            if is_number
+            else {"text": "calendar"}
+        )
     for own in types:
         listed = roles.get(own, own).split()
         kinds.append(listed[min(seen[own], len(listed) - 1)])
@@ -218,9 +244,15 @@ def kinds_of(name, types):
 def shared(pair, candidates):
     """Of (name, template, types), the templates and kinds of those that Kindred knows."""
     forms = []
-    for name, template, types in dict.fromkeys((name, template, tuple(types)) for name, template, types in candidates):
+    for name, template, types in dict.fromkeys(
+        (name, template, tuple(types)) for name, template, types in candidates
+    ):
         # Most of PostgreSQL's functions take types that Kindred lacks, such as `internal`.
-        if OF_THE_CATALOG.fullmatch(name) or not all(pair.has_type(own) for own in types) or not pair.knows(template, types):
+        if (
+            OF_THE_CATALOG.fullmatch(name)
+            or not all(pair.has_type(own) for own in types)
+            or not pair.knows(template, types)
+        ):
             continue
         if not all(own in BY_TYPE for own in types) or len(types) > ARGUMENTS_MAX:
             if not any(own.startswith("reg") for own in types):
@@ -233,7 +265,9 @@ def shared(pair, candidates):
 
 
 def calls(reference, wanted_kind, wanted_sets=False):
-    for name, kind, is_set, is_variadic, defaults, types, is_ordered in reference.execute(FUNCTIONS).fetchall():
+    for name, kind, is_set, is_variadic, defaults, types, is_ordered in reference.execute(
+        FUNCTIONS
+    ).fetchall():
         if (kind, is_set) != (wanted_kind, wanted_sets):
             continue
         shapes = [types[: len(types) - dropped] for dropped in range(defaults + 1)]
@@ -273,7 +307,9 @@ def test_operators(pair):
         template = f"{{}} {symbol} {{}}" if len(types) == 2 else f"{symbol} {{}}"
         candidates += [(symbol, template, own) for own in instances(types)]
         if types == ["numeric", "numeric"]:
-            candidates += [(symbol, template, ["numeric(12,2)", other]) for other in ("numeric(12,2)", "int4")]
+            candidates += [
+                (symbol, template, ["numeric(12,2)", other]) for other in ("numeric(12,2)", "int4")
+            ]
     forms = shared(pair, candidates)
     pair.prepare(forms, REPLICATED)
     for form in forms:
@@ -298,14 +334,17 @@ def test_aggregates(pair):
     forms = shared(pair, calls(pair.theirs, "a"))
     pair.prepare(forms, "")
     outputs = [
-        template.format(*(f"c{NUMBERS[kind]}_{at}" for at, kind in enumerate(kinds))) + " FILTER (WHERE n <> 3)"
+        template.format(*(f"c{NUMBERS[kind]}_{at}" for at, kind in enumerate(kinds)))
+        + " FILTER (WHERE n <> 3)"
         for template, kinds in forms
     ]
     for rest in (
         f"FROM edges WHERE n < 48 GROUP BY n % {SIDE} ORDER BY n % {SIDE}",
         f"FROM edges WHERE n < 96 AND n % {SIDE} IN (1, 3, 5, 6, 7) GROUP BY n / 32 ORDER BY n / 32",
     ):
-        answered = [call for call in outputs if not isinstance(answer(pair.theirs, f"SELECT {call} {rest}"), str)]
+        answered = [
+            call for call in outputs if not isinstance(answer(pair.theirs, f"SELECT {call} {rest}"), str)
+        ]
         batches = [answered[start : start + 20] for start in range(0, len(answered), 20)]
         for batch in batches + [[call] for call in outputs if call not in answered]:
             if not pair.check(f"SELECT {', '.join(batch)} {rest}", tolerance=1e-6) and len(batch) > 1:

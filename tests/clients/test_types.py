@@ -15,7 +15,9 @@ def array_literal(values):
 
 
 COLUMNS = BY_TYPE | {name: [array_literal(values), "{}"] for name, values in ARRAYS.items()}
-CREATE = f"CREATE TABLE every (n int PRIMARY KEY, {', '.join(f'c{at} {name}' for at, name in enumerate(COLUMNS))})"
+CREATE = (
+    f"CREATE TABLE every (n int PRIMARY KEY, {', '.join(f'c{at} {name}' for at, name in enumerate(COLUMNS))})"
+)
 INSERT = f"INSERT INTO every VALUES ({', '.join(f'${at + 1}' for at in range(len(COLUMNS) + 1))})"
 ROWS = [[str(n), *([*values, None][n % (len(values) + 1)] for values in COLUMNS.values())] for n in range(16)]
 
@@ -69,7 +71,9 @@ def test_values_survive_a_restart(binary, expected):
             load(connection)
             # Enough rows to be written as files, and not only to the log.
             columns = ", ".join(f"c{at}" for at in range(len(COLUMNS)))
-            connection.execute(f"INSERT INTO every SELECT n + 16 * g, {columns} FROM every, generate_series(1, 150) g")
+            connection.execute(
+                f"INSERT INTO every SELECT n + 16 * g, {columns} FROM every, generate_series(1, 150) g"
+            )
         member.kill()
         member.spawn()
         member.await_ready()
@@ -87,4 +91,7 @@ def test_an_array_parameter_prunes_partitions(members):
         query = "SELECT id FROM pruned WHERE id = ANY (%s) ORDER BY id"
         assert connection.execute(query, [[7, 3, None, 900]]).fetchall() == [(3,), (7,)]
         plan = connection.execute(f"EXPLAIN {query}", [[7, 3]]).fetchall()
-        assert plan == connection.execute("EXPLAIN SELECT id FROM pruned WHERE id IN (7, 3) ORDER BY id").fetchall()
+        assert (
+            plan
+            == connection.execute("EXPLAIN SELECT id FROM pruned WHERE id IN (7, 3) ORDER BY id").fetchall()
+        )

@@ -378,8 +378,7 @@ impl<'a> Binder<'a> {
         for (position, argument) in list.args.iter().enumerate() {
             let (position, value) = match argument {
                 ast::FunctionArg::Unnamed(value) => (Some(position), value),
-                ast::FunctionArg::Named { name, arg, .. }
-                | ast::FunctionArg::ExprNamed { name: ast::Expr::Identifier(name), arg, .. } => {
+                ast::FunctionArg::Named { name, arg, .. } => {
                     (NAMES.iter().position(|known| *known == identifier(name)), arg)
                 }
                 _ => return Err(syntax_error_near(argument)),
