@@ -14,7 +14,9 @@ use std::time::Duration;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, StringArray};
 use arrow::datatypes::{Float64Type, Int32Type, Int64Type};
-use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState};
+use datafusion::catalog::TableProvider;
+use kindred_catalog::access::{Privileges, Rights};
+use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, Table};
 use kindred_cluster::{ClientId, Cluster, Statement};
 use kindred_planner::sql::{SessionCall, SessionFunction, SessionScope};
 use kindred_storage::LockName;
@@ -26,6 +28,7 @@ use tokio::sync::watch;
 use crate::advisory::{AdvisoryLocks, Asker};
 use crate::context::Context;
 use crate::deadline::Deadline;
+use crate::identity::Login;
 use crate::names::{missing_column, quoted};
 use crate::sequences::{self, Drawn};
 use crate::session::read_only;
@@ -48,6 +51,7 @@ pub struct SessionState {
     pub deadline: Mutex<Deadline>,
     /// The settings, from when the running statement binds `set_config`.
     configured: Mutex<Option<Configured>>,
+    login: Login,
     /// Until a function is bound, nothing below needs to be looked at.
     is_used: AtomicBool,
     /// Held by the running call.
@@ -67,12 +71,13 @@ struct Usage {
 }
 
 impl SessionState {
-    pub fn new(process_id: i32, interrupt: Interrupt) -> Self {
+    pub fn new(process_id: i32, login: Login, interrupt: Interrupt) -> Self {
         Self {
             client: ClientId::fresh(),
             interrupt,
             sequences: Drawn::default(),
             process_id,
+            login,
             listing: Listing::default(),
             last_survey: Default::default(),
             deadline: Mutex::default(),
@@ -192,13 +197,17 @@ impl SessionScope for Context<'_> {
             statement: self.statement.clone(),
             database: self.database,
             settings: self.settings.clone(),
-            own_rights: self.rights.clone(),
+            rights: self.rights.clone(),
         };
         Box::new(move |arguments, rows| {
             tokio::task::block_in_place(|| {
                 Handle::current().block_on(caller.until_stopped(call, arguments, rows))
             })
         })
+    }
+
+    fn affinity_advice(&self, table: Option<Arc<Table>>) -> Result<Arc<dyn TableProvider>> {
+        crate::system_views::advice(self, table)
     }
 
     fn serial_sequence(&self, table: &Object, column: &str) -> Result<Option<String>> {
@@ -225,7 +234,7 @@ struct Caller {
     statement: Statement,
     database: ObjectId,
     settings: Settings,
-    own_rights: Arc<kindred_catalog::access::Rights>,
+    rights: Arc<Rights>,
 }
 
 impl Caller {
@@ -254,6 +263,16 @@ impl Caller {
         rows: usize,
     ) -> Result<ArrayRef> {
         let (drawn, catalog) = (&self.session.sequences, self.statement.catalog());
+        match call {
+            SessionCall::NextValue(id) => {
+                self.rights.require(catalog, id, Privileges::USAGE | Privileges::UPDATE)?
+            }
+            SessionCall::CurrentValue(id) => {
+                self.rights.require(catalog, id, Privileges::USAGE | Privileges::SELECT)?
+            }
+            SessionCall::SetValue(id) => self.rights.require(catalog, id, Privileges::UPDATE)?,
+            _ => {}
+        }
         // A function does nothing for a row with a NULL argument.
         let is_given = |row: usize| arguments.iter().all(|argument| argument.is_valid(row));
         let given = || (0..rows).filter(|&row| is_given(row));
@@ -293,7 +312,9 @@ impl Caller {
             }
             SessionCall::SetSetting => {
                 let mut configured = self.session.configured.lock();
-                configured.get_or_insert_with(|| Configured::new(self.settings.clone())).set(arguments)?
+                let configured = configured.get_or_insert_with(|| Configured::new(self.settings.clone()));
+                let values = configured.set(arguments)?;
+                self.session.login.wanted(catalog, configured.settings()).map(|_| values)?
             }
             SessionCall::ReadSetting => {
                 let configured = self.session.configured.lock();
@@ -362,9 +383,7 @@ impl Caller {
         let negative =
             |_| SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "\"timeout\" must not be negative");
         let patience = Duration::from_millis(milliseconds.try_into().map_err(negative)?);
-        if !activity::signal(&self.cluster, &self.own_rights, self.statement.catalog(), process_id, ends)
-            .await?
-        {
+        if !activity::signal(&self.cluster, &self.rights, self.statement.catalog(), process_id, ends).await? {
             self.session.warn(format!("PID {process_id} is not a session's"));
             return Ok(false);
         }

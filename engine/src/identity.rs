@@ -11,11 +11,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use kindred_catalog::access::{Privileges, Rights, Role, permission_denied};
-use kindred_catalog::{Catalog, ObjectId, Result, SqlError, SqlState};
+use kindred_catalog::{Catalog, ColumnId, Object, ObjectId, Result, SqlError, SqlState, Table};
 use kindred_cluster::Cluster;
+use kindred_planner::sql::{Relations, Scope};
 use parking_lot::Mutex;
 
 use crate::context::Context;
+use crate::names::TEMPORARY_SCHEMA;
 use crate::settings::{Edition, Settings};
 
 pub const ROLE: &str = "role";
@@ -30,9 +32,17 @@ const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Logins(Mutex<HashMap<ObjectId, u32>>);
 
+/// The role that proved its password.
+#[derive(Clone)]
+pub struct Login {
+    role: ObjectId,
+    /// Its name at the time, which stays good in this session.
+    name: String,
+    database: ObjectId,
+}
+
 pub struct Identity {
-    /// The role that proved its password.
-    login: ObjectId,
+    pub login: Login,
     logins: Arc<Logins>,
     pub user: String,
     pub rights: Arc<Rights>,
@@ -69,14 +79,15 @@ impl Identity {
             return Err(SqlError::new(SqlState::TOO_MANY_CONNECTIONS, message));
         }
         *count += 1;
-        Ok(Self { login: role.object, logins: logins.clone(), user: user.to_owned(), rights, basis: None })
+        let login = Login { role: role.object, name: user.to_owned(), database };
+        Ok(Self { login, logins: logins.clone(), user: user.to_owned(), rights, basis: None })
     }
 
     /// What the session starts with, the weakest first: those of ALTER DATABASE and ALTER ROLE, then `asked`.
     pub fn first_settings(&self, catalog: &Catalog, asked: &[(String, String)]) -> Vec<(String, String)> {
         let database = catalog.access(self.rights.database);
-        let own = catalog.role(self.login).map(|role| &role.settings);
-        let stored = [database.settings.get(&ObjectId::PUBLIC), own, database.settings.get(&self.login)];
+        let own = catalog.role(self.login.role).map(|role| &role.settings);
+        let stored = [database.settings.get(&ObjectId::PUBLIC), own, database.settings.get(&self.login.role)];
         let stored =
             stored.into_iter().flatten().flatten().map(|(name, value)| (name.clone(), value.clone()));
         let first = (SESSION_USER.to_owned(), self.user.clone());
@@ -84,7 +95,7 @@ impl Identity {
     }
 
     /// Makes `user` and `rights` those that the settings ask for, or fails if the session may not have them.
-    pub fn refresh(&mut self, catalog: &Arc<Catalog>, settings: &Settings) -> Result<()> {
+    pub fn refresh(&mut self, catalog: &Arc<Catalog>, settings: &mut Settings) -> Result<()> {
         if self
             .basis
             .as_ref()
@@ -92,19 +103,23 @@ impl Identity {
         {
             return Ok(());
         }
-        let role = self.wanted(catalog, settings)?;
+        let role = self.login.wanted(catalog, settings)?;
+        settings.show_superuser(role.is_superuser);
         self.user.clone_from(&role.name);
         self.rights = Arc::new(Rights::of(catalog, role.object, self.rights.database));
         self.basis = Some((catalog.clone(), settings.edition()));
         Ok(())
     }
+}
 
-    fn wanted<'a>(&self, catalog: &'a Catalog, settings: &Settings) -> Result<&'a Arc<Role>> {
+impl Login {
+    /// The role that the settings ask for, if the session may have it.
+    pub fn wanted<'a>(&self, catalog: &'a Catalog, settings: &Settings) -> Result<&'a Arc<Role>> {
         let login = catalog
-            .role(self.login)
+            .role(self.role)
             .ok_or_else(|| permission_denied("the session's role has been dropped"))?;
         let name = settings.get(SESSION_USER).unwrap_or_default();
-        let session_user = role_in_setting(catalog, name)?;
+        let session_user = if name == self.name { login } else { role_in_setting(catalog, name)? };
         if session_user.object != login.object && !login.is_superuser {
             return Err(permission_denied(format!(
                 "permission denied to set session authorization \"{name}\""
@@ -112,8 +127,7 @@ impl Identity {
         }
         let Some(name) = settings.get(ROLE).filter(|&name| name != NO_ROLE) else { return Ok(session_user) };
         let role = role_in_setting(catalog, name)?;
-        if !Rights::of(catalog, session_user.object, self.rights.database).can_set_role(catalog, role.object)
-        {
+        if !Rights::of(catalog, session_user.object, self.database).can_set_role(catalog, role.object) {
             return Err(permission_denied(format!("permission denied to set role \"{name}\"")));
         }
         Ok(role)
@@ -123,8 +137,8 @@ impl Identity {
 impl Drop for Identity {
     fn drop(&mut self) {
         let mut counts = self.logins.0.lock();
-        if *counts.entry(self.login).and_modify(|count| *count -= 1).or_default() == 0 {
-            counts.remove(&self.login);
+        if *counts.entry(self.login.role).and_modify(|count| *count -= 1).or_default() == 0 {
+            counts.remove(&self.login.role);
         }
     }
 }
@@ -137,6 +151,41 @@ impl Context<'_> {
     /// Fails unless the current role has one of `any` on the object.
     pub fn require(&self, object: ObjectId, any: Privileges) -> Result<()> {
         self.rights.require(self.statement.catalog(), object, any)
+    }
+
+    /// The schema of this name, if the role may look up names in it.
+    pub fn usable_schema(&self, name: &str) -> Option<&Object> {
+        self.require_usage(Some(name)).ok().and(self.schema(name))
+    }
+
+    pub fn require_usage(&self, schema: Option<&str>) -> Result<()> {
+        let schema = schema.filter(|&name| name != TEMPORARY_SCHEMA && !self.is_superuser());
+        schema
+            .and_then(|name| self.schema(name))
+            .map_or(Ok(()), |found| self.require(found.id(), Privileges::USAGE))
+    }
+
+    /// As `in_scope`, for the engine's own queries and for text that is only being stored.
+    pub fn in_unchecked_scope<T>(&self, relations: &dyn Relations, bind: impl FnOnce(&Scope) -> T) -> T {
+        let rights = &Rights::of(self.statement.catalog(), ObjectId::FIRST_ROLE, self.database);
+        self.in_scope(relations, |scope| bind(&Scope { rights, zone: scope.zone.clone(), ..*scope }))
+    }
+
+    /// Whether an error may quote the table's rows.
+    pub fn sees_all_of(&self, table: &Table) -> bool {
+        self.rights.sees_all_of(self.statement.catalog(), table.object)
+    }
+
+    /// Fails unless the role may COPY into these columns. Policies are for INSERT to apply.
+    pub fn require_loading(&self, table: &Table, columns: &[ColumnId]) -> Result<()> {
+        let catalog = self.statement.catalog();
+        self.rights.require_on_columns(catalog, table.object, Privileges::INSERT, columns)?;
+        if self.rights.is_under_policies(catalog, table.object) {
+            return Err(
+                SqlError::unsupported("COPY FROM with row-level security").hint("Use INSERT instead.")
+            );
+        }
+        Ok(())
     }
 
     pub fn require_owner(&self, object: ObjectId) -> Result<()> {

@@ -31,19 +31,18 @@ fn filled(record: &Record) -> usize {
     record.values().filter(|value| !value.is_empty()).count()
 }
 
-fn open_below(path: &Path, options: &Options, skipped: u64) -> Result<Lines> {
-    let mut lines = Lines::open(path, options)?;
-    while lines.number < skipped && lines.next()?.is_some() {}
-    Ok(lines)
+/// How many fields there are up to the last that is not empty.
+fn used_width(record: &Record) -> usize {
+    record.cells.iter().rposition(|cell| !cell.range.is_empty()).map_or(0, |at| at + 1)
 }
 
 /// The first rows that are not empty, and the error that ended them, if one did.
 fn sample(path: &Path, options: &Options, skipped: u64, delimiter: u8) -> Result<(Vec<Record>, Option<SqlError>)> {
-    let (mut lines, mut records, mut bytes) = (open_below(path, options, skipped)?, Vec::new(), 0);
+    let (mut lines, mut records, mut bytes) = (Lines::open(path, options, skipped)?, Vec::new(), 0);
     while records.len() < SAMPLE_RECORDS && (bytes < SAMPLE_BYTES || records.len() < 2) {
         let mut record = Record::default();
         match fields::read(&mut lines, delimiter, &mut record) {
-            Ok(true) if filled(&record) == 0 || options.omit.iter().flatten().any(|&line| line == record.line) => {}
+            Ok(true) if filled(&record) == 0 || options.omits(record.line) => {}
             Ok(true) => {
                 bytes += record.text.len();
                 records.push(record);
@@ -87,18 +86,23 @@ fn title_rows(records: &[Record]) -> usize {
     let first_full = records.iter().position(|record| fullness(record) >= most).unwrap_or_default();
     let is_slight = |record: &Record| 2 * filled(record) <= most;
     let is_apart = first_full > 0 && records[first_full].line > records[first_full - 1].line + 1;
-    match records.get(first_full) {
-        Some(full) if first_full <= TITLE_RECORDS_MAX && !full.values().any(is_value) && (is_apart || records[..first_full].iter().all(is_slight)) => first_full,
-        // Rows that are far wider than the header say more about those rows than about the header.
-        _ => records.iter().position(|record| filled(record) > 1).filter(|&at| at <= TITLE_RECORDS_MAX && !records[at].values().any(is_value)).unwrap_or_default(),
+    // One row that is wider than the others says more about itself than about the header.
+    let heads_table = |at: usize| {
+        let (header, below) = (&records[at], &records[at + 1..]);
+        let alike = below.iter().filter(|row| row.cells.len() == header.cells.len()).count();
+        at <= TITLE_RECORDS_MAX && 2 * alike > below.len() && !header.values().any(is_value)
+    };
+    if first_full > 0 && heads_table(first_full) && (is_apart || records[..first_full].iter().all(is_slight)) {
+        return first_full;
     }
+    records.iter().position(|record| filled(record) > 1).filter(|&at| heads_table(at)).unwrap_or_default()
 }
 
 impl Csv {
     pub fn open(path: &Path, options: &Options) -> Result<Self> {
         let mut skipped = options.skip.unwrap_or_default();
         // Excel reads a first line such as `sep=;`.
-        let declared = match open_below(path, options, skipped)?.next()?.map(|line| line.trim_matches(['\r', '\n', '"']).as_bytes()) {
+        let declared = match Lines::open(path, options, skipped)?.next()?.map(|line| line.trim_matches(['\r', '\n', '"']).as_bytes()) {
             Some(&[b's', b'e', b'p', b'=', delimiter]) => Some(delimiter),
             _ => None,
         };
@@ -115,14 +119,13 @@ impl Csv {
                 .context(place(path, first.line))
                 .hint(format!("Add {without} if it is data, {with} if it names the columns, or {} to pass N lines of title.", options.flag("skip", "N"))));
         }
-        let last_filled = |record: &Record| record.cells.iter().rposition(|cell| !cell.range.is_empty()).map_or(0, |at| at + 1);
-        let fields_min = if has_header { last_filled(first) } else { first.cells.len() };
+        let fields_min = if has_header { used_width(first) } else { first.cells.len() };
         if fields_min > COLUMNS_MAX {
             return Err(too_many_columns());
         }
         let mut names = Names::default();
         first.values().take(fields_min).for_each(|name| _ = names.add(if has_header { name } else { "" }));
-        let mut lines = open_below(path, options, first.line - 1)?;
+        let mut lines = Lines::open(path, options, first.line - 1)?;
         if has_header {
             fields::read(&mut lines, delimiter, &mut Record::default())?;
         }
@@ -137,7 +140,7 @@ impl Csv {
 
     fn check_width(&mut self, record: &Record) -> Result<()> {
         let room = self.header.as_ref().map_or(self.fields_min, |header| header.cells.len()).min(COLUMNS_MAX);
-        let needed = record.cells.iter().rposition(|cell| !cell.range.is_empty()).map_or(0, |at| at + 1);
+        let needed = used_width(record);
         if record.cells.len() < self.fields_min || needed > room {
             let (options, count) = (&self.options, record.cells.len());
             let cause = if needed > room { "A value that holds the separator needs quotes" } else { "The line may be cut short, or be a note" };
@@ -155,7 +158,7 @@ impl Records for Csv {
     fn read(&mut self, record: &mut Record) -> Result<bool> {
         while fields::read(&mut self.lines, self.delimiter, record)? {
             let is_empty = record.text.is_empty() && !matches!(&record.cells[..], [only] if only.kind == Kind::Quoted && self.fields_min == 1);
-            if is_empty || self.options.omit.iter().flatten().any(|&line| line == record.line) || self.is_header(record) {
+            if is_empty || self.options.omits(record.line) || self.is_header(record) {
                 continue;
             }
             self.check_width(record)?;

@@ -27,6 +27,11 @@ pub(crate) fn is_value(text: &str) -> bool {
         || Moment::parse(text).is_some_and(|moment| moment.day(DayFirst).or(moment.day(MonthFirst)).is_some())
 }
 
+fn is_decorated_number(text: &str) -> bool {
+    let bare = text.trim_matches(['$', '€', '£', '¥', '%', ' ', '\u{a0}']);
+    bare.len() < text.len() && is_value(bare)
+}
+
 fn is_uuid(text: &str) -> bool {
     let fits = |(at, byte): (usize, u8)| if [8, 13, 18, 23].contains(&at) { byte == b'-' } else { byte.is_ascii_hexdigit() };
     text.len() == 36 && text.bytes().enumerate().all(fits)
@@ -102,7 +107,7 @@ pub(crate) struct Evidence {
     classes: [(u64, Option<Example>); CLASSES.len()],
     /// The first word such as `NA`.
     pub missing: Option<Example>,
-    /// The first value that its class's type would change, such as `007`.
+    /// The first value that its class's type would change, such as `007` or `$5`.
     fragile: Option<Example>,
     /// With a decimal point, and with a decimal comma.
     numbers: [Numbers; 2],
@@ -141,6 +146,9 @@ impl Evidence {
         } else if is_uuid(text) {
             Class::Uuid
         } else {
+            if self.fragile.is_none() && is_decorated_number(text) {
+                keep_first(&mut self.fragile, place, text);
+            }
             Class::Text
         };
         let (count, first) = &mut self.classes[class as usize];
@@ -259,7 +267,7 @@ impl Evidence {
         if self.classes[Class::Document as usize].0 > 0 {
             return Ok((SqlType::Jsonb, None));
         }
-        let Some(class) = self.usual_class() else { return Ok((SqlType::Text, None)) };
+        let Some(class) = self.usual_class() else { return Ok((SqlType::Text, self.fragile.as_ref())) };
         if let Some(example) = self.strays().map(|(_, example)| example).or(self.fragile.as_ref()) {
             return Ok((SqlType::Text, Some(example)));
         }

@@ -87,8 +87,7 @@ impl Row {
 
 impl Json {
     pub fn open(path: &Path, options: &Options) -> Result<Self> {
-        let mut lines = Lines::open(path, options)?;
-        while lines.number < options.skip.unwrap_or_default() && lines.next()?.is_some() {}
+        let mut lines = Lines::open(path, options, options.skip.unwrap_or_default())?;
         let source = if lines.peek()?.trim_ascii_start().starts_with(b"[") {
             let input: Box<dyn Read + Send> = Box::new(lines.input);
             let mut parser = ReaderJsonParser::new(input).with_max_buffer_size(RECORD_BYTES_MAX);
@@ -109,7 +108,7 @@ impl Records for Json {
             Source::Lines(lines) => loop {
                 record.line = lines.number + 1;
                 let Some(line) = lines.next()?.map(str::trim) else { return Ok(false) };
-                if !line.is_empty() && !options.omit.iter().flatten().any(|&omitted| omitted == record.line) {
+                if !line.is_empty() && !options.omits(record.line) {
                     return row.read_line(line, record).map(|()| true).map_err(|error| {
                         let hint = format!("Each line must hold one whole object. Add {} to leave this one out.", options.flag("omit", record.line));
                         error.context(place(path, record.line)).hint(hint)

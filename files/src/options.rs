@@ -85,6 +85,10 @@ impl Options {
         Ok(())
     }
 
+    pub(crate) fn omits(&self, line: u64) -> bool {
+        self.omit.as_ref().is_some_and(|lines| lines.contains(&line))
+    }
+
     /// How the user would give an option.
     pub(crate) fn flag(&self, name: &str, value: impl std::fmt::Display) -> String {
         if self.is_sql { format!("{name} => '{value}'") } else { format!("--{name} {value}") }

@@ -54,7 +54,8 @@ def test_psycopg_pools_cursors_and_binary_copy(url):
             cursor.execute(f"CREATE TABLE three ({COLUMNS})")
             types = [column.type_code for column in cursor.execute("SELECT * FROM three").description]
             with cursor.copy("COPY three FROM STDIN (FORMAT binary)") as copy:
-                copy.set_types(types)
+                # psycopg has no binary form for CHAR, which is that of TEXT.
+                copy.set_types(["text" if oid == cursor.adapters.types["bpchar"].oid else oid for oid in types])
                 copy.write_row(ROW)
             cursor.executemany(f"INSERT INTO three VALUES ({MARKS})", [adapted(Json, Jsonb)] * 249)
         for is_binary in (False, True):

@@ -55,7 +55,7 @@ def connection(members):
 def read(connection, tmp_path):
     def run(data, options="", kind="csv"):
         (tmp_path / "file").write_bytes(data if isinstance(data, bytes) else data.encode())
-        return connection.execute(f"SELECT * FROM read_{kind}('{tmp_path}/file' {options})")
+        return connection.execute(f"SELECT * FROM read_{kind}('{tmp_path}/file' {options})", prepare=False)
 
     return run
 
@@ -89,6 +89,7 @@ def test_a_file_reads_like_a_clean_one(read, name):
         ("a,b\nkg,m\n1,2\n3,4\n", "omit => '2'", (1, 2)),
         ("a,b\n1,2\n3,4\nTotal,6\n", "omit => '4'", (1, 2)),
         ("a,b\n1,2\n3,4\n5\n", "omit => '4'", (1, 2)),
+        ("name\nAnn\nSmith, John\n", "omit => '3'", ("Ann",)),
         (b"a\nZo\xeb\n", "encoding => 'windows-1252'", ("Zoë",)),
     ],
 )
@@ -182,7 +183,7 @@ def test_import_creates_a_table_and_adds_to_it(load, connection, tmp_path):
     rows = connection.execute('SELECT * FROM "Sales; --" ORDER BY id').fetchall()
     assert rows == [*ROWS, (4, None, 3, date(2020, 1, 2)), (5, "Eve", None, None)]
     plan = connection.execute("""EXPLAIN SELECT * FROM "Sales; --" WHERE name = 'Ann'""").fetchall()
-    assert "1 of 271 partitions" in str(plan)
+    assert "1 partition, placed by name" in str(plan)
 
 
 def test_import_loads_all_or_nothing(load, connection, tmp_path):

@@ -136,7 +136,7 @@ fn as_text(value: &str) -> Result<Option<Cow<'_, str>>> {
 fn input_text(value: &str, keeps_json: bool) -> Result<Option<Cow<'_, str>>> {
     match Shape::of(value) {
         Shape::Null => Ok(None),
-        Shape::String if !keeps_json => unquote(value).map(Some),
+        Shape::String if !keeps_json => unquote(trimmed(value)).map(Some),
         _ => Ok(Some(value.into())),
     }
 }
@@ -174,7 +174,8 @@ fn element_or_scalar(value: &str, index: i32) -> Option<&str> {
 }
 
 fn follow<'a>(value: &'a str, path: &[Option<&str>], is_unique: bool) -> Option<&'a str> {
-    path.iter().try_fold(trimmed(value), |value, &step| match Shape::of(value) {
+    let start = if Shape::of(value).is_scalar() { value.trim_end() } else { trimmed(value) };
+    path.iter().try_fold(start, |value, &step| match Shape::of(value) {
         Shape::Array => element(value, step?.trim_start().parse().ok()?),
         _ => member(value, step?, is_unique),
     })

@@ -20,9 +20,9 @@ pub(super) const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
 const UNBUILT: &str = "array_sample array_shuffle casefold col_description convert crc32c current_query current_schemas \
-    current_time enum_range erf* format_type gamma gcd has_* inet_* is_normalized json_agg_* json_array json_exists \
+    current_time enum_range erf* format_type gamma has_* inet_* is_normalized json_agg_* json_array json_arrayagg json_objectagg json_exists \
     json_object_agg_* json_populate_* json_query json_scalar json_serialize json_value jsonb_agg_* jsonb_object_agg_* \
-    jsonb_path_* jsonb_populate_* jsonb_set_lax lcm lgamma lo_* normalize obj_description parse_ident pg_* random range_* \
+    jsonb_path_* jsonb_populate_* jsonb_set_lax lgamma lo_* normalize obj_description parse_ident pg_* random range_* \
     set_config setseed timeofday to_ascii to_reg* to_ts* ts_* txid_* unistr uuidv7 xml*";
 
 fn is_unbuilt(name: &str) -> bool {
@@ -120,6 +120,9 @@ impl<'a> Binder<'a> {
         if name == "make_interval" {
             return self.make_interval(function);
         }
+        if let Some(value) = self.rare_call(&name, function)? {
+            return Ok(value);
+        }
         let call = Call::of(function)?;
         match (aggregates::is_ordered_set(&name), call.within_group.is_empty()) {
             (true, true) => {
@@ -181,9 +184,10 @@ impl<'a> Binder<'a> {
                 let rounded = type_names::with_digits(exact.sql_type, Some(digits as u64));
                 self.cast(exact, rounded, Context::Explicit)
             }
-            ("current_user" | "session_user" | "current_role" | "user", []) => {
-                Ok(Typed::literal(self.scope.user.into(), SqlType::Name))
+            ("session_user", []) => {
+                Ok(Typed::literal(ScalarValue::Utf8((self.scope.setting)("session_authorization")), SqlType::Name))
             }
+            ("current_user" | "current_role" | "user", []) => Ok(Typed::literal(self.scope.user.into(), SqlType::Name)),
             ("current_database" | "current_catalog", []) => {
                 Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name))
             }
@@ -374,8 +378,7 @@ impl<'a> Binder<'a> {
         for (position, argument) in list.args.iter().enumerate() {
             let (position, value) = match argument {
                 ast::FunctionArg::Unnamed(value) => (Some(position), value),
-                ast::FunctionArg::Named { name, arg, .. }
-                | ast::FunctionArg::ExprNamed { name: ast::Expr::Identifier(name), arg, .. } => {
+                ast::FunctionArg::Named { name, arg, .. } => {
                     (NAMES.iter().position(|known| *known == identifier(name)), arg)
                 }
                 _ => return Err(syntax_error_near(argument)),

@@ -7,6 +7,7 @@ use super::aggregates::Input;
 use super::arrays::untyped_argument;
 use super::binder::{Binder, Typed};
 use super::coercion::{Category, Context, category};
+use super::expressions::choose;
 use super::plans::fold;
 use super::records::is_record;
 use crate::semantics::function::call;
@@ -42,10 +43,12 @@ impl Binder<'_> {
     }
 
     fn json_member(&mut self, key: Typed, value: Typed, to: SqlType) -> Result<Expr> {
-        if matches!(key.sql_type, SqlType::Json | SqlType::Jsonb) {
-            return Err(invalid("key value must be scalar, not array, composite, or json"));
-        }
-        let key = fold(call("json key", vec![self.json_text(key)?, lit(to == SqlType::Jsonb)]));
+        let key = match key.sql_type {
+            // Not even a JSON string can be a key.
+            SqlType::Json | SqlType::Jsonb => choose(None, [(fold(key.expr.is_null()), lit("null"))], lit("{}")),
+            _ => self.json_text(key)?,
+        };
+        let key = fold(call("json key", vec![key, lit(to == SqlType::Jsonb)]));
         Ok(enclosed("", vec![key, lit(" : "), self.json_text(value)?], ""))
     }
 
@@ -112,18 +115,21 @@ impl Binder<'_> {
         arguments: &[Typed],
         input: &Input,
     ) -> Result<Option<Typed>> {
-        let (to, part, [open, between, close]) = match (family(name), arguments) {
+        let mut between = lit(", ");
+        let (to, part, [open, close]) = match (family(name), arguments) {
             (Some((_, "agg")), [value]) if value.is_unknown() => return Err(untyped_argument()),
             (Some((to, "agg")), [value]) => {
-                let is_long = is_record(value.sql_type) || value.sql_type.element().is_some();
-                (to, self.json_text(value.clone())?, ["[", if is_long { ", \n " } else { ", " }, "]"])
+                if to == SqlType::Json && (is_record(value.sql_type) || value.sql_type.element().is_some()) {
+                    between = choose(None, [(fold(self.copy(value)?.expr.is_null()), between)], lit(", \n "));
+                }
+                (to, self.json_text(value.clone())?, ["[", "]"])
             }
             (Some((to, "object_agg")), [key, value]) => {
-                (to, self.json_member(key.clone(), value.clone(), to)?, ["{ ", ", ", " }"])
+                (to, self.json_member(key.clone(), value.clone(), to)?, ["{ ", " }"])
             }
             _ => return Ok(None),
         };
-        let joined = self.string_agg(Typed::new(part, SqlType::Text), Typed::text(between), input)?;
+        let joined = self.string_agg(Typed::new(part, SqlType::Text), Typed::new(between, SqlType::Text), input)?;
         let text = call("||", vec![call("||", vec![lit(open), joined.expr]), lit(close)]);
         self.document(text, to).map(Some)
     }

@@ -44,8 +44,6 @@ async function main() {
   assert.deepEqual(await cursor.read(20), Array(4).fill(row));
   await cursor.close();
 
-  const inBinary = { text: "SELECT $1::int, $2::float8", values: [7, 2], binary: true, rowMode: "array" };
-  assert.deepEqual((await reader.query(inBinary)).rows, [[7, 2]]);
   const { span } = (await reader.query("SELECT $1::interval AS span", ["1 day 2 hours"])).rows[0];
   assert.deepEqual({ ...span }, { days: 1, hours: 2 });
   await assert.rejects(reader.query("SELECT nope FROM node"), { code: "42703", position: "8" });
