@@ -55,7 +55,9 @@ def test_psycopg_pools_cursors_and_binary_copy(url):
             types = [column.type_code for column in cursor.execute("SELECT * FROM three").description]
             with cursor.copy("COPY three FROM STDIN (FORMAT binary)") as copy:
                 # psycopg has no binary form for CHAR, which is that of TEXT.
-                copy.set_types(["text" if oid == cursor.adapters.types["bpchar"].oid else oid for oid in types])
+                copy.set_types(
+                    ["text" if oid == cursor.adapters.types["bpchar"].oid else oid for oid in types]
+                )
                 copy.write_row(ROW)
             cursor.executemany(f"INSERT INTO three VALUES ({MARKS})", [adapted(Json, Jsonb)] * 249)
         for is_binary in (False, True):
