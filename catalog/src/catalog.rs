@@ -83,7 +83,7 @@ impl Catalog {
             let (state, kind) = match object {
                 Object::Database(_) => (SqlState::DUPLICATE_DATABASE, "database"),
                 Object::Schema(_) => (SqlState::DUPLICATE_SCHEMA, "schema"),
-                Object::Enum(_) | Object::Role(_) | Object::Access(_) => {
+                Object::Enum(_) | Object::Role(_) | Object::Access(_) | Object::Comments(_) => {
                     (SqlState::DUPLICATE_OBJECT, object.kind())
                 }
                 Object::Table(_) | Object::View(_) | Object::Sequence(_) => {
@@ -128,9 +128,9 @@ impl Catalog {
             }
         }
         for after in edits.flat_map(|edit| &edit.after) {
-            // Only an `Access` has an id that two transactions can both come up with.
+            // Only the entries beside an object have ids that two transactions can both come up with.
             if catalog.get(after.id()).is_some() {
-                return Err(SqlError::conflict("Another transaction changed the same privileges first."));
+                return Err(SqlError::conflict("Another transaction changed the same privileges or comments first."));
             }
             catalog.put(after.clone())?;
         }

@@ -5,6 +5,7 @@ pub mod access;
 pub mod affinity;
 mod catalog;
 pub mod codec;
+mod comments;
 mod constraints;
 mod error;
 mod ids;
@@ -16,8 +17,9 @@ mod table;
 mod types;
 
 pub use catalog::{Catalog, Edit};
+pub use comments::{Comments, Subject};
 pub use constraints::{
-    Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, ReferentialAction, UniqueKey,
+    Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, IndexDefinition, IndexItem, IndexValue, ReferentialAction, UniqueKey,
 };
 pub use error::{Result, SqlError, SqlState};
 pub use ids::{ColumnId, CommitVersion, MemberId, ObjectId, PartitionId, ReadView, TableId, TransactionId};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Access, Role};
-use crate::{ColumnDefault, ColumnId, MemberId, ObjectId, SqlError, SqlState, SqlType, Table};
+use crate::{ColumnDefault, ColumnId, Comments, MemberId, ObjectId, SqlError, SqlState, SqlType, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Object {
@@ -17,6 +17,7 @@ pub enum Object {
     Enum(Arc<EnumType>),
     Role(Arc<Role>),
     Access(Arc<Access>),
+    Comments(Arc<Comments>),
 }
 
 impl Object {
@@ -31,6 +32,7 @@ impl Object {
             Self::Enum(enumeration) => (enumeration.object, enumeration.schema, &enumeration.name),
             Self::Role(role) => (role.object, ObjectId::ROLES, &role.name),
             Self::Access(access) => (Access::id_for(access.object), ObjectId::NOWHERE, "privileges"),
+            Self::Comments(comments) => (Comments::id_for(comments.object), ObjectId::NOWHERE, "comments"),
         }
     }
 
@@ -45,6 +47,7 @@ impl Object {
             Self::Enum(_) => "type",
             Self::Role(_) => "role",
             Self::Access(_) => "privileges",
+            Self::Comments(_) => "comments",
         }
     }
 
@@ -80,6 +83,7 @@ impl Object {
             Self::Sequence(sequence) => needed.extend(sequence.owner.map(|(table, _)| table)),
             Self::Role(role) => return role.memberships.iter().map(|membership| membership.role).collect(),
             Self::Access(access) => return access.dependencies(),
+            Self::Comments(comments) => return vec![comments.object],
             Self::Database(_) | Self::Schema(_) | Self::Enum(_) => {}
         }
         needed
@@ -162,7 +166,7 @@ pub fn bad_label(type_name: &str, text: &str) -> SqlError {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredSql {
     pub text: String,
-    /// The columns of its own table that it reads.
+    /// The columns of its own table that it reads. For a view, the names that the query gives its outputs.
     pub columns: Vec<(String, ColumnId)>,
     pub references: Vec<Reference>,
 }
@@ -181,6 +185,8 @@ pub struct Reference {
     pub object: ObjectId,
     /// A table's or view's columns at the time.
     pub columns: Vec<ReferencedColumn>,
+    /// Whether the query groups by the table's primary key, and reads other columns on the strength of that.
+    pub needs_key: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -214,6 +220,6 @@ impl Reference {
                 .collect(),
             _ => Vec::new(),
         };
-        Self { schema: schema.map(str::to_owned), name: name.to_owned(), object: object.id(), columns }
+        Self { schema: schema.map(str::to_owned), name: name.to_owned(), object: object.id(), columns, needs_key: false }
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arrow::datatypes::{Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
 
-use crate::{Check, ColumnDefault, ColumnId, ForeignKey, Index, ObjectId, SqlType, TableId, UniqueKey};
+use crate::{Check, ColumnDefault, ColumnId, ForeignKey, Identity, Index, ObjectId, SqlType, TableId, UniqueKey};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {
@@ -25,6 +25,10 @@ impl Column {
     /// A column that allows NULL and has no default.
     pub fn new(id: ColumnId, name: impl Into<String>, sql_type: SqlType) -> Self {
         Self { id, name: name.into(), sql_type, nullable: true, default: None }
+    }
+
+    pub fn identity(&self) -> Option<Identity> {
+        if let Some(ColumnDefault::Sequence(_, identity)) = self.default { identity } else { None }
     }
 
     /// The hidden last column of a table with no primary key, which tells its rows apart.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use kindred_catalog::access::Access;
 use kindred_catalog::{
-    Catalog, Edit, MemberId, Object, ObjectId, ReadView, Result, SqlError, SqlState, Table,
+    Catalog, Comments, Edit, MemberId, Object, ObjectId, ReadView, Result, SqlError, SqlState, Table,
 };
 use kindred_storage::{Claim, Intent, LockName};
 
@@ -122,8 +122,10 @@ impl Statement {
     pub fn remove(&mut self, id: ObjectId) {
         let before = self.own_catalog().remove(id);
         self.note_edit(id, Edit { before, after: None });
-        if self.catalog().get(Access::id_for(id)).is_some() {
-            self.remove(Access::id_for(id));
+        for beside in [Access::id_for(id), Comments::id_for(id)] {
+            if let before @ Some(_) = self.own_catalog().remove(beside) {
+                self.note_edit(beside, Edit { before, after: None });
+            }
         }
     }
 

@@ -14,9 +14,9 @@ use std::time::Duration;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, StringArray};
 use arrow::datatypes::{Float64Type, Int32Type, Int64Type};
-use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState};
+use kindred_catalog::{ObjectId, Result, SqlError, SqlState};
 use kindred_cluster::{ClientId, Cluster, Statement};
-use kindred_planner::sql::{SessionCall, SessionFunction, SessionScope};
+use kindred_planner::sql::{CatalogFunction, SessionCall, SessionFunction, SessionScope};
 use kindred_storage::LockName;
 use kindred_wire::Interrupt;
 use parking_lot::Mutex;
@@ -26,7 +26,6 @@ use tokio::sync::watch;
 use crate::advisory::{AdvisoryLocks, Asker};
 use crate::context::Context;
 use crate::deadline::Deadline;
-use crate::names::{missing_column, quoted};
 use crate::sequences::{self, Drawn};
 use crate::session::read_only;
 
@@ -172,19 +171,8 @@ impl SessionScope for Context<'_> {
         })
     }
 
-    fn serial_sequence(&self, table: &Object, column: &str) -> Result<Option<String>> {
-        let found = table.as_table().and_then(|table| Some(table.columns[table.position(column)?].id));
-        let owner = (table.id(), found.ok_or_else(|| missing_column(table.name(), column))?);
-        let catalog = self.statement.catalog();
-        let is_owned =
-            |object: &&Object| matches!(object, Object::Sequence(sequence) if sequence.owner == Some(owner));
-        let schema = catalog.get(table.identity().1);
-        let named =
-            schema.and_then(|schema| Some((schema.name(), catalog.children(schema.id()).find(is_owned)?)));
-        Ok(named.map(|(schema, sequence)| {
-            let schema = if table.identity().1 == self.temporary.schema() { "pg_temp" } else { schema };
-            format!("{}.{}", quoted(schema), quoted(sequence.name()))
-        }))
+    fn catalog_functions(&self, name: &str) -> Vec<CatalogFunction> {
+        crate::pg_catalog::functions_named(self, name)
     }
 }
 

@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::ast::Query;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use kindred_catalog::access::Rights;
-use kindred_catalog::{Catalog, Column, Object, ObjectId, Result, SqlError, Table};
+use kindred_catalog::{Catalog, Column, Object, ObjectId, Result, Sequence, Table};
 use kindred_cluster::Statement;
 use kindred_planner::sql::{BoundQuery, Parameters, Relations, Scope, bind_query};
 use kindred_planner::{PlacedPlan, StoredTable};
@@ -135,13 +135,16 @@ impl Relations for Context<'_> {
         Arc::new(StoredTable::new(table.clone(), self.statement.view, self.estimated_rows(table)))
     }
 
+    fn sequence(&self, sequence: &Arc<Sequence>) -> Arc<dyn TableProvider> {
+        crate::pg_catalog::sequence_rows(self, sequence.clone())
+    }
+
     fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
+        if let Some(found) = crate::pg_catalog::find(self, schema, name)? {
+            return Ok(found);
+        }
         let found = match schema {
             Some(SYSTEM_SCHEMA) => system_views::find(name, self),
-            Some(schema @ ("pg_catalog" | "information_schema")) => {
-                return Err(SqlError::unsupported(schema).hint("kindred.balance lists the tables."));
-            }
-            None if name.starts_with("pg_") => return self.system_view(Some("pg_catalog"), name),
             None if self.search_path().any(|schema| schema == SYSTEM_SCHEMA) => {
                 system_views::find(name, self)
             }

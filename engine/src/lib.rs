@@ -19,6 +19,7 @@ mod identity;
 mod key_path;
 mod names;
 mod parsed;
+mod pg_catalog;
 mod sequences;
 mod session;
 mod set;
@@ -47,6 +48,7 @@ pub struct Engine {
     cluster: Arc<Cluster>,
     planner: Planner,
     pool: Pool,
+    directories: pg_catalog::Directories,
     logins: Arc<identity::Logins>,
 }
 

@@ -43,7 +43,7 @@ fn moved(object: &Object, schema: ObjectId, name: &str) -> Object {
         Object::View(old) => Object::View(Arc::new(View { schema, name, ..View::clone(old) })),
         Object::Sequence(old) => Object::Sequence(Arc::new(Sequence { schema, name, ..**old })),
         Object::Enum(old) => Object::Enum(Arc::new(EnumType { schema, name, ..EnumType::clone(old) })),
-        Object::Role(_) | Object::Access(_) => object.clone(),
+        Object::Role(_) | Object::Access(_) | Object::Comments(_) => object.clone(),
     }
 }
 
@@ -195,6 +195,7 @@ impl Job<'_, '_> {
                 .collect(),
         };
         names.iter_mut().filter(|name| **name == old).for_each(|name| new.clone_into(name));
+        self.rename_comments(table.object, old, new)?;
         self.apply(draft).await.map(drop)
     }
 }

@@ -11,7 +11,7 @@ use super::alter::column_exists;
 use super::constraints::missing_constraint;
 use super::dependents::Part;
 use super::draft::{Draft, Role};
-use super::naming::made_up;
+use super::naming::not_null_name;
 use super::sequences::retype;
 use super::syntax::{Alteration, ColumnChange, DefaultClause, Removal};
 use crate::dml::{Purpose, RowExpression, refuse_waiting_checks};
@@ -93,6 +93,9 @@ impl Job<'_, '_> {
                 Err(missing_constraint(&draft.table, name))
             }
             Alteration::Validate(name) => {
+                let Table { checks, foreign_keys, .. } = &mut draft.table;
+                checks.iter_mut().for_each(|check| check.is_validated |= check.name == *name);
+                foreign_keys.iter_mut().for_each(|key| key.is_validated |= key.name == *name);
                 draft.unverified.push(name.clone());
                 Ok(())
             }
@@ -119,7 +122,7 @@ impl Job<'_, '_> {
     ) -> Result<()> {
         let table = &draft.table;
         let is_named = |column: &&Column| {
-            !column.nullable && made_up(&table.name, &[&column.name], "not_null", |_| false) == *name
+            !column.nullable && not_null_name(&table.name, &column.name) == *name
         };
         let part = if draft.keys.iter().any(|key| key.name == *name && key.role != Role::Index) {
             Part::Index(table.object, name.clone())

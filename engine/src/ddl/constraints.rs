@@ -138,6 +138,7 @@ impl Job<'_, '_> {
     fn add_constraint(&self, draft: &mut Draft, constraint: &Constraint) -> Result<()> {
         let (catalog, given) = (&self.catalog(), constraint.name.as_deref());
         let role = |is_primary: &bool| if *is_primary { Role::Primary } else { Role::Constraint };
+        let is_validated = constraint.is_verified || draft.old.is_none();
         let name = match &constraint.rule {
             Rule::NotNull(column) => return draft.column(column).map(|column| column.nullable = false),
             Rule::KeyUsingIndex { is_primary, index } => {
@@ -167,14 +168,14 @@ impl Job<'_, '_> {
                     Vec::new()
                 };
                 let name = draft.constraint_name(catalog, given, &only, "check")?;
-                draft.table.checks.push(Check { name: name.clone(), condition });
+                draft.table.checks.push(Check { name: name.clone(), condition, is_validated });
                 name
             }
             Rule::References(references) => {
                 let columns: Vec<&str> = references.columns.iter().map(String::as_str).collect();
                 let name = draft.constraint_name(catalog, given, &columns, "fkey")?;
                 let key = self.foreign_key(draft, name.clone(), references)?;
-                draft.table.foreign_keys.push(key);
+                draft.table.foreign_keys.push(ForeignKey { is_validated, ..key });
                 name
             }
         };
@@ -250,6 +251,7 @@ impl Job<'_, '_> {
             on_delete,
             on_update,
             deferral,
+            is_validated: true,
         };
         check_types(&draft.table, &key, parent).map(|()| key)
     }
@@ -264,7 +266,7 @@ impl Job<'_, '_> {
     pub(super) async fn verify_check(
         &self,
         table: &Arc<Table>,
-        Check { name, condition }: &Check,
+        Check { name, condition, .. }: &Check,
     ) -> Result<()> {
         let references =
             [condition.references.clone(), vec![own_reference("t", table, &condition.columns)]].concat();

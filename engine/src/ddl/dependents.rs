@@ -132,7 +132,8 @@ impl Graph {
             | Object::Schema(_)
             | Object::Enum(_)
             | Object::Role(_)
-            | Object::Access(_) => {}
+            | Object::Access(_)
+            | Object::Comments(_) => {}
         }
     }
 

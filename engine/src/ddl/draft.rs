@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use kindred_catalog::keys::KeyBytes;
 use kindred_catalog::{
-    Catalog, Column, ColumnId, ObjectId, Placement, PrimaryKey, Result, SqlError, SqlState, SqlType, Table,
+    Catalog, Column, ColumnId, IndexDefinition, ObjectId, Placement, PrimaryKey, Result, SqlError, SqlState, SqlType, Table,
     TableId, UniqueKey,
 };
 use kindred_cluster::fresh_id;
@@ -46,6 +46,7 @@ pub(super) struct Key {
     pub role: Role,
     /// The id of its hidden table, should it need one.
     pub hidden_table: ObjectId,
+    pub definition: Option<IndexDefinition>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -118,6 +119,12 @@ impl Draft {
 
     pub fn primary_key(&self) -> Option<&Key> {
         self.keys.iter().find(|key| key.role == Role::Primary)
+    }
+
+    pub fn define_last_key(&mut self, definition: Option<IndexDefinition>) {
+        if let Some(key) = self.keys.last_mut() {
+            key.definition = definition;
+        }
     }
 
     pub fn has_constraint(&self, name: &str) -> bool {
@@ -195,6 +202,7 @@ impl Draft {
             columns: key.columns.clone(),
             hidden_table: key.hidden_table,
             is_index: key.role == Role::Index,
+            definition: key.definition.clone(),
         };
         table.unique_keys = keys.iter().map(unique).collect();
         // Refuses now a type that the first row would be refused for.
@@ -208,7 +216,7 @@ impl Draft {
 
 impl Key {
     pub fn new(name: String, columns: Vec<ColumnId>, role: Role) -> Self {
-        Self { name, columns, role, hidden_table: ObjectId(fresh_id()) }
+        Self { name, columns, role, hidden_table: ObjectId(fresh_id()), definition: None }
     }
 
     pub fn is_on(&self, columns: &[ColumnId]) -> bool {
@@ -256,13 +264,14 @@ pub(super) fn keys_of(table: &Table) -> Vec<Key> {
         )
     });
     let mut keys: Vec<Key> = primary.collect();
-    for UniqueKey { name, columns, hidden_table, is_index } in table.unique_keys.iter().cloned() {
+    for UniqueKey { name, columns, hidden_table, is_index, definition } in table.unique_keys.iter().cloned() {
         match keys.iter_mut().find(|key| key.name == name) {
             Some(primary) => primary.hidden_table = hidden_table,
             None => keys.push(Key {
                 name,
                 columns,
                 hidden_table,
+                definition,
                 role: if is_index { Role::Index } else { Role::Constraint },
             }),
         }

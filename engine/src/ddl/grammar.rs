@@ -19,6 +19,9 @@ const UNBUILT: &str = "access aggregate cast collation constraint conversion def
 /// Reads the next statement if it starts with CREATE, ALTER or DROP.
 pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Definition>> {
     let words = &mut Words(parser);
+    if words.take("comment on") {
+        return Ok(Some(Definition { command: "COMMENT".to_owned(), action: Action::Comment(words.comment()?) }));
+    }
     let Some(verb) = words.take_any(&["CREATE", "ALTER", "DROP"]) else { return Ok(None) };
     let (kind, action) = match verb {
         "CREATE" => words.create()?,
@@ -29,7 +32,7 @@ pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Definition>> {
 }
 
 impl Words<'_, '_> {
-    fn kind(&mut self, verb: &str) -> Result<Kind> {
+    pub(super) fn kind(&mut self, verb: &str) -> Result<Kind> {
         if let Some(word) = UNBUILT.split(' ').find(|word| self.sees(word)) {
             let view = if ["materialized", "recursive"].contains(&word) { " VIEW" } else { "" };
             return Err(SqlError::unsupported(format_args!("{verb} {}{view}", word.to_uppercase())));
@@ -90,19 +93,21 @@ impl Words<'_, '_> {
         self.expect("on")?;
         self.take("only");
         let table = self.object_name()?;
-        if self.take("using") && self.take_any(&["btree", "hash", "brin", "gin", "gist", "spgist"]).is_none()
-        {
+        let method = if self.take("using") { self.take_any(&["btree", "hash", "brin", "gin", "gist", "spgist"]) } else { Some("btree") };
+        let Some(method) = method else {
             let message = format!("access method \"{}\" does not exist", self.name()?);
             return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
-        }
+        };
         let items = self.bracketed(|words| {
-            without_collation(words.0.parse_create_index_expr().map_err(parse_error)?.column.expr)
+            let mut item = words.0.parse_create_index_expr().map_err(parse_error)?;
+            item.column.expr = without_collation(item.column.expr)?;
+            Ok(item)
         })?;
         let included = if self.take("include") { self.bracketed(Self::name)? } else { Vec::new() };
         self.null_treatment()?;
         self.storage_hints()?;
         let condition = self.take("where").then(|| self.expression()).transpose()?;
-        Ok(CreateIndex { name, table, is_unique, is_concurrent, if_not_exists, items, included, condition })
+        Ok(CreateIndex { name, table, is_unique, is_concurrent, if_not_exists, method, items, included, condition })
     }
 
     fn enumeration(&mut self) -> Result<Action> {

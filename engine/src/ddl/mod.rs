@@ -5,6 +5,7 @@
 
 mod alter;
 mod alter_table;
+mod comments;
 mod constraints;
 mod databases;
 mod dependents;
@@ -33,7 +34,9 @@ use kindred_wire::Notice;
 
 pub use self::databases::find_database;
 pub use self::grammar::parse;
+pub use self::naming::not_null_name;
 pub use self::placement::BACKUPS_DEFAULT;
+pub use self::sequences::is_identity;
 use self::syntax::Action;
 pub use self::syntax::Definition;
 pub use self::temporary::{TemporarySchema, before_commit, discard_temporary, sweep_temporary};
@@ -55,6 +58,7 @@ pub async fn run(
         Action::CreateEnum(name, labels) => job.create_enum(name, labels)?,
         Action::CreateSchema { name, if_not_exists } => job.create_schema(name, *if_not_exists)?,
         Action::CreateDatabase(name) => job.create_database(name)?,
+        Action::Comment(comment) => job.comment(comment)?,
         Action::Alter(alter) => job.alter(alter).await?,
         Action::Drop(drop) => job.drop_named(drop).await?,
     }

@@ -32,6 +32,11 @@ pub(super) fn made_up(table: &str, columns: &[&str], label: &str, is_taken: impl
     (0..).map(candidate).find(|name| !is_taken(name)).unwrap_or_default()
 }
 
+/// A NOT NULL constraint keeps no name, so it always has this one.
+pub fn not_null_name(table: &str, column: &str) -> String {
+    made_up(table, &[column], "not_null", |_| false)
+}
+
 /// The names of a table's primary key, unique keys and indexes, which share those of the schema's tables.
 pub(super) fn index_names(table: &Table) -> impl Iterator<Item = &str> {
     let hidden = table.unique_keys.iter().map(|key| key.name.as_str());

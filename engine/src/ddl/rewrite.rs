@@ -65,6 +65,7 @@ impl Job<'_, '_> {
             self.check_views_without_key(&table, &key.name)?;
         }
         self.verify_children(&draft).await?;
+        self.prune_comments(&table)?;
         Ok(table)
     }
 

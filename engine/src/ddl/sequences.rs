@@ -224,7 +224,7 @@ impl Job<'_, '_> {
     }
 }
 
-pub(super) fn is_identity(catalog: &kindred_catalog::Catalog, sequence: &Sequence) -> bool {
+pub fn is_identity(catalog: &kindred_catalog::Catalog, sequence: &Sequence) -> bool {
     let columns =
         sequence.owner.and_then(|(table, _)| catalog.table(table)).map_or(&[][..], |table| &table.columns);
     columns.iter().any(|column| matches!(column.default, Some(ColumnDefault::Sequence(id, Some(_))) if id == sequence.object))

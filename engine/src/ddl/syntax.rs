@@ -1,6 +1,6 @@
 //! What the statements say, before any name is looked up.
 
-use datafusion::sql::sqlparser::ast::{DataType, Expr, ObjectName, Query};
+use datafusion::sql::sqlparser::ast::{DataType, Expr, IndexColumn, ObjectName, Query};
 use kindred_catalog::{Deferral, Identity, OnCommit, ReferentialAction};
 
 pub struct Definition {
@@ -38,6 +38,7 @@ pub(super) enum Action {
     CreateEnum(ObjectName, Vec<String>),
     CreateSchema { name: String, if_not_exists: bool },
     CreateDatabase(String),
+    Comment(super::comments::Comment),
     Alter(Alter),
     Drop(DropNamed),
 }
@@ -146,7 +147,8 @@ pub(super) struct CreateIndex {
     pub is_unique: bool,
     pub is_concurrent: bool,
     pub if_not_exists: bool,
-    pub items: Vec<Expr>,
+    pub method: &'static str,
+    pub items: Vec<IndexColumn>,
     pub included: Vec<String>,
     pub condition: Option<Box<Expr>>,
 }

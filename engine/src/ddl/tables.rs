@@ -2,9 +2,10 @@
 
 use datafusion::sql::sqlparser::ast::DataType;
 use kindred_catalog::{
-    Check, ColumnDefault, ColumnId, Identity, Index, Object, OnCommit, Result, SqlError, SqlState, SqlType,
+    Check, ColumnDefault, ColumnId, Identity, Index, Object, ObjectId, OnCommit, Result, SqlError, SqlState, SqlType,
     StoredSql,
 };
+use kindred_cluster::fresh_id;
 use kindred_planner::sql::{Parameters, type_named};
 
 use super::Job;
@@ -170,23 +171,24 @@ impl Job<'_, '_> {
         }
         let ids: Vec<ColumnId> = draft.table.columns[first..].iter().map(|column| column.id).collect();
         let own = |id: &ColumnId| model.position_of(*id).map_or(*id, |at| ids[at]);
-        for Check { name, condition } in model.checks.iter().filter(|_| includes("constraints")) {
+        for Check { name, condition, .. } in model.checks.iter().filter(|_| includes("constraints")) {
             let columns = condition.columns.iter().map(|(name, id)| (name.clone(), own(id))).collect();
             draft
                 .table
                 .checks
-                .push(Check { name: name.clone(), condition: StoredSql { columns, ..condition.clone() } });
+                .push(Check { name: name.clone(), condition: StoredSql { columns, ..condition.clone() }, is_validated: true });
         }
         if includes("indexes") {
             for key in keys_of(&model) {
                 draft.add_key(&catalog, None, key.columns.iter().map(own).collect(), key.role)?;
+                draft.define_last_key(key.definition.map(|definition| definition.copied(own)));
             }
-            for Index { columns, mentioned, .. } in &model.indexes {
+            for Index { columns, mentioned, definition, .. } in &model.indexes {
                 let name = made_up(&draft.table.name, &names_of(&model, columns), "idx", |name| {
                     draft.is_taken(&catalog, name)
                 });
                 let [columns, mentioned] = [columns, mentioned].map(|ids| ids.iter().map(own).collect());
-                draft.table.indexes.push(Index { name, columns, mentioned });
+                draft.table.indexes.push(Index { id: ObjectId(fresh_id()), name, columns, mentioned, definition: definition.copied(own) });
             }
         }
         Ok(())

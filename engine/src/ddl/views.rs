@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::Statement;
-use kindred_catalog::{Catalog, Object, ObjectId, Result, SqlError, SqlState, StoredSql, Table, View};
+use kindred_catalog::{Catalog, ColumnId, Object, ObjectId, Result, SqlError, SqlState, StoredSql, Table, View};
 use kindred_cluster::fresh_id;
 use kindred_planner::sql::{Recorder, bind_query, parse};
 
@@ -24,7 +24,8 @@ impl Job<'_, '_> {
             .context
             .in_scope(&recorder, |scope| bind_query(&create.query, scope, &mut no_parameters(), None))?;
         let text = faithful_text(Statement::Query(create.query.clone()), |text| Ok(parse(text)?.pop()))?;
-        let query = StoredSql { text, columns: Vec::new(), references: recorder.into_references() };
+        let outputs = (0..).zip(&bound.columns).map(|(at, (name, _))| (name.clone(), ColumnId(at))).collect();
+        let query = StoredSql { text, columns: outputs, references: recorder.into_references() };
         let (columns, mut seen) = (renamed(&bound.columns, &create.column_names)?, HashSet::new());
         if let Some((name, _)) = columns.iter().find(|(name, _)| !seen.insert(name)) {
             return Err(repeated_column(name));

@@ -1,10 +1,11 @@
 //! The functions that read the catalog. They run on the coordinator, a row at a time.
 
-use std::sync::Arc;
+use std::borrow::Cow;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::ArrayRef;
 use kindred_catalog::SqlType::{BigInt, Boolean, Double, Integer, InternalChar, Name, Oid, SmallInt, Text};
-use kindred_catalog::access::Privileges;
+use kindred_catalog::access::{Privileges, Securable};
 use kindred_catalog::{ObjectId, Reg, Result, SqlError, SqlState, SqlType};
 use kindred_planner::sql::CatalogFunction;
 
@@ -24,15 +25,18 @@ const TEXTS: SqlType = Text.array();
 /// The name of the one output of a function that gives a value and no rows.
 const VALUE: &str = "";
 
+type Run = fn(&Scene, &[Value]) -> Result<Value>;
+
+#[derive(Clone)]
 pub struct Function {
     pub name: &'static str,
-    pub parameters: &'static [SqlType],
+    pub parameters: Cow<'static, [SqlType]>,
     /// The further ones may be left out, and are then NULL.
     required: usize,
     pub outputs: &'static [(&'static str, SqlType)],
     pub is_volatile: bool,
     /// Called only if no required argument is NULL. Rows are a list of lists.
-    run: fn(&Scene, &[Value]) -> Result<Value>,
+    run: Run,
 }
 
 impl Function {
@@ -66,7 +70,7 @@ macro_rules! functions {
         -> $result:tt = $value:expr;)*) => {
         &[$(Function {
             name: $name,
-            parameters: &[$($of,)* $($($optional_of,)*)?],
+            parameters: Cow::Borrowed(&[$($of,)* $($($optional_of,)*)?]),
             required: <[&str]>::len(&[$(stringify!($argument)),*]),
             outputs: functions!(@outputs $result),
             is_volatile: functions!(@is_volatile $($mark)?),
@@ -83,13 +87,13 @@ macro_rules! functions {
     (@is_volatile) => { false };
 }
 
-/// A name with a space is one that only the binder can call.
-pub static FUNCTIONS: &[Function] = functions! {
+/// Those with a colon are for the binder's casts.
+static DECLARED: &[Function] = functions! {
     scene;
-    "oid of"(kind: Oid, name: Text) -> Oid = scene.oid_of_name(reg(kind), name.text())?;
-    "name of"(kind: Oid, oid: Oid) -> Text = scene.name_of_oid(reg(kind), oid.oid());
-    "oids of"(kind: Oid, names: TEXTS) -> (Oid.array()) = each(names, |name| scene.oid_of_name(reg(kind), name.text()))?;
-    "names of"(kind: Oid, oids: Oid.array()) -> TEXTS = each(oids, |oid| Ok(scene.name_of_oid(reg(kind), oid.oid())))?;
+    "reg:in"(kind: Oid, name: Text) -> Oid = scene.oid_of_name(reg(kind), name.text())?;
+    "reg:out"(kind: Oid, oid: Oid) -> Text = scene.name_of_oid(reg(kind), oid.oid());
+    "reg:in"(kind: Oid, names: TEXTS) -> (Oid.array()) = each(names, |name| scene.oid_of_name(reg(kind), name.text()))?;
+    "reg:out"(kind: Oid, oids: Oid.array()) -> TEXTS = each(oids, |oid| Ok(scene.name_of_oid(reg(kind), oid.oid())))?;
     "to_regclass"(name: Text) -> REGCLASS = found(scene.oid_of_name(Reg::Class, name.text()))?;
     "to_regtype"(name: Text) -> (SqlType::Reg(Reg::Type)) = found(scene.oid_of_name(Reg::Type, name.text()))?;
     "to_regtypemod"(name: Text) -> Integer = found(scene.type_called(name.text()))?.map(SqlType::modifier);
@@ -190,6 +194,38 @@ pub static FUNCTIONS: &[Function] = functions! {
     };
 };
 
+pub static FUNCTIONS: LazyLock<Vec<Function>> = LazyLock::new(|| {
+    const ROLE: &[SqlType] = &[Name, Oid];
+    const OBJECT: &[SqlType] = &[Text, Oid];
+    const USUAL: &[&[SqlType]] = &[OBJECT, &[Text]];
+    let inquiries: [(&str, &[&[SqlType]], Run); 9] = [
+        ("has_table_privilege", USUAL, |scene, given| scene.has_privilege(Securable::Table, given)),
+        ("has_sequence_privilege", USUAL, |scene, given| scene.has_privilege(Securable::Sequence, given)),
+        ("has_schema_privilege", USUAL, |scene, given| scene.has_privilege(Securable::Schema, given)),
+        ("has_database_privilege", USUAL, |scene, given| scene.has_privilege(Securable::Database, given)),
+        ("has_type_privilege", USUAL, |scene, given| scene.has_privilege(Securable::Type, given)),
+        ("has_function_privilege", USUAL, |scene, given| scene.has_privilege(Securable::Function, given)),
+        ("has_any_column_privilege", USUAL, Scene::has_any_column_privilege),
+        ("has_column_privilege", &[OBJECT, &[Text, SmallInt], &[Text]], Scene::has_column_privilege),
+        ("pg_has_role", &[ROLE, &[Text]], Scene::has_role),
+    ];
+    let mut all = DECLARED.to_vec();
+    for (name, choices, run) in inquiries {
+        all.extend(forms(name, choices, run).chain(forms(name, &[&[ROLE], choices].concat(), run)));
+    }
+    all.extend(forms("row_security_active", &[OBJECT], Scene::row_security_active));
+    all
+});
+
+/// The forms of a test that takes, at each position, any one of several types.
+fn forms(name: &'static str, choices: &[&[SqlType]], run: Run) -> impl Iterator<Item = Function> + use<> {
+    let lists = choices.iter().fold(vec![Vec::new()], |lists, types| {
+        lists.iter().flat_map(|list| types.iter().map(move |of| [list, &[*of][..]].concat())).collect()
+    });
+    let outputs = &[(VALUE, Boolean)];
+    lists.into_iter().map(move |list| Function { name, required: list.len(), parameters: list.into(), outputs, is_volatile: false, run })
+}
+
 /// The bits that `pg_relation_is_updatable` gives for a table.
 const UPDATE_INSERT_DELETE: i32 = 4 | 8 | 16;
 
@@ -254,7 +290,7 @@ pub fn functions_named(context: &Context, name: &str) -> Vec<CatalogFunction> {
     let bound = |function: &'static Function| {
         let scene = Arc::clone(scene.get_or_insert_with(|| Arc::new(Scene::new(context))));
         CatalogFunction {
-            parameters: function.parameters,
+            parameters: &function.parameters,
             required: function.required,
             outputs: function.outputs,
             is_volatile: function.is_volatile,

@@ -17,6 +17,7 @@ mod directory;
 mod functions;
 mod information_schema;
 mod names;
+mod privileges;
 mod relations;
 mod roles;
 mod scene;
@@ -30,7 +31,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
 use kindred_catalog::access::{Privileges, permission_denied};
-use kindred_catalog::{Object, Result, SqlType};
+use kindred_catalog::{Result, Sequence, SqlType};
 
 pub use self::functions::functions_named;
 use self::relations::{Listing, Out, RelationColumn, fill};
@@ -65,15 +66,14 @@ pub fn find(context: &Context, schema: Option<&str>, name: &str) -> Result<Optio
 }
 
 /// The one row that a sequence has when it is read as a table.
-pub fn sequence_rows(context: &Context, object: &Object) -> Result<Option<Arc<dyn TableProvider>>> {
-    let Object::Sequence(sequence) = object.clone() else { return Ok(None) };
-    context.rights.require(context.statement.catalog(), sequence.object, Privileges::SELECT)?;
+pub fn sequence_rows(context: &Context, sequence: Arc<Sequence>) -> Arc<dyn TableProvider> {
     let list = move |scene: &Scene, out: &mut Out| {
+        scene.rights.require(scene.catalog(), sequence.object, Privileges::SELECT)?;
         fill!(out, for (value, is_called) in [scene.sequence_position(&sequence)?] => {
             last_value: value,
             is_called: is_called,
         });
         Ok(())
     };
-    Ok(Some(Listing::new(Scene::new(context), &SEQUENCE_COLUMNS, Box::new(list))))
+    Listing::new(Scene::new(context), &SEQUENCE_COLUMNS, Box::new(list))
 }

@@ -5,7 +5,7 @@ use kindred_planner::sql::{name_parts, parse_each, parse_error, sql_type};
 use datafusion::sql::sqlparser::ast::{ArrayElemTypeDef, DataType};
 
 use super::CATALOG_SCHEMA;
-use super::directory::Class;
+use super::directory::{Class, Namespace};
 use super::scene::Scene;
 use super::types::{ROUTINES, Routine};
 use super::value::Oid;
@@ -28,12 +28,16 @@ fn only_name(text: &str) -> Result<String> {
 }
 
 impl Scene {
+    pub fn schema_called(&self, name: &str) -> Result<&Namespace> {
+        self.namespace_named(name).ok_or_else(|| missing(SqlState::INVALID_SCHEMA_NAME, "schema", name))
+    }
+
     /// The namespaces in which to look for a name, the schema if it has one, and its last part.
     fn places<'a>(&self, parts: &'a [String]) -> Result<(Vec<Oid>, Option<&'a str>, &'a str)> {
         match parts {
             [name] => Ok((self.path().to_vec(), None, name)),
-            [database @ .., schema, name] if database.iter().eq(&[self.name(self.database)][..database.len().min(1)]) => {
-                let namespace = self.namespace_named(schema).ok_or_else(|| missing(SqlState::INVALID_SCHEMA_NAME, "schema", schema))?;
+            [database @ .., schema, name] if database.len() < 2 && database.iter().all(|own| own == self.name(self.database)) => {
+                let namespace = self.schema_called(schema)?;
                 match namespace.object.filter(|_| !self.may_use(namespace)) {
                     Some(schema) => Err(self.catalog().denial(schema)),
                     None => Ok((vec![namespace.oid], Some(schema), name)),
@@ -112,10 +116,7 @@ impl Scene {
             Reg::Type => self.type_oid(self.type_called(text)?),
             Reg::Proc | Reg::Procedure => self.routine_called(text)?,
             Reg::Role => self.oid(self.catalog().role_named(&only_name(text)?)?.object),
-            Reg::Namespace => {
-                let name = only_name(text)?;
-                self.namespace_named(&name).ok_or_else(|| missing(SqlState::INVALID_SCHEMA_NAME, "schema", &name))?.oid
-            }
+            Reg::Namespace => self.schema_called(&only_name(text)?)?.oid,
         })
     }
 

@@ -37,9 +37,9 @@ pub static ROUTINES: LazyLock<BTreeMap<Oid, Routine>> = LazyLock::new(|| {
         gives_rows: false,
     };
     let mut all: Vec<_> = plain_functions().map(|(name, takes, gives, varies)| plain(name, takes, gives, varies)).collect();
-    all.extend(FUNCTIONS.iter().filter(|own| !own.name.contains([' ', '.'])).map(|own| Routine {
+    all.extend(FUNCTIONS.iter().filter(|own| !own.name.contains([':', '.'])).map(|own| Routine {
         gives_rows: own.gives_rows(),
-        ..plain(own.name, own.parameters, own.outputs[0].1, own.is_volatile)
+        ..plain(own.name, &own.parameters, own.outputs[0].1, own.is_volatile)
     }));
     for of in SqlType::all().chain([SqlType::Enum(ObjectId::ROOT)]) {
         let signatures = [(SqlType::Text, of), (of, SqlType::Text), (SqlType::Bytea, of), (of, SqlType::Bytea)];

@@ -43,6 +43,11 @@ pub fn find(name: &str, context: &Context) -> Option<Arc<dyn TableProvider>> {
     Some(Arc::new(View { definition, schema, cluster, statement, database: context.database }))
 }
 
+/// The name and columns of each.
+pub fn shapes() -> impl Iterator<Item = (&'static str, Vec<(&'static str, SqlType)>)> {
+    VIEWS.into_iter().map(|view| (view.name, view.columns.concat()))
+}
+
 fn text(value: &str) -> ScalarValue {
     ScalarValue::Utf8(Some(value.to_owned()))
 }

@@ -40,7 +40,7 @@ use crate::exchange::{Gather, Reason};
 use crate::host::Layout;
 use crate::key_columns::KeyColumns;
 use crate::leaf::{Expr, Leaf, Plan};
-use crate::sql::is_session_function;
+use crate::sql::{is_catalog_function, is_session_function};
 use crate::table_scan::TableScan;
 
 #[derive(Clone)]
@@ -271,7 +271,7 @@ fn join(plan: &Plan, left: &Place, right: &Place) -> Option<Place> {
 }
 
 fn calls_session(expr: &Expr) -> bool {
-    expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_session_function(call.fun()))
+    expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_session_function(call.fun()) || is_catalog_function(call.fun()))
 }
 
 /// Whether a step calls a function of the session, which must see every row, one call at a time.

@@ -196,7 +196,8 @@ impl<'a> Binder<'a> {
                 Some(target) => (self.assign(value, &target[position])?, target[position].sql_type),
                 None => {
                     let sql_type = value.visible_type();
-                    (self.convert(value, sql_type)?, sql_type)
+                    let converted = Typed::new(self.convert(value, sql_type)?, sql_type);
+                    (self.names_for(converted)?.expr, sql_type)
                 }
             };
             outputs.push(match &expr {

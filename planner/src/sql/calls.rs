@@ -252,7 +252,7 @@ impl<'a> Binder<'a> {
                 let name = overloads::usual_name(name);
                 match best_overloads(name, &arguments).as_slice() {
                     [overload] => self.apply(overload, arguments),
-                    [] => Err(no_function(name, &arguments)),
+                    [] => self.catalog_call(name, arguments),
                     _ => Err(ambiguous_function(name, &arguments)),
                 }
             }

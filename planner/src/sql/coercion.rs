@@ -143,6 +143,9 @@ impl Binder<'_> {
 
     /// Gives a value exactly the Arrow type of `to`. The caller has checked that SQL allows it.
     pub fn convert(&mut self, value: Typed, to: SqlType) -> Result<Expr> {
+        if let Some(expr) = self.convert_name(&value, to)? {
+            return Ok(expr);
+        }
         match (value.origin, &value.expr) {
             (Origin::UnknownParameter(position), _) => {
                 let parameter = self.settle_parameter(position, to.base())?;

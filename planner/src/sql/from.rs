@@ -33,7 +33,7 @@ fn source(
 ) -> Result<Source> {
     alias.map(|alias| rename(&mut columns, alias)).transpose()?;
     let alias = alias.map_or(name, |alias| identifier(&alias.name));
-    let relations = vec![Relation { alias, columns: columns.clone(), primary_key }];
+    let relations = vec![Relation { alias, columns: columns.clone(), primary_key, system_name: None }];
     let schema = plan.schema().clone();
     Ok((plan, Names { relations, columns, schema }))
 }
@@ -189,7 +189,11 @@ impl<'a> Binder<'a> {
         let column_at = |position: usize| Column::from(plan.schema().qualified_field(position));
         let primary_key = key_positions.map(|positions| positions.into_iter().map(column_at).collect());
         let columns = self.as_remembered(schema.as_deref(), &name, columns)?;
-        source(Rows { plan, columns }, name, alias, primary_key)
+        let is_system = self.scope.relations.find(schema.as_deref(), &name).is_none();
+        let system_name = is_system.then(|| schema.map_or(name.clone(), |schema| format!("{schema}.{name}")));
+        let (plan, mut names) = source(Rows { plan, columns }, name, alias, primary_key)?;
+        names.relations[0].system_name = system_name;
+        Ok((plan, names))
     }
 
     fn join(

@@ -142,6 +142,7 @@ impl Binder<'_> {
             let key = keys.iter().find(|key| key.value.expr == *node && node.as_literal().is_none())?;
             Some(Expr::Column(key.column.clone()))
         })?;
+        let relations = self.scope.relations;
         let names = &self.level().names;
         let mut columns: Vec<_> =
             expr.column_refs().into_iter().filter(|column| names.schema.has_column(column)).collect();
@@ -168,6 +169,7 @@ impl Binder<'_> {
                 );
                 return Err(SqlError::new(SqlState::GROUPING_ERROR, message));
             };
+            relations.note_determined(&determined.value.expr);
             keys.push(Key { value: determined.value.clone(), column: column.clone() });
         }
         Ok(())

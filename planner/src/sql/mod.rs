@@ -9,6 +9,7 @@
 mod aggregates;
 mod binder;
 mod calls;
+mod catalog_calls;
 mod coercion;
 mod decorrelate;
 mod dialect;
@@ -45,12 +46,14 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
+use kindred_catalog::{Catalog, Column, Object, Reference, Result, Sequence, SqlType, Table};
 
+pub(crate) use catalog_calls::is_catalog_function;
+pub use catalog_calls::{CatalogFunction, cast_context, plain_functions};
 pub use enums::{can_assign, can_refer_to, type_name, type_named};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
-pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope};
+pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, name_parts};
 pub use stored::{Recorder, Remembered, stored_query};
 pub use type_names::sql_type;
 
@@ -68,6 +71,9 @@ pub trait Relations {
     /// lets a query that groups by the key select the table's other columns.
     fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider>;
 
+    /// The one row that says where a sequence stands.
+    fn sequence(&self, sequence: &Arc<Sequence>) -> Arc<dyn TableProvider>;
+
     /// Fails as for a missing relation if there is none.
     fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>>;
 
@@ -82,11 +88,14 @@ pub trait Relations {
     /// Says that the text names a value, by itself or by `*`.
     fn note_named(&self, _value: &Expr) {}
 
+    /// Says that a value may be read only because the query groups by its table's primary key.
+    fn note_determined(&self, _value: &Expr) {}
+
     /// The rows of a table or a system view.
     fn table(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
         match self.find(schema, name) {
             Some(Object::Table(table)) => Ok(self.stored(&table)),
-            Some(Object::Sequence(_)) => Err(SqlError::unsupported("reading a sequence as a table")),
+            Some(Object::Sequence(sequence)) => Ok(self.sequence(&sequence)),
             _ => self.system_view(schema, name),
         }
     }

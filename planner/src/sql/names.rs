@@ -22,6 +22,8 @@ pub(super) struct Relation {
     pub alias: String,
     pub columns: Vec<Named>,
     pub primary_key: Option<Vec<Column>>,
+    /// If it is one of the system's relations, whose `tableoid` dumps read.
+    pub system_name: Option<String>,
 }
 
 /// Everything that a `FROM` clause lets expressions name.
@@ -90,6 +92,11 @@ impl Binder<'_> {
                 .table(Some(&identifier(schema)), table)
                 .map_err(|_| missing_relation(table))?;
         }
+        if name == "tableoid"
+            && let Some(relation) = self.without_table_oid(alias.as_deref())
+        {
+            return self.table_oid(&relation);
+        }
         let undefined =
             |name: String| SqlError::new(SqlState::UNDEFINED_COLUMN, format!("column {name} does not exist"));
         for (distance, level) in self.levels.iter().rev().enumerate() {
@@ -116,6 +123,19 @@ impl Binder<'_> {
             }
             None => undefined(format!("\"{name}\"")),
         })
+    }
+}
+
+impl Binder<'_> {
+    /// The relation of the current level that `tableoid` is asked of, unless it has a column of that name.
+    fn without_table_oid(&self, alias: Option<&str>) -> Option<Relation> {
+        let names = &self.levels.last()?.names;
+        let relation = match (alias, names.relations.as_slice()) {
+            (Some(alias), _) => names.relation(alias)?,
+            (None, [only]) => only,
+            _ => return None,
+        };
+        relation.columns.iter().all(|column| column.name != "tableoid").then(|| relation.clone())
     }
 }
 

@@ -20,6 +20,7 @@ use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, SqlType};
 
 use super::binder::{Binder, Typed};
 use super::calls::{Call, no_function, wrong_object};
+use super::catalog_calls::CatalogFunction;
 use super::coercion::{Context, can_cast};
 use super::{Relations, identifier, plans};
 use crate::semantics::to_engine_error;
@@ -60,12 +61,12 @@ pub trait SessionScope {
 
     fn function(&self, call: SessionCall) -> SessionFunction;
 
-    /// The qualified name of the sequence that goes with a column, if one does.
-    fn serial_sequence(&self, table: &Object, column: &str) -> Result<Option<String>>;
+    /// The forms of a function that reads the catalog.
+    fn catalog_functions(&self, name: &str) -> Vec<CatalogFunction>;
 }
 
 /// The parts of a name that was given as text, such as `public."Trade"`.
-fn name_parts(text: &str) -> Result<Vec<String>> {
+pub fn name_parts(text: &str) -> Result<Vec<String>> {
     let invalid = || SqlError::new(SqlState::INVALID_NAME, "invalid name syntax");
     let mut tokens = Tokenizer::new(&PostgreSqlDialect {}, text).tokenize().map_err(|_| invalid())?;
     tokens.retain(|token| !matches!(token, Token::Whitespace(_)));
@@ -151,7 +152,6 @@ impl<'a> Binder<'a> {
         let forms: &[&[SqlType]] = match (name, by_name(name)) {
             ("nextval" | "currval", _) => &[&[Text]],
             ("setval", _) => &[&[Text, BigInt], &[Text, BigInt, Boolean]],
-            ("pg_get_serial_sequence", _) => &[&[Text, Text]],
             ("pg_backend_pid", _) | (_, Some((SessionCall::LastValue | SessionCall::UnlockAll, _))) => &[&[]],
             (_, Some((SessionCall::Sleep, _))) => &[&[Double]],
             (_, Some(_)) => &[&[BigInt], &[Integer, Integer]],
@@ -179,14 +179,6 @@ impl<'a> Binder<'a> {
             (_, Some(known)) => known,
             ("pg_backend_pid", _) => {
                 return Ok(Typed::literal(session.process_id().into(), SqlType::Integer));
-            }
-            ("pg_get_serial_sequence", _) => {
-                let names = text(&exprs[0])?.zip(text(&exprs[1])?);
-                let look_up = |(table, column): (String, String)| {
-                    session.serial_sequence(&find(self.scope.relations, &table)?, &column)
-                };
-                let found = names.map(look_up).transpose()?;
-                return Ok(Typed::literal(ScalarValue::Utf8(found.flatten()), SqlType::Text));
             }
             _ => {
                 let Some(sequence) = text(&exprs.remove(0))? else {

@@ -11,7 +11,7 @@ use datafusion::common::Column;
 use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{
-    Catalog, ColumnId, Object, ObjectId, Reference, ReferencedColumn, Result, SqlError, StoredSql, Table,
+    Catalog, ColumnId, Object, ObjectId, Reference, ReferencedColumn, Result, Sequence, SqlError, StoredSql, Table,
     View,
 };
 use parking_lot::Mutex;
@@ -43,6 +43,10 @@ impl Relations for Remembered<'_> {
         self.base.stored(table)
     }
 
+    fn sequence(&self, sequence: &Arc<Sequence>) -> Arc<dyn TableProvider> {
+        self.base.sequence(sequence)
+    }
+
     fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
         self.base.system_view(schema, name)
     }
@@ -58,17 +62,21 @@ pub struct Recorder<'a> {
     /// For each use of a table, the plan's columns in the table's order.
     scans: Mutex<Vec<(ObjectId, Vec<Expr>)>>,
     read: Mutex<HashSet<Column>>,
+    determined: Mutex<Vec<Expr>>,
 }
 
 impl<'a> Recorder<'a> {
     pub fn new(base: &'a dyn Relations) -> Self {
-        Self { base, references: Mutex::default(), scans: Mutex::default(), read: Mutex::default() }
+        Self { base, references: Mutex::default(), scans: Mutex::default(), read: Mutex::default(), determined: Mutex::default() }
     }
 
     /// What the names meant in the text that has been bound.
     pub fn into_references(self) -> Vec<Reference> {
         let (mut references, read) = (self.references.into_inner(), self.read.into_inner());
+        let determined = self.determined.into_inner();
         for (table, values) in self.scans.into_inner() {
+            let needs_key = values.iter().any(|value| determined.contains(value));
+            references.iter_mut().for_each(|own| own.needs_key |= needs_key && own.object == table);
             let of_table = references.iter_mut().filter(|reference| reference.object == table);
             for (column, value) in of_table.flat_map(|reference| reference.columns.iter_mut().zip(&values)) {
                 column.is_read |= value.column_refs().into_iter().any(|own| read.contains(own));
@@ -100,10 +108,18 @@ impl Relations for Recorder<'_> {
         self.base.stored(table)
     }
 
+    fn sequence(&self, sequence: &Arc<Sequence>) -> Arc<dyn TableProvider> {
+        self.base.sequence(sequence)
+    }
+
     fn note_scan(&self, schema: Option<&str>, name: &str, columns: &mut dyn Iterator<Item = &Expr>) {
         self.scans
             .lock()
             .extend(self.base.find(schema, name).map(|table| (table.id(), columns.cloned().collect())));
+    }
+
+    fn note_determined(&self, value: &Expr) {
+        self.determined.lock().push(value.clone());
     }
 
     fn note_named(&self, value: &Expr) {

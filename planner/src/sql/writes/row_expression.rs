@@ -111,7 +111,7 @@ impl RowExpression {
             LateValues { parameters: parameters.collect(), now: input(Input::Now, SqlType::TimestampTz) };
 
         let schema = Arc::new(plans::built(DFSchema::try_from(Schema::new(fields)))?);
-        let relation = Relation { alias: alias.to_owned(), columns: columns.clone(), primary_key: None };
+        let relation = Relation { alias: alias.to_owned(), columns: columns.clone(), primary_key: None, system_name: None };
         let names = Names { relations: vec![relation], columns, schema: schema.clone() };
         let mut no_others = Parameters { types: Vec::new(), values: Some(Vec::new()) };
         let mut binder = Binder::new(scope, &mut no_others);
@@ -136,7 +136,7 @@ impl RowExpression {
         let fields = positions.iter().map(|&at| schema.qualified_field(at));
         let fields = fields.map(|(qualifier, field)| (qualifier.cloned(), field.clone())).collect();
         let schema = plans::built(DFSchema::new_with_metadata(fields, Default::default()))?;
-        let is_reusable = !calls_session(&expr);
+        let is_reusable = !calls_session(&expr) && !crate::sql::catalog_calls::calls_catalog(&expr);
         let expr = plans::built(guarded(expr.unalias(), false))?;
         let expr =
             create_physical_expr(&expr, &schema, &ExecutionProps::new(), &PhysicalPlanningContext::default());

@@ -68,7 +68,7 @@ pub(super) fn declared(columns: &[Column]) -> Vec<Named> {
 }
 
 pub(super) fn relation(alias: &str, columns: &[Named]) -> Relation {
-    Relation { alias: alias.to_owned(), columns: columns.to_vec(), primary_key: None }
+    Relation { alias: alias.to_owned(), columns: columns.to_vec(), primary_key: None, system_name: None }
 }
 
 /// The same rows with their row id, if they are a stored table's.
