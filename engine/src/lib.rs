@@ -65,7 +65,7 @@ impl Engine {
         .await?;
         let planner = planner.ok_or_else(|| SqlError::internal("the cluster asked for no routes"))?;
         tokio::spawn(ddl::sweep_temporary(cluster.clone()));
-        Ok(Arc::new(Self { cluster, planner, pool, logins: Arc::default() }))
+        Ok(Arc::new(Self { cluster, planner, pool, logins: Arc::default(), directories: Default::default() }))
     }
 
     pub fn cluster(&self) -> &Arc<Cluster> {
