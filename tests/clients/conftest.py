@@ -22,8 +22,15 @@ def members(binary: Path) -> Iterator[list[Member]]:
 
 
 @pytest.fixture(scope="session")
-def postgres() -> Iterator[str]:
-    """The URL of a PostgreSQL 18. KINDRED_POSTGRES may name a folder that holds bin/postgres."""
+def postgres_programs() -> Iterator[Path]:
+    """The folder that holds PostgreSQL 18's bin/. KINDRED_POSTGRES may name one."""
     given = os.environ.get("KINDRED_POSTGRES")
-    with reference.installed(Path(given) if given else None) as prefix, reference.server(prefix) as url:
+    with reference.installed(Path(given) if given else None) as prefix:
+        yield prefix
+
+
+@pytest.fixture(scope="session")
+def postgres(postgres_programs: Path) -> Iterator[str]:
+    """The URL of a PostgreSQL 18."""
+    with reference.server(postgres_programs) as url:
         yield url

@@ -104,6 +104,9 @@ impl Draft {
             let message = format!("tables can have at most {COLUMNS_MAX} columns");
             return Err(SqlError::new(SqlState::TOO_MANY_COLUMNS, message));
         }
+        if matches!(sql_type.element().unwrap_or(sql_type), SqlType::Reg(_)) {
+            return Err(SqlError::unsupported(format_args!("a column of type {sql_type}")).hint("Cast it to oid or text."));
+        }
         if self.table.position(name).is_some() {
             return Err(repeated_column(name));
         }

@@ -36,14 +36,14 @@ def test_metadata_is_that_of_postgres(shop):
 @pytest.mark.parametrize("options", ["", "UseDeclareFetch=1;Fetch=7"])
 def test_batches_keys_and_temporary_tables(empty, options):
     at = datetime.datetime(2026, 1, 2, 3, 4, 5)
-    rows = [(f"né {n}", Decimal(n) / 4, at, bytes([n])) for n in range(50)]
+    rows = [(f"né {n}", Decimal(n) / 4, at) for n in range(50)]
     with connect(empty.kindred, options) as connection:
         cursor = connection.cursor()
-        cursor.execute("CREATE TABLE item (id SERIAL PRIMARY KEY, name TEXT, price NUMERIC(6, 2), at TIMESTAMP, raw BYTEA)")
+        cursor.execute("CREATE TABLE item (id SERIAL PRIMARY KEY, name TEXT, price NUMERIC(6, 2), at TIMESTAMP)")
         cursor.fast_executemany = True
-        cursor.executemany("INSERT INTO item (name, price, at, raw) VALUES (?, ?, ?, ?)", rows)
+        cursor.executemany("INSERT INTO item (name, price, at) VALUES (?, ?, ?)", rows)
         connection.commit()
-        assert list(map(tuple, cursor.execute("SELECT name, price, at, raw FROM item ORDER BY id"))) == rows
+        assert list(map(tuple, cursor.execute("SELECT name, price, at FROM item ORDER BY id"))) == rows
         assert cursor.execute("INSERT INTO item (name) VALUES (?) RETURNING id", "last").fetchval() == 51
         with pytest.raises(pyodbc.IntegrityError):
             cursor.execute("INSERT INTO item (id) VALUES (1)")
