@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::compute::interleave;
-use arrow::datatypes::{DataType, Schema};
+use arrow::datatypes::{Schema};
 use async_trait::async_trait;
 use datafusion::common::Result;
+use kindred_catalog::keys::has_one_spelling;
 use kindred_catalog::{ColumnId, Placement};
 use kindred_storage::{Segment, Visible};
 
@@ -111,11 +112,6 @@ impl Scan {
         rest.iter().try_for_each(|rows| merged.add(rows.segment.run_keys()))?;
         Ok(merged)
     }
-}
-
-/// Whether equal values are identical. Rows of one run may differ as 0 and -0, or 1.0 and 1.00.
-fn has_one_spelling(data_type: &DataType) -> bool {
-    !data_type.is_floating() && *data_type != DataType::LargeBinary
 }
 
 fn pieces(

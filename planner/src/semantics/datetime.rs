@@ -6,6 +6,7 @@ use kindred_catalog::codec::calendar::{
     DATES, MICROSECONDS_PER_DAY, MICROSECONDS_PER_SECOND, TIMESTAMPS, civil_from_days, days_from_civil,
     days_in_month,
 };
+pub(crate) use kindred_catalog::keys::interval_span;
 use kindred_catalog::{Result, SqlError, SqlState};
 
 use super::arithmetic::division_by_zero;
@@ -127,13 +128,7 @@ pub(super) fn interval(
     }
 }
 
-/// The microseconds by which intervals compare, at 30 days a month.
-pub(crate) fn interval_span(span: Span) -> i128 {
-    (i128::from(span.months) * 30 + i128::from(span.days)) * i128::from(DAY)
-        + i128::from(span.nanoseconds / 1000)
-}
-
-fn negate(span: Span) -> Result<Span> {
+pub(super) fn negate(span: Span) -> Result<Span> {
     span.checked_neg().ok_or_else(interval_overflow)
 }
 
@@ -287,7 +282,7 @@ pub(super) fn make_date(year: i32, month: i32, day: i32) -> Result<i32> {
     }
 }
 
-fn at_time(date: i32, hour: i32, minute: i32, second: f64) -> Result<i64> {
+pub(super) fn at_time(date: i32, hour: i32, minute: i32, second: f64) -> Result<i64> {
     let fraction = (second * SECOND as f64).round_ties_even();
     let in_range = (0..=24).contains(&hour) && (0..60).contains(&minute) && (0.0..=60e6).contains(&fraction);
     let time = in_range.then(|| i64::from(hour) * HOUR + i64::from(minute) * MINUTE + fraction as i64);

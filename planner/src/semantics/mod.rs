@@ -7,7 +7,10 @@
 
 pub(crate) mod aggregates;
 pub(crate) mod arithmetic;
+mod arrays;
 mod builtins;
+mod bytes;
+pub(crate) mod clock;
 pub(crate) mod casts;
 pub(crate) mod comparison;
 mod date_format;
@@ -18,6 +21,8 @@ mod errors;
 mod extract;
 pub(crate) mod function;
 pub(crate) mod guards;
+mod json;
+mod json_edits;
 mod kinds;
 mod math;
 mod moments;
@@ -27,11 +32,15 @@ pub(crate) mod overloads;
 mod patterns;
 mod powers;
 mod pushdown;
+pub(crate) mod recast;
 mod reducers;
+pub(crate) mod quoting;
+pub(crate) mod regexps;
 pub(crate) mod row_counts;
 pub(crate) mod series;
 mod sliding;
 mod text;
+mod trigonometry;
 
 use std::sync::Arc;
 
