@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::sql::sqlparser::ast::{self, Expr, ObjectName, UnaryOperator, Value};
 use kindred_catalog::{Catalog, Object, ObjectId, Result, SqlError, SqlState, Table};
 use kindred_planner::sql::identifier;
-pub use kindred_planner::sql::syntax_error;
+pub use kindred_planner::sql::{quote_ident as quoted, syntax_error};
 
 use crate::context::Context;
 
@@ -105,13 +105,6 @@ fn path_names(path: &str) -> impl Iterator<Item = String> {
         Some(quoted) => quoted.replace("\"\"", "\""),
         None => item.to_ascii_lowercase(),
     })
-}
-
-/// A name as SQL spells it, in quotes if it needs them.
-pub fn quoted(name: &str) -> String {
-    let is_plain = name.starts_with(|first: char| !first.is_ascii_digit())
-        && name.chars().all(|character| matches!(character, 'a'..='z' | '0'..='9' | '_'));
-    if is_plain { name.to_owned() } else { ast::Ident::with_quote('"', name).to_string() }
 }
 
 /// Bare in schema `public`, and `schema.name` elsewhere.

@@ -40,6 +40,7 @@ pub use self::sequences::is_identity;
 use self::syntax::Action;
 pub use self::syntax::Definition;
 pub use self::temporary::{TemporarySchema, before_commit, discard_temporary, sweep_temporary};
+pub use self::words::RESERVED;
 use crate::context::Context;
 
 /// Runs a statement, and returns its command tag.

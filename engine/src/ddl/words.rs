@@ -9,7 +9,7 @@ use kindred_planner::sql::{identifier, parse_error};
 use crate::names::syntax_error;
 
 /// The words that PostgreSQL takes as names only in quotes.
-const RESERVED: &str = "all analyse analyze and any array as asc asymmetric both case cast check collate column \
+pub const RESERVED: &str = "all analyse analyze and any array as asc asymmetric both case cast check collate column \
     constraint create current_catalog current_date current_role current_time current_timestamp current_user default \
     deferrable desc distinct do else end except false fetch for foreign from grant group having in initially intersect \
     into lateral leading limit localtime localtimestamp not null offset on only or order placing primary references \

@@ -7,7 +7,7 @@ use arrow::array::ArrayRef;
 use kindred_catalog::SqlType::{BigInt, Boolean, Double, Integer, InternalChar, Name, Oid, SmallInt, Text};
 use kindred_catalog::access::{Privileges, Securable};
 use kindred_catalog::{ObjectId, Reg, Result, SqlError, SqlState, SqlType};
-use kindred_planner::sql::CatalogFunction;
+use kindred_planner::sql::{CatalogFunction, KEYWORDS};
 
 use super::definitions::Tree;
 use super::dependencies::is_shared_catalog;
@@ -18,6 +18,7 @@ use super::sizes::{Stores, pretty_size};
 use super::types::ROUTINES;
 use super::value::{Value, of_array, to_array};
 use crate::context::Context;
+use crate::ddl::RESERVED;
 use crate::names::missing_column;
 
 const REGCLASS: SqlType = SqlType::Reg(Reg::Class);
@@ -162,6 +163,10 @@ static DECLARED: &[Function] = functions! {
     "pg_char_to_encoding"(name: Name) -> Integer = if name.text().replace('-', "").eq_ignore_ascii_case("utf8") { UTF8 } else { -1 };
     "getdatabaseencoding"() -> Name = "UTF8";
     "pg_client_encoding"() -> Name = "UTF8";
+
+    "pg_get_keywords"() -> [word: Text, catcode: InternalChar] = Value::list(KEYWORDS.split(' ').map(|word| {
+        vec![word, if RESERVED.split(' ').any(|reserved| reserved == word) { "R" } else { "C" }]
+    }));
 
     "acldefault"(kind: InternalChar, owner: Oid) -> TEXTS = scene.default_acl(kind.text(), owner.oid())?;
     "aclexplode"(acl: TEXTS) -> [grantor: Oid, grantee: Oid, privilege_type: Text, is_grantable: Boolean] =

@@ -1,15 +1,15 @@
 //! The names behind `regclass` and its kin, read from text and printed.
 
-use kindred_catalog::{Object, Reg, Result, SqlError, SqlState, SqlType};
-use kindred_planner::sql::{name_parts, parse_each, parse_error, sql_type};
-use datafusion::sql::sqlparser::ast::{ArrayElemTypeDef, DataType};
+use kindred_catalog::{Object, ObjectId, Reg, Result, SqlError, SqlState, SqlType};
+use kindred_planner::sql::{name_parts, parse_each, parse_error, type_spelt};
+use datafusion::sql::sqlparser::ast::DataType;
 
 use super::CATALOG_SCHEMA;
 use super::directory::{Class, Namespace};
 use super::scene::Scene;
 use super::types::{ROUTINES, Routine};
 use super::value::Oid;
-use crate::names::{missing_relation, parts, quoted};
+use crate::names::{missing_relation, quoted};
 
 fn missing(state: SqlState, kind: &str, name: &str) -> SqlError {
     SqlError::new(state, format!("{kind} \"{name}\" does not exist"))
@@ -54,24 +54,20 @@ impl Scene {
         found.ok_or_else(|| missing_relation(schema, name))
     }
 
-    fn enumeration_called(&self, parts: &[String]) -> Result<Option<SqlType>> {
-        let (places, _, name) = self.places(parts)?;
+    fn enumeration_called(&self, schema: Option<&str>, name: &str) -> Option<ObjectId> {
+        let parts = Vec::from_iter(schema.into_iter().chain([name]).map(str::to_owned));
+        let (places, ..) = self.places(&parts).ok()?;
         let within = |namespace| match self.catalog().find(self.directory().namespace(namespace)?.object?, name)? {
-            Object::Enum(found) => Some(SqlType::Enum(found.object)),
+            Object::Enum(found) => Some(found.object),
             _ => None,
         };
-        Ok(places.into_iter().find_map(within))
+        places.into_iter().find_map(within)
     }
 
+    /// A type that Kindred lacks does not exist, since no OID stands for it.
     fn type_spelt(&self, data_type: &DataType) -> Result<SqlType> {
-        sql_type(data_type).or_else(|_| {
-            let name = match data_type {
-                DataType::Array(ArrayElemTypeDef::SquareBracket(item, _)) => return Ok(self.type_spelt(item)?.array()),
-                DataType::Custom(name, _) => parts(name)?,
-                other => vec![other.to_string().to_lowercase()],
-            };
-            self.enumeration_called(&name)?.ok_or_else(|| missing(SqlState::UNDEFINED_OBJECT, "type", &name.join(".")))
-        })
+        type_spelt(data_type, &|schema, name| self.enumeration_called(schema, name))
+            .map_err(|_| missing(SqlState::UNDEFINED_OBJECT, "type", &data_type.to_string().to_lowercase()))
     }
 
     fn types_called(&self, text: &str) -> Result<Vec<SqlType>> {
@@ -135,10 +131,7 @@ impl Scene {
     }
 
     pub fn is_type_visible(&self, of: SqlType) -> bool {
-        self.enumeration(of).is_none_or(|own| {
-            let found = self.enumeration_called(std::slice::from_ref(&own.definition.name));
-            found.is_ok_and(|found| found.and_then(SqlType::enum_id) == of.enum_id())
-        })
+        self.enumeration(of).is_none_or(|own| self.enumeration_called(None, &own.definition.name) == of.enum_id())
     }
 
     /// As a definition would spell it, so that it is read back as the very same type.

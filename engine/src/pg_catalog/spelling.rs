@@ -12,14 +12,14 @@ use std::convert::Infallible;
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    self, ArrayElemTypeDef, BinaryOperator, DataType, Expr, FunctionArg, FunctionArgExpr,
+    self, BinaryOperator, DataType, Expr, FunctionArg, FunctionArgExpr,
     FunctionArguments, Ident, ObjectName, Query, TableFactor, UnaryOperator, VisitMut, VisitorMut,
     visit_expressions_mut,
 };
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use kindred_catalog::{Reference, Result, SqlError, SqlType, StoredSql, Table, View};
-use kindred_planner::sql::{identifier, name_parts, parse_each, parse_error, sql_type, stored_query};
+use kindred_planner::sql::{identifier, name_parts, parse_each, parse_error, stored_query, type_spelt};
 
 use super::scene::Scene;
 use crate::names::{parts, quoted};
@@ -184,14 +184,10 @@ impl<'a> Respeller<'a> {
     }
 
     fn type_of(&self, data_type: &DataType) -> Option<SqlType> {
-        sql_type(data_type).ok().or_else(|| {
-            let name = match data_type {
-                DataType::Array(ArrayElemTypeDef::SquareBracket(item, _)) => return Some(self.type_of(item)?.array()),
-                DataType::Custom(name, _) => parts(name).ok()?,
-                other => vec![other.to_string().to_lowercase()],
-            };
-            Some(SqlType::Enum(self.reference(&name)?.object))
-        })
+        let find = |schema: Option<&str>, name: &str| {
+            Some(self.reference(&Vec::from_iter(schema.into_iter().chain([name]).map(str::to_owned)))?.object)
+        };
+        type_spelt(data_type, &find).ok()
     }
 
     /// The column of the row that a name in the stored text means.

@@ -65,7 +65,7 @@ fn codec_name(of: SqlType, ending: &str) -> String {
     match of {
         SqlType::Array(_) => format!("array_{ending}"),
         SqlType::Enum(_) => format!("enum_{ending}"),
-        Date | Time | Timestamp | TimestampTz | Interval | Numeric(_) | Uuid | Json | Jsonb | Void => {
+        Date | Time | Timestamp | TimestampTz | Interval | Numeric(_) | Uuid | Json | Jsonb | Void | SqlType::Record(_) => {
             format!("{}_{ending}", of.short_name())
         }
         _ => format!("{}{ending}", of.short_name()),
@@ -91,7 +91,7 @@ pub fn alignment(of: SqlType) -> char {
         (SqlType::Array(item), _) if alignment(item.sql_type()) == 'd' => 'd',
         (SqlType::Uuid | SqlType::Name, _) | (_, 1) => 'c',
         (_, 2) => 's',
-        (_, 8 | 16) => 'd',
+        (SqlType::Record(_), _) | (_, 8 | 16) => 'd',
         _ => 'i',
     }
 }
@@ -116,6 +116,7 @@ pub fn collation(of: SqlType) -> Oid {
 fn category(of: SqlType) -> char {
     use SqlType::{BigInt, Date, Double, Integer, Numeric, Real, SmallInt, Time, Timestamp, TimestampTz};
     match of {
+        _ if matches!(of.element().unwrap_or(of), SqlType::Record(_)) => 'P',
         _ if of.element().is_some() => 'A',
         _ if collation(of) != 0 => 'S',
         SqlType::Boolean => 'B',

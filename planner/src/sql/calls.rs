@@ -11,7 +11,7 @@ use super::expressions::choose;
 use super::operators::{ambiguous_operator, no_operator, operand_type};
 use super::parse::{qualified_name, syntax_error_near};
 use super::plans::{self, fold};
-use super::{aggregates, identifier, set_functions, type_names, windows};
+use super::{aggregates, identifier, type_names, windows};
 use crate::semantics::arithmetic::Arithmetic;
 use crate::semantics::function::{call, can_fail};
 use crate::semantics::overloads::{self, Overload};
@@ -19,11 +19,11 @@ use crate::semantics::overloads::{self, Overload};
 pub(super) const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
-const UNBUILT: &str = "array_sample array_shuffle casefold col_description convert crc32c current_query current_schemas \
-    current_time enum_range erf* format_type gamma gcd has_* inet_* is_normalized json_agg_* json_array json_exists \
+const UNBUILT: &str = "array_sample array_shuffle casefold convert crc32c current_query \
+    current_time enum_range erf* gamma gcd has_* inet_* is_normalized json_agg_* json_array json_exists \
     json_object_agg_* json_populate_* json_query json_scalar json_serialize json_value jsonb_agg_* jsonb_object_agg_* \
-    jsonb_path_* jsonb_populate_* jsonb_set_lax lcm lgamma lo_* normalize obj_description parse_ident pg_* random range_* \
-    set_config setseed timeofday to_ascii to_reg* to_ts* ts_* txid_* unistr uuidv7 xml*";
+    jsonb_path_* jsonb_populate_* jsonb_set_lax lcm lgamma lo_* normalize parse_ident pg_* random range_* \
+    set_config setseed timeofday to_ascii to_ts* ts_* txid_* unistr uuidv7 xml*";
 
 fn is_unbuilt(name: &str) -> bool {
     UNBUILT
@@ -136,7 +136,7 @@ impl<'a> Binder<'a> {
         if aggregates::is_aggregate(&name) {
             return self.aggregate_call(&name, &call);
         }
-        if set_functions::columns_of(&name).is_some() {
+        if self.set_columns(&name).is_some() {
             return self.set_in_output(&name, &call.arguments);
         }
         if windows::is_window_function(&name) {

@@ -3,7 +3,7 @@
 
 use datafusion::logical_expr::{Expr, lit};
 use datafusion::sql::sqlparser::ast::{self, DataType};
-use kindred_catalog::{EnumType, Object, Result, SqlType};
+use kindred_catalog::{EnumType, Object, ObjectId, Result, SqlType};
 
 use super::Relations;
 use super::binder::{Binder, Origin, Typed};
@@ -16,8 +16,16 @@ use crate::semantics::recast::type_operand;
 
 /// The type of this spelling, which may be one of the user's.
 pub fn type_named(relations: &dyn Relations, data_type: &DataType) -> Result<SqlType> {
+    type_spelt(data_type, &|schema, name| match relations.find(schema, name)? {
+        Object::Enum(found) => Some(found.object),
+        _ => None,
+    })
+}
+
+/// The same, where `find` gives the enum that a schema and a name mean.
+pub fn type_spelt(data_type: &DataType, find: &dyn Fn(Option<&str>, &str) -> Option<ObjectId>) -> Result<SqlType> {
     if let DataType::Array(ast::ArrayElemTypeDef::SquareBracket(item, _)) = data_type {
-        return super::type_names::with_brackets(type_named(relations, item)?);
+        return super::type_names::with_brackets(type_spelt(item, find)?);
     }
     super::sql_type(data_type).or_else(|error| {
         let (schema, name) = match data_type {
@@ -26,10 +34,7 @@ pub fn type_named(relations: &dyn Relations, data_type: &DataType) -> Result<Sql
             // The parser knows words such as `datetime` as other dialects' types.
             other => (None, other.to_string().to_lowercase()),
         };
-        match relations.find(schema.as_deref(), &name) {
-            Some(Object::Enum(found)) => Ok(SqlType::Enum(found.object)),
-            _ => Err(error),
-        }
+        find(schema.as_deref(), &name).map(SqlType::Enum).ok_or(error)
     })
 }
 

@@ -58,8 +58,8 @@ use kindred_catalog::{Catalog, Column, Object, Reference, Result, Sequence, SqlT
 
 pub(crate) use catalog_calls::is_catalog_function;
 pub use catalog_calls::{CatalogFunction, cast_context, plain_functions};
-pub use crate::semantics::quoting::{quote_ident, quote_literal};
-pub use enums::{can_assign, can_refer_to, type_name, type_named};
+pub use crate::semantics::quoting::{KEYWORDS, quote_ident, quote_literal};
+pub use enums::{can_assign, can_refer_to, type_name, type_named, type_spelt};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
 pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, name_parts};

@@ -25,7 +25,7 @@ pub(super) type Set = (Expr, Column);
 /// The names of a function's columns, if it returns rows. An empty one is named after the function.
 ///
 /// Unless `set_call` says otherwise, the list for a column is the overload named `function column`.
-pub(super) fn columns_of(function: &str) -> Option<&'static [&'static str]> {
+fn columns_of(function: &str) -> Option<&'static [&'static str]> {
     let json = function.strip_prefix("jsonb_").or(function.strip_prefix("json_"));
     Some(match (function, json) {
         ("generate_series" | "generate_subscripts" | "unnest" | "regexp_matches", _)
@@ -62,6 +62,11 @@ pub(super) fn applied_to(left: &LogicalPlan, right: &LogicalPlan) -> Result<Opti
 }
 
 impl<'a> Binder<'a> {
+    /// `columns_of`, for the catalog's functions too.
+    pub fn set_columns(&self, function: &str) -> Option<Vec<&'static str>> {
+        columns_of(function).map(<[_]>::to_vec).or_else(|| self.catalog_columns(function))
+    }
+
     /// The items of `list`, once the current level's sets are expanded. Equal lists share a column.
     pub fn items_of(&mut self, list: Expr, sql_type: SqlType) -> Typed {
         let fresh = self.fresh("item");
@@ -102,7 +107,7 @@ impl<'a> Binder<'a> {
     fn set_call(&mut self, name: &str, mut arguments: Vec<Typed>) -> Result<Vec<Named>> {
         let refusal = no_function(name, &arguments);
         let mut columns = Vec::new();
-        for &column in columns_of(name).unwrap_or_default() {
+        for column in self.set_columns(name).unwrap_or_default() {
             let list = match (name, arguments.as_slice()) {
                 ("generate_series", _) => return Ok(vec![Named { name: String::new(), value: self.series(arguments)? }]),
                 ("unnest", [array]) if array.is_unknown() => Err(ambiguous_function(name, &arguments)),
@@ -179,7 +184,7 @@ impl<'a> Binder<'a> {
                 let each = arguments.into_iter().map(|array| Ok(self.set_call(name, vec![array])?.remove(0)));
                 each.collect()
             }
-            _ if columns_of(name).is_some() => self.set_call(name, arguments),
+            _ if self.set_columns(name).is_some() => self.set_call(name, arguments),
             _ => Ok(vec![Named { name: String::new(), value: self.function(name, arguments)? }]),
         }
     }
