@@ -238,7 +238,7 @@ fn reg(type_oid: &Value) -> Reg {
     if let Some(SqlType::Reg(kind)) = SqlType::from_oid(type_oid.oid()) { kind } else { Reg::Class }
 }
 
-fn each<T: Into<Value>>(list: &Value, map: impl Fn(&Value) -> Result<T>) -> Result<Vec<Option<T>>> {
+fn each<'a, T>(list: &'a Value, map: impl Fn(&'a Value) -> Result<T>) -> Result<Vec<Option<T>>> {
     list.items().iter().map(|item| (*item != Value::Null).then(|| map(item)).transpose()).collect()
 }
 
