@@ -18,7 +18,7 @@ use kindred_catalog::{ObjectId, Result, SqlError, SqlState};
 use kindred_cluster::{ClientId, Cluster, Statement};
 use kindred_planner::sql::{CatalogFunction, SessionCall, SessionFunction, SessionScope};
 use kindred_storage::LockName;
-use kindred_wire::Interrupt;
+use kindred_wire::{Interrupt, Listing, Notice};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -28,23 +28,31 @@ use crate::context::Context;
 use crate::deadline::Deadline;
 use crate::sequences::{self, Drawn};
 use crate::session::read_only;
+use crate::set_config::{self, Configured};
+use crate::settings::Settings;
+use crate::{activity, listening};
 
 /// For each statement. Further ones would only repeat them.
-const WARNINGS_MAX: usize = 100;
+const NOTICES_MAX: usize = 100;
 
 /// The part of a session that its running plans share.
 pub struct SessionState {
     pub client: ClientId,
     pub interrupt: Interrupt,
     pub sequences: Drawn,
-    process_id: i32,
+    pub process_id: i32,
+    pub listing: Listing,
+    /// That of the running statement, for rows that an earlier one left to be fetched.
+    pub deadline: Mutex<Deadline>,
+    /// The settings, from when the running statement binds `set_config`.
+    configured: Mutex<Option<Configured>>,
     /// Until a function is bound, nothing below needs to be looked at.
     is_used: AtomicBool,
     /// Held by the running call.
     locks: tokio::sync::Mutex<AdvisoryLocks>,
     /// Counts up to stop the functions bound so far.
     era: watch::Sender<u64>,
-    warnings: Mutex<Vec<SqlError>>,
+    notices: Mutex<Vec<Notice>>,
     /// What the running statement does with sequences.
     usage: Mutex<Usage>,
 }
@@ -63,10 +71,13 @@ impl SessionState {
             interrupt,
             sequences: Drawn::default(),
             process_id,
+            listing: Listing::default(),
+            deadline: Mutex::default(),
+            configured: Mutex::default(),
             is_used: AtomicBool::new(false),
             locks: Default::default(),
             era: watch::Sender::new(0),
-            warnings: Mutex::default(),
+            notices: Mutex::default(),
             usage: Mutex::default(),
         }
     }
@@ -90,7 +101,8 @@ impl SessionState {
     pub async fn undo_statement(&self) -> bool {
         self.stop_calls();
         let Some(mut locks) = self.locks().await else { return true };
-        self.warnings.lock().clear();
+        self.notices.lock().clear();
+        self.take_configured();
         locks.undo_statement().await
     }
 
@@ -127,21 +139,34 @@ impl SessionState {
         }
     }
 
-    pub fn take_warnings(&self) -> Vec<SqlError> {
-        std::mem::take(&mut self.warnings.lock())
+    pub fn take_configured(&self) -> Option<Configured> {
+        self.is_used().then(|| self.configured.lock().take()).flatten()
+    }
+
+    pub fn take_notices(&self) -> Vec<Notice> {
+        if self.is_used() { std::mem::take(&mut self.notices.lock()) } else { Vec::new() }
+    }
+
+    /// Past the limit, each takes the place of the last, so that a closing summary gets through.
+    pub fn tell(&self, notice: Notice) {
+        self.is_used.store(true, Ordering::Relaxed);
+        let mut notices = self.notices.lock();
+        notices.truncate(NOTICES_MAX - 1);
+        notices.push(notice);
     }
 
     fn warn(&self, message: String) {
-        let mut warnings = self.warnings.lock();
-        if warnings.len() < WARNINGS_MAX {
-            warnings.push(SqlError::new(SqlState::WARNING, message));
-        }
+        self.tell(Notice::Warning(SqlError::new(SqlState::WARNING, message)));
     }
 }
 
 impl SessionScope for Context<'_> {
     fn process_id(&self) -> i32 {
         self.session.process_id
+    }
+
+    fn changes_settings(&self) -> bool {
+        self.session.is_used() && self.session.configured.lock().is_some()
     }
 
     fn function(&self, call: SessionCall) -> SessionFunction {
@@ -152,6 +177,9 @@ impl SessionScope for Context<'_> {
                 _ = usage.moved.insert(sequence)
             }
             SessionCall::CurrentValue(_) | SessionCall::LastValue => usage.reads_left += 1,
+            SessionCall::SetSetting => {
+                self.session.configured.lock().get_or_insert_with(|| Configured::new(self.settings.clone()));
+            }
             _ => {}
         }
         let caller = Caller {
@@ -160,9 +188,8 @@ impl SessionScope for Context<'_> {
             cluster: self.engine.cluster.clone(),
             statement: self.statement.clone(),
             database: self.database,
-            deadline: self.deadline,
-            lock_timeout: self.settings.lock_timeout(),
-            is_read_only: self.settings.modes.is_read_only,
+            settings: self.settings.clone(),
+            own_rights: self.rights.clone(),
         };
         Box::new(move |arguments, rows| {
             tokio::task::block_in_place(|| {
@@ -183,9 +210,8 @@ struct Caller {
     cluster: Arc<Cluster>,
     statement: Statement,
     database: ObjectId,
-    deadline: Deadline,
-    lock_timeout: Option<Duration>,
-    is_read_only: bool,
+    settings: Settings,
+    own_rights: Arc<kindred_catalog::access::Rights>,
 }
 
 impl Caller {
@@ -195,14 +221,14 @@ impl Caller {
         arguments: &[ArrayRef],
         rows: usize,
     ) -> Result<ArrayRef> {
-        let mut era = self.session.era.subscribe();
+        let (mut era, deadline) = (self.session.era.subscribe(), *self.session.deadline.lock());
         let run = async { self.run(&mut *self.session.locks.lock().await, call, arguments, rows).await };
         tokio::select! {
             biased;
             _ = era.wait_for(|&era| era != self.era) => {
                 Err(SqlError::new(SqlState::QUERY_CANCELED, "canceling statement whose transaction has moved on"))
             }
-            result = self.session.interrupt.guard(self.deadline.bound(run)) => result,
+            result = self.session.interrupt.guard(deadline.bound(run)) => result,
         }
     }
 
@@ -219,8 +245,12 @@ impl Caller {
         let given = || (0..rows).filter(|&row| is_given(row));
         let void = || Arc::new((0..rows).map(|row| is_given(row).then_some("")).collect::<StringArray>());
         Ok(match call {
-            SessionCall::NextValue(_) if self.is_read_only => return Err(read_only("nextval()")),
-            SessionCall::SetValue(_) if self.is_read_only => return Err(read_only("setval()")),
+            SessionCall::NextValue(_) if self.settings.modes.is_read_only => {
+                return Err(read_only("nextval()"));
+            }
+            SessionCall::SetValue(_) if self.settings.modes.is_read_only => {
+                return Err(read_only("setval()"));
+            }
             SessionCall::NextValue(id) => {
                 Arc::new(drawn.take(&self.cluster, sequences::find(catalog, id)?, rows).await?)
             }
@@ -247,14 +277,52 @@ impl Caller {
                 tokio::time::sleep(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)).await;
                 void()
             }
+            SessionCall::SetSetting => {
+                let mut configured = self.session.configured.lock();
+                configured.get_or_insert_with(|| Configured::new(self.settings.clone())).set(arguments)?
+            }
+            SessionCall::ReadSetting => {
+                let configured = self.session.configured.lock();
+                set_config::read(configured.as_ref().map_or(&self.settings, Configured::settings), arguments)?
+            }
+            SessionCall::Notify => {
+                for (channel, payload) in
+                    arguments[0].as_string::<i32>().iter().zip(arguments[1].as_string::<i32>())
+                {
+                    let (channel, payload) = (channel.unwrap_or_default(), payload.unwrap_or_default());
+                    self.statement.notify(listening::notification(
+                        &self.session,
+                        self.database,
+                        channel,
+                        payload,
+                    )?)?;
+                }
+                Arc::new(StringArray::from(vec![""; rows]))
+            }
+            SessionCall::Signal { ends } => {
+                let mut answers = vec![None; rows];
+                for row in given() {
+                    let patience =
+                        arguments.get(1).map_or(0, |times| times.as_primitive::<Int64Type>().value(row));
+                    answers[row] = Some(
+                        self.signal(arguments[0].as_primitive::<Int32Type>().value(row), ends, patience)
+                            .await?,
+                    );
+                }
+                Arc::new(BooleanArray::from(answers))
+            }
             SessionCall::UnlockAll => {
                 locks.unlock_all().await;
                 void()
             }
             SessionCall::Lock(lock) => {
                 let Self { cluster, statement, .. } = self;
-                let asker =
-                    Asker { cluster, client: self.session.client, statement, timeout: self.lock_timeout };
+                let asker = Asker {
+                    cluster,
+                    client: self.session.client,
+                    statement,
+                    timeout: self.settings.lock_timeout(),
+                };
                 let mut answers = vec![None; rows];
                 for row in given() {
                     answers[row] = Some(locks.lock(&asker, self.lock_name(arguments, row), lock).await?);
@@ -273,6 +341,21 @@ impl Caller {
                 Arc::new(BooleanArray::from(answers))
             }
         })
+    }
+
+    /// Waits up to `milliseconds` for a session that it ends to be gone.
+    async fn signal(&self, process_id: i32, ends: bool, milliseconds: i64) -> Result<bool> {
+        let negative =
+            |_| SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "\"timeout\" must not be negative");
+        let patience = Duration::from_millis(milliseconds.try_into().map_err(negative)?);
+        if !activity::signal(&self.cluster, &self.own_rights, self.statement.catalog(), process_id, ends)
+            .await?
+        {
+            self.session.warn(format!("PID {process_id} is not a session's"));
+            return Ok(false);
+        }
+        let is_it = |session: &kindred_cluster::Activity| session.process_id == process_id;
+        Ok(patience.is_zero() || activity::await_leaving(&self.cluster, patience, is_it).await == 0)
     }
 
     /// Values are drawn for many rows at once, so no row could be told its own.

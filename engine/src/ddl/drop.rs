@@ -92,6 +92,9 @@ impl Job<'_, '_> {
                 Ok(found) => roots.push(self.droppable(found)?),
             }
         }
+        for database in roots.iter().filter(|_| drop.kind == Kind::Database) {
+            self.context.require_unused(database.object(), drop.forces).await?;
+        }
         let told = self.notices.len();
         self.drop_parts(roots, drop.cascades, None).await?;
         if drop.kind == Kind::Database {

@@ -16,7 +16,7 @@ pub const RESERVED: &str = "all analyse analyze and any array as asc asymmetric 
     returning select session_user some symmetric system_user table then to trailing true union unique user using \
     variadic when where window with";
 
-pub(super) struct Words<'a, 'b>(pub &'a mut Parser<'b>);
+pub struct Words<'a, 'b>(pub &'a mut Parser<'b>);
 
 impl Words<'_, '_> {
     /// Whether the words of `phrase` come next.

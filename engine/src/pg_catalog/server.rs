@@ -64,6 +64,11 @@ pub fn pg_settings(scene: &Scene, out: &mut Out) -> Result<()> {
     fill!(out, for setting in scene.settings.all() => {
         name: setting.name,
         setting: setting.value,
+        context: if setting.is_fixed { "internal" } else { "user" },
+        source: if setting.value == setting.default { "default" } else { "session" },
+        boot_val: setting.default,
+        reset_val: setting.reset_value,
+        pending_restart: false,
     });
     Ok(())
 }

@@ -143,6 +143,8 @@ pub(super) struct Binder<'a> {
     pub records: Vec<Vec<(String, SqlType)>>,
     /// The columns that an outer join pads with NULLs.
     pub padded: HashSet<Column>,
+    /// Each function in `FROM` that has one column, which its name then stands for.
+    pub lone_values: HashSet<(String, Column)>,
     /// What `statement_timestamp` gave.
     pub bound_at: Option<i64>,
     qualifiers: HashSet<String>,
@@ -162,8 +164,9 @@ impl<'a> Binder<'a> {
             float_sums: HashSet::new(),
             writes: Default::default(),
             final_steps: HashSet::new(),
-records: Vec::new(),
-padded: HashSet::new(),
+            records: Vec::new(),
+            padded: HashSet::new(),
+            lone_values: HashSet::new(),
 bound_at: None,
             qualifiers: HashSet::new(),
             names_made: 0,
@@ -203,7 +206,9 @@ bound_at: None,
         for (position, Named { name, value }) in rows.columns.into_iter().enumerate() {
             let (expr, sql_type) = match target {
                 Some(target) => (self.assign(value, &target[position])?, target[position].sql_type),
-                None if super::records::is_record(value.sql_type) => (self.record_text(value)?, SqlType::Text),
+                None if super::records::is_record(value.sql_type) => {
+                    (self.record_text(value)?, SqlType::Text)
+                }
                 None => {
                     let sql_type = value.visible_type();
                     let converted = Typed::new(self.convert(value, sql_type)?, sql_type);

@@ -165,7 +165,10 @@ impl<'a> Binder<'a> {
             ("statement_timestamp", []) if late.is_some() => self.function("clock_timestamp", arguments),
             ("statement_timestamp", []) => {
                 let bound_at = *self.bound_at.get_or_insert_with(crate::semantics::clock::now);
-                Ok(Typed::new(fold(plans::cast(lit(bound_at), SqlType::TimestampTz.arrow())), SqlType::TimestampTz))
+                Ok(Typed::new(
+                    fold(plans::cast(lit(bound_at), SqlType::TimestampTz.arrow())),
+                    SqlType::TimestampTz,
+                ))
             }
             ("merge_action", []) => self.merge_action(),
             ("current_date", []) => self.cast(now(), SqlType::Date, Context::Explicit),
@@ -181,7 +184,9 @@ impl<'a> Binder<'a> {
             ("current_user" | "session_user" | "current_role" | "user", []) => {
                 Ok(Typed::literal(self.scope.user.into(), SqlType::Name))
             }
-            ("current_database" | "current_catalog", []) => Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name)),
+            ("current_database" | "current_catalog", []) => {
+                Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name))
+            }
             ("current_schema", []) => {
                 Ok(Typed::literal(self.scope.relations.place().1.into(), SqlType::Name))
             }
@@ -190,7 +195,6 @@ impl<'a> Binder<'a> {
                 let number = imitated.split(' ').next().unwrap_or_default();
                 Ok(Typed::text(format!("PostgreSQL {number} (Kindred {})", env!("CARGO_PKG_VERSION"))))
             }
-            ("current_setting", [_] | [_, _]) => self.current_setting(arguments),
             ("pg_typeof", [value]) if value.sql_type.enum_id().is_some() => {
                 let name = lit(super::type_name(self.scope.relations, value.sql_type));
                 Ok(Typed::new(fold(call("type_name", vec![value.expr.clone(), name])), SqlType::Text))
@@ -252,8 +256,11 @@ impl<'a> Binder<'a> {
             }
             ("age", [value]) if category(value.sql_type) == Category::DateTime => {
                 let today = self.cast(now(), SqlType::Date, Context::Explicit)?;
-                let midnight =
-                    if value.sql_type.base() == SqlType::Timestamp { SqlType::Timestamp } else { SqlType::TimestampTz };
+                let midnight = if value.sql_type.base() == SqlType::Timestamp {
+                    SqlType::Timestamp
+                } else {
+                    SqlType::TimestampTz
+                };
                 arguments.insert(0, self.cast(today, midnight, Context::Implicit)?);
                 self.function("age", arguments)
             }
@@ -386,28 +393,6 @@ impl<'a> Binder<'a> {
         }
         let or_zero = |value: Option<Typed>| value.unwrap_or_else(|| Typed::new(lit(0), SqlType::Integer));
         self.function("make_interval", values.into_iter().map(or_zero).collect())
-    }
-
-    fn current_setting(&mut self, mut arguments: Vec<Typed>) -> Result<Typed> {
-        let name = self.require(arguments.remove(0), SqlType::Text, "current_setting")?;
-        let missing_is_null = match arguments.pop() {
-            Some(flag) => self.require(flag, SqlType::Boolean, "current_setting")?,
-            None => lit(false),
-        };
-        let value =
-            match (self.constant(&name, "a setting's name")?, self.constant(&missing_is_null, "missing_ok")?)
-            {
-                (ScalarValue::Utf8(Some(name)), ScalarValue::Boolean(Some(missing_is_null))) => {
-                    let value = (self.scope.setting)(&name.to_lowercase());
-                    if value.is_none() && !missing_is_null {
-                        let message = format!("unrecognized configuration parameter \"{name}\"");
-                        return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
-                    }
-                    value
-                }
-                _ => None,
-            };
-        Ok(Typed::literal(ScalarValue::Utf8(value), SqlType::Text))
     }
 
     /// The value of an expression that must be known before the query runs.

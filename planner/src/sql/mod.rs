@@ -12,8 +12,8 @@ mod binder;
 mod calls;
 mod catalog_calls;
 mod coercion;
-mod composed;
 mod common_tables;
+mod composed;
 mod decorrelate;
 mod dialect;
 mod documents;
@@ -62,7 +62,7 @@ pub use crate::semantics::quoting::{KEYWORDS, quote_ident, quote_literal};
 pub use enums::{can_assign, can_refer_to, type_name, type_named, type_spelt};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
-pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, name_parts};
+pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, name_parts, unrecognized_setting};
 pub use stored::{Recorder, Remembered, stored_query};
 pub use type_names::{check_collation, sql_type};
 

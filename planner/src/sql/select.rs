@@ -81,7 +81,7 @@ impl<'a> Binder<'a> {
         if group_by.is_some() || having.is_some() || has_calls {
             plan = self.expand_keys(plan, &mut sets, group_by.as_deref().unwrap_or_default())?;
             let later = values.iter_mut().map(|value| &mut value.expr).chain(&mut having);
-let later = later.chain(sets.iter_mut().map(|(list, _)| list));
+            let later = later.chain(sets.iter_mut().map(|(list, _)| list));
             plan = self.aggregate_level(plan, group_by.unwrap_or_else(|| vec![Vec::new()]), later)?;
         }
         if let Some(having) = having {
@@ -153,6 +153,11 @@ let later = later.chain(sets.iter_mut().map(|(list, _)| list));
         let mut columns = Vec::new();
         for item in items {
             let (expr, name) = match item {
+                ast::SelectItem::UnnamedExpr(expr) if let Some(record) = super::records::starred(expr) => {
+                    let record = self.expression(record)?;
+                    columns.extend(self.fields(&record)?);
+                    continue;
+                }
                 ast::SelectItem::UnnamedExpr(expr) => (expr, None),
                 ast::SelectItem::ExprWithAlias { alias, .. } if alias.quote_style == Some('\'') => {
                     return Err(syntax_error_near(alias));
@@ -175,11 +180,6 @@ let later = later.chain(sets.iter_mut().map(|(list, _)| list));
                         self.level().names.relation(&alias).ok_or_else(|| missing_relation(&alias))?;
                     let all = relation.columns.clone();
                     columns.extend(self.all_named(all));
-                    continue;
-                }
-                ast::SelectItem::QualifiedWildcard(ast::SelectItemQualifiedWildcardKind::Expr(record), _) => {
-                    let record = self.expression(record)?;
-                    columns.extend(self.fields(&record)?);
                     continue;
                 }
                 _ => {
