@@ -62,7 +62,9 @@ def main() -> None:
             measure("Kindred, 3 members", members[-1].url)
         with postgres.server(prefix) as url:
             measure("PostgreSQL", url)
-    print_table(f"Describing {arguments.tables:,} tables, ms", ["engine", *(f"`{c}`" for c in COMMANDS)], rows)
+    print_table(
+        f"Describing {arguments.tables:,} tables, ms", ["engine", *(f"`{c}`" for c in COMMANDS)], rows
+    )
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ dataset = ask("dataset/", database=database, schema="public", table_name="trade"
 def chart(column):
     spend = {"expressionType": "SQL", "sqlExpression": "sum(bid_price * order_quantity)", "label": "spend"}
     query = {"columns": [column], "metrics": [spend], "orderby": [[spend, False]], "row_limit": 100}
-    return ask("chart/data", datasource={"id": dataset, "type": "table"}, queries=[query])["result"][0]["data"]
+    return ask("chart/data", datasource={"id": dataset, "type": "table"}, queries=[query])["result"][0][
+        "data"
+    ]
 
 
 day = {"columnType": "BASE_AXIS", "sqlExpression": "trade_time", "label": "day", "timeGrain": "P1D"}

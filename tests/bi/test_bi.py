@@ -25,8 +25,9 @@ def member():
     with cluster(binary, size=3, threads=1) as members:
         with members[0].connect() as connection:
             connection.execute("""
-                CREATE TABLE trade (id BIGINT, buyer_id BIGINT, order_quantity INTEGER, bid_price DOUBLE PRECISION,
-                    trade_time TIMESTAMP, PRIMARY KEY (id, buyer_id)) WITH (affinity = 'buyer_id')""")
+                CREATE TABLE trade (id BIGINT, buyer_id BIGINT, order_quantity INTEGER,
+                    bid_price DOUBLE PRECISION, trade_time TIMESTAMP, PRIMARY KEY (id, buyer_id))
+                WITH (affinity = 'buyer_id')""")
             connection.execute(TRADES.format(0, 239))
         yield members[1]
 
@@ -67,5 +68,8 @@ def test_superset_lists_tables_and_gets_the_rows_of_two_charts(member, tmp_path)
     seen = json.loads(answers.read_text())
     assert seen["tables"] == ["trade"]
     with member.connect() as connection:
-        assert sorted((row["buyer_id"], row["spend"]) for row in seen["spend"]) == connection.execute(SPEND).fetchall()
+        assert (
+            sorted((row["buyer_id"], row["spend"]) for row in seen["spend"])
+            == connection.execute(SPEND).fetchall()
+        )
     assert len(seen["series"]) == 10 and sum(row["spend"] for row in seen["series"]) == 3300

@@ -97,7 +97,8 @@ def test_the_standard_views_are_those_of_postgres(shop, view, schema, left_out):
         f"SELECT attname FROM pg_attribute WHERE attrelid = 'information_schema.{view}'::regclass"
     )
     columns = ", ".join(name for [name] in names if name != left_out)
-    query = f"SELECT {columns} FROM information_schema.{view} WHERE {schema} IN ('public', 'sales', 'Audit Trail')"
+    condition = f"{schema} IN ('public', 'sales', 'Audit Trail')"
+    query = f"SELECT {columns} FROM information_schema.{view} WHERE {condition}"
     ours, theirs = (sorted(database.run(query), key=repr) for database in shop)
     assert ours == theirs != []
 
@@ -116,7 +117,8 @@ def test_every_system_relation_can_be_read_and_has_the_columns_of_postgres(shop)
 def test_built_in_types_are_those_of_postgres(shop):
     query = """
         SELECT oid, typname, typlen, typbyval, typtype, typcategory, typispreferred, typinput::text,
-               typreceive::text, typalign, typstorage, typcollation, format_type(oid, NULL), format_type(oid, -1)
+               typreceive::text, typalign, typstorage, typcollation, format_type(oid, NULL),
+               format_type(oid, -1)
         FROM pg_type WHERE oid < 10000"""
     ours, theirs = (set(database.run(query)) for database in shop)
     assert len(ours) > 50

@@ -11,7 +11,9 @@ def site(tmp_path):
 
 
 def manage(database, site, *arguments):
-    return database.program(sys.executable, "-m", "django", *arguments, "--settings=settings", PYTHONPATH=str(site))
+    return database.program(
+        sys.executable, "-m", "django", *arguments, "--settings=settings", PYTHONPATH=str(site)
+    )
 
 
 def test_migrations_run_both_ways_and_the_site_passes_its_tests(empty, site):
@@ -21,7 +23,9 @@ def test_migrations_run_both_ways_and_the_site_passes_its_tests(empty, site):
     manage(database, site, "migrate", "library")
     database.run("INSERT INTO library_author (name, details) VALUES ('Keats', '{}')")
     changed = models.read_text().replace("max_length=40, unique=True", "max_length=60")
-    models.write_text(changed.replace("    details =", "    born = models.IntegerField(default=7)\n    details ="))
+    models.write_text(
+        changed.replace("    details =", "    born = models.IntegerField(default=7)\n    details =")
+    )
     manage(database, site, "makemigrations")
     manage(database, site, "migrate", "library")
     assert database.run("SELECT name, born FROM library_author") == [("Keats", 7)]

@@ -39,7 +39,9 @@ def test_batches_keys_and_temporary_tables(empty, options):
     rows = [(f"né {n}", Decimal(n) / 4, at) for n in range(50)]
     with connect(empty.kindred, options) as connection:
         cursor = connection.cursor()
-        cursor.execute("CREATE TABLE item (id SERIAL PRIMARY KEY, name TEXT, price NUMERIC(6, 2), at TIMESTAMP)")
+        cursor.execute(
+            "CREATE TABLE item (id SERIAL PRIMARY KEY, name TEXT, price NUMERIC(6, 2), at TIMESTAMP)"
+        )
         cursor.fast_executemany = True
         cursor.executemany("INSERT INTO item (name, price, at) VALUES (?, ?, ?)", rows)
         connection.commit()

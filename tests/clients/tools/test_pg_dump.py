@@ -3,7 +3,8 @@ import re
 import pytest
 
 PLACED = """
-    CREATE TABLE trade (id BIGINT PRIMARY KEY, "Buyer" BIGINT, price REAL) WITH (affinity = '"Buyer"', backups = 2);
+    CREATE TABLE trade (id BIGINT PRIMARY KEY, "Buyer" BIGINT, price REAL)
+        WITH (affinity = '"Buyer"', backups = 2);
     CREATE TABLE product (id INTEGER PRIMARY KEY, name TEXT) WITH (replicated = true);
     INSERT INTO trade SELECT n, n % 7, n FROM generate_series(1, 500) n;
     INSERT INTO product VALUES (1, 'tea');"""
@@ -12,7 +13,8 @@ PLACED = """
 RENAMED = """
     CREATE TYPE mood AS ENUM ('calm');
     CREATE SEQUENCE counter;
-    CREATE TABLE a (id INTEGER PRIMARY KEY, n INTEGER DEFAULT nextval('counter') + 1, m mood DEFAULT 'calm'::mood);
+    CREATE TABLE a (id INTEGER PRIMARY KEY, n INTEGER DEFAULT nextval('counter') + 1,
+        m mood DEFAULT 'calm'::mood);
     INSERT INTO a (id) VALUES (1), (2);
     ALTER TABLE a ADD CONSTRAINT small CHECK (n < 3) NOT VALID;
     CREATE INDEX ON a ((n + 1));
@@ -58,7 +60,9 @@ def test_the_dump_is_that_of_postgres(shop, dump):
 def test_each_restores_the_dump_of_the_other(shop, empty, dump, restore):
     restore(empty.kindred, dump(shop.postgres))
     restore(empty.postgres, dump(shop.kindred))
-    assert comparable(dump(empty.kindred)) == comparable(dump(empty.postgres)) == comparable(dump(shop.postgres))
+    assert (
+        comparable(dump(empty.kindred)) == comparable(dump(empty.postgres)) == comparable(dump(shop.postgres))
+    )
     for database in empty:
         assert database.run("SELECT email FROM big_spender") == [("ada@example.com",)]
         insert = 'INSERT INTO sales."order" (customer_id) VALUES (2) RETURNING id, invoice'
@@ -82,7 +86,8 @@ def test_placement_is_kept_or_left_out(empty, new_pair, dump, restore, postgres_
 def test_definitions_keep_their_meaning_after_renames(empty, new_pair, dump, restore):
     def contents(database):
         views = ["whole", "named", "hidden", "by_key", "grouped"]
-        columns = "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'public'"
+        columns = """SELECT table_name, column_name, data_type FROM information_schema.columns
+            WHERE table_schema = 'public'"""
         return [sorted(database.run(query)) for query in [columns, *(f"SELECT * FROM {v}" for v in views)]]
 
     for database in empty:

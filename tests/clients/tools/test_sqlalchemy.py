@@ -46,7 +46,9 @@ class Book(Base):
 
 @pytest.fixture(params=["psycopg", "psycopg2"])
 def connect(request):
-    return lambda database: sa.create_engine(database.url(f"postgresql+{request.param}"), poolclass=sa.NullPool)
+    return lambda database: sa.create_engine(
+        database.url(f"postgresql+{request.param}"), poolclass=sa.NullPool
+    )
 
 
 def reflected(engine):
@@ -56,8 +58,8 @@ def reflected(engine):
         for schema in (None, "sales", "Audit Trail"):
             for part in ("table_names", "view_names", "sequence_names"):
                 found[schema, part] = sorted(getattr(inspector, f"get_{part}")(schema))
-            parts = "columns pk_constraint foreign_keys indexes unique_constraints check_constraints table_comment"
-            for part in parts.split():
+            constraints = ("pk_constraint", "foreign_keys", "unique_constraints", "check_constraints")
+            for part in ("columns", "indexes", "table_comment", *constraints):
                 each = getattr(inspector, f"get_multi_{part}")(schema, kind=sa.engine.ObjectKind.ANY)
                 found |= {(table, part): repr(value) for table, value in each.items()}
         return found
@@ -72,7 +74,9 @@ def test_the_orm_writes_reads_and_upserts(connect, empty):
     Base.metadata.create_all(engine)
     Base.metadata.create_all(engine)
     with orm.Session(engine) as session:
-        odes = Book(title="Odes", genre=Genre.poetry, price=Decimal("9.50"), tags=["old"], details={"pages": 80})
+        odes = Book(
+            title="Odes", genre=Genre.poetry, price=Decimal("9.50"), tags=["old"], details={"pages": 80}
+        )
         session.add_all([Author(name="Keats", books=[odes]), Author(name="Woolf")])
         session.commit()
         woolf = session.scalars(sa.select(Author).where(Author.name == "Woolf").with_for_update()).one()
@@ -126,4 +130,6 @@ def test_pandas_writes_and_reads_frames(connect, empty):
     frame[:200].to_sql("frame", engine, index=False, if_exists="replace")
     frame[200:].to_sql("frame", engine, index=False, if_exists="append", method="multi")
     pd.testing.assert_frame_equal(pd.read_sql("SELECT * FROM frame ORDER BY id", engine), frame)
-    pd.testing.assert_frame_equal(pd.read_sql_table("frame", engine).sort_values("id", ignore_index=True), frame)
+    pd.testing.assert_frame_equal(
+        pd.read_sql_table("frame", engine).sort_values("id", ignore_index=True), frame
+    )

@@ -3,6 +3,7 @@ from django.db import IntegrityError, transaction
 from django.db.models import Count, Exists, F, OuterRef, Subquery, Sum, Window
 from django.db.models.functions import Rank, TruncYear
 from django.test import TestCase, TransactionTestCase
+
 from library.models import Author, Book
 
 
@@ -36,7 +37,9 @@ class Queries(TestCase):
 
     def test_changes(self):
         again = [Author(name="Keats", details={"born": 0}), Author(name="Eliot")]
-        Author.objects.bulk_create(again, update_conflicts=True, unique_fields=["name"], update_fields=["details"])
+        Author.objects.bulk_create(
+            again, update_conflicts=True, unique_fields=["name"], update_fields=["details"]
+        )
         self.assertEqual(Author.objects.select_for_update().get(name="Keats").details, {"born": 0})
         self.assertEqual(Book.objects.filter(author__name="Woolf").update(copies=F("copies") + 2), 2)
         with self.assertRaises(IntegrityError), transaction.atomic():
