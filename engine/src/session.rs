@@ -77,9 +77,10 @@ impl Connection {
     pub fn new(engine: Arc<Engine>, startup: Startup, database: ObjectId) -> Result<Self> {
         let catalog = engine.cluster.state().catalog.clone();
         let mut identity = Identity::sign_in(&catalog, &engine.logins, &startup.user, database)?;
-        let settings = Settings::new(&identity.first_settings(&catalog, &startup.settings))?;
-        identity.refresh(&catalog, &settings)?;
-        let state = Arc::new(SessionState::new(startup.process_id, startup.interrupt));
+        let mut settings = Settings::new(&identity.first_settings(&catalog, &startup.settings))?;
+        identity.refresh(&catalog, &mut settings)?;
+        let state =
+            Arc::new(SessionState::new(startup.process_id, identity.login.clone(), startup.interrupt));
         let (role, client) = (catalog.role_named(&startup.user)?.object, Some(startup.client));
         let activity =
             Activity { process_id: startup.process_id, role, database, client, ..Activity::default() };
@@ -110,7 +111,7 @@ impl Connection {
     pub async fn start(&mut self) -> Result<(Context<'_>, &mut Vec<Notice>)> {
         let block = self.block.as_mut().ok_or_else(|| SqlError::internal("no transaction is open"))?;
         let statement = block.statement(&self.settings).await?;
-        self.identity.refresh(statement.catalog(), &self.settings)?;
+        self.identity.refresh(statement.catalog(), &mut self.settings)?;
         if !Arc::ptr_eq(&self.catalog, statement.catalog()) {
             self.catalog = statement.catalog().clone();
         }

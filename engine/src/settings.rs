@@ -187,6 +187,7 @@ pub struct Settings {
     reported: Option<Arc<Values>>,
     /// A custom setting that has ever been set reads as empty from then on, as in PostgreSQL.
     customs: Arc<BTreeSet<String>>,
+    is_superuser: bool,
     pub modes: Modes,
 }
 
@@ -225,7 +226,17 @@ impl Settings {
         Ok(settings)
     }
 
+    /// It follows the current role, and so is no part of any transaction.
+    pub fn show_superuser(&mut self, is_superuser: bool) {
+        if std::mem::replace(&mut self.is_superuser, is_superuser) != is_superuser {
+            self.reported = None;
+        }
+    }
+
     pub fn get(&self, name: &str) -> Option<&str> {
+        if name == "is_superuser" {
+            return Some(on_or_off(self.is_superuser));
+        }
         self.modes.get(name).or_else(|| self.current.get(name)).or_else(|| self.customs.get(name).map(|_| ""))
     }
 

@@ -27,8 +27,8 @@ use datafusion::physical_plan::{
 };
 use futures::future::try_join_all;
 use futures::{TryStreamExt, stream};
-use tokio::task::coop::consume_budget;
 
+use crate::interrupt::{breathe, stoppable};
 use crate::leaf::{self, Leaf, Plan};
 use crate::planner::finish;
 
@@ -104,6 +104,13 @@ impl TableProvider for Recursion {
             inputs.push(part);
             Ok(Transformed::new(held, true, TreeNodeRecursion::Jump))
         })?;
+        // Joins hash the side that never changes.
+        let step = step.data.transform_up(|part| match part.downcast_ref::<HashJoinExec>() {
+            Some(join) if reads_round(join.left(), name) => {
+                join.swap_inputs(PartitionMode::CollectLeft).map(Transformed::yes)
+            }
+            _ => Ok(Transformed::no(part)),
+        })?;
         let columns = chosen(&self.schema(), projection);
         let properties = PlanProperties::new(
             EquivalenceProperties::new(Arc::new(self.schema().project(&columns)?)),
@@ -149,11 +156,6 @@ impl Leaf for Held {
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let rows = stream::iter(self.rows.clone().into_iter().map(Ok));
         Ok(Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), rows)))
-    }
-
-    /// So that joins hash the side that never changes.
-    fn estimated_rows(&self) -> Option<usize> {
-        Some(if matches!(self.source, Source::Input(_)) { 1 } else { 1 << 20 })
     }
 }
 
@@ -237,7 +239,7 @@ impl Rounds {
     /// A round starts only when its rows are asked for, so a `LIMIT` ends an endless recursion.
     async fn next(&mut self) -> Result<Option<RecordBatch>> {
         loop {
-            consume_budget().await;
+            breathe().await;
             match self.running.try_next().await? {
                 Some(batch) => {
                     let batch = self.unseen(batch)?;
@@ -271,7 +273,7 @@ impl Rounds {
                     Source::Input(number) => Ok(Some(inputs[number - 1].clone())),
                     Source::Round(..) => Ok(None),
                 };
-                self.step.insert(refilled(&self.exec.step, &rows, false)?).clone()
+                self.step.insert(stoppable(refilled(&self.exec.step, &rows, false)?, &self.context)?).clone()
             }
         };
         let found = std::mem::take(&mut self.found);

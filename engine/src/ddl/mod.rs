@@ -3,6 +3,7 @@
 //! `parse` reads all of them, CREATE TABLE too, so none arrives as one of sqlparser's statements.
 //! A table is changed through a `Draft`, which rewrites its rows at most once.
 
+mod access;
 mod alter;
 mod alter_table;
 mod comments;
@@ -33,6 +34,7 @@ use kindred_planner::sql::Parameters;
 use kindred_wire::Notice;
 
 pub use self::databases::find_database;
+pub use self::expressions::{numbered, own_reference};
 pub use self::grammar::parse;
 pub use self::naming::not_null_name;
 pub use self::placement::BACKUPS_DEFAULT;
@@ -57,8 +59,11 @@ pub async fn run(
         Action::CreateView(create) => job.create_view(create)?,
         Action::CreateSequence(new, options) => job.create_sequence(new, options)?,
         Action::CreateEnum(name, labels) => job.create_enum(name, labels)?,
-        Action::CreateSchema { name, if_not_exists } => job.create_schema(name, *if_not_exists)?,
-        Action::CreateDatabase(name) => job.create_database(name)?,
+        Action::CreateSchema { name, owner, if_not_exists } => {
+            job.create_schema(name.as_deref(), owner, *if_not_exists)?
+        }
+        Action::CreateDatabase(name, owner) => job.create_database(name, owner)?,
+        Action::Access(action) => job.change_access(action).await?,
         Action::Comment(comment) => job.comment(comment)?,
         Action::Alter(alter) => job.alter(alter).await?,
         Action::Drop(drop) => job.drop_named(drop).await?,
@@ -79,7 +84,13 @@ impl Job<'_, '_> {
 
     fn put(&mut self, object: Object) -> Result<Object> {
         self.refuse_temporary_needs(&object)?;
-        self.context.statement.put(object)
+        self.require_types(&object)?;
+        let is_new = self.context.statement.catalog().get(object.id()).is_none();
+        let object = self.context.statement.put(object)?;
+        if is_new {
+            self.adopt(&object)?;
+        }
+        Ok(object)
     }
 
     /// Moves on to a step that sees the rows written so far.

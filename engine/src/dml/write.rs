@@ -8,7 +8,9 @@ use arrow::compute::interleave;
 use arrow::datatypes::Int32Type;
 use futures::TryStreamExt;
 use kindred_catalog::{Result, SqlError, SqlState};
-use kindred_planner::sql::writes::{Action, Assigned, Change, Conflict, InsertSource, Work, Write};
+use kindred_planner::sql::writes::{
+    Action, Assigned, Change, Conflict, InsertSource, PolicyTest, PolicyTests, Work, Write,
+};
 use kindred_storage::Chunk;
 
 use super::change::TableChange;
@@ -17,10 +19,12 @@ use super::conflicts::Upsert;
 use super::foreign_keys::Duty;
 use super::rules::TableRules;
 use crate::context::Context;
+use crate::system_views::tell_of_skew;
 
 pub struct Writing<'a> {
     pub context: &'a Context<'a>,
     pub rules: Arc<TableRules>,
+    pub tests: &'a PolicyTests,
     change: TableChange,
     /// The stored keys that the statement has changed so far, if it may come to one again.
     touched: Option<&'a mut KeySet>,
@@ -46,12 +50,15 @@ pub async fn run(
         change = change.of_locked_rows();
     }
     let returned = write.returning.as_ref().map(|_| Vec::new());
-    let mut writing = Writing { context, rules, change, touched, returned, count: 0 };
+    let mut writing = Writing { context, rules, tests: &write.tests, change, touched, returned, count: 0 };
     match &write.work {
         Work::Insert(sources, conflict) => writing.insert_from(sources, conflict.as_deref()).await?,
         Work::Change(change) => writing.change_from(change).await?,
     }
     let duties = writing.change.write_out().await?;
+    if matches!(write.work, Work::Insert(..)) {
+        tell_of_skew(context, &write.table, writing.count).await;
+    }
     if let Some((returning, rows)) = write.returning.as_ref().zip(writing.returned) {
         returning.input.fill(rows);
         returning.output.fill(super::derive(context, &returning.rows).await?);
@@ -68,7 +75,11 @@ impl Writing<'_> {
     async fn insert_from(&mut self, sources: &[InsertSource], conflict: Option<&Conflict>) -> Result<()> {
         let mut upsert = conflict.map(|conflict| Upsert::new(&self.rules, conflict));
         for source in sources {
-            let mut batches = if upsert.is_none() && self.returned.is_none() && self.touched.is_none() {
+            let mut batches = if upsert.is_none()
+                && self.returned.is_none()
+                && self.touched.is_none()
+                && self.tests.inserted.is_none()
+            {
                 let mut given = vec![None; self.rules.table.visible_columns().len()];
                 source.assigned.iter().for_each(|assigned| given[assigned.column] = assigned.value);
                 let (count, rest) =
@@ -84,6 +95,7 @@ impl Writing<'_> {
                     let defaults = self.rules.default(self.context, *column, gaps.count_set_bits()).await?;
                     new.columns[*column] = fill(&new.columns[*column], gaps, &defaults)?;
                 }
+                self.test(&self.tests.inserted, &new).await?;
                 match &mut upsert {
                     Some(upsert) => Box::pin(upsert.take(self, &new)).await?,
                     None => self.insert_proposed(new).await?,
@@ -114,10 +126,16 @@ impl Writing<'_> {
                 match action {
                     _ if rows.rows == 0 => {}
                     Action::Insert(assigned) => {
-                        self.insert(self.new_rows(&rows, assigned).await?, others).await?
+                        let new = self.new_rows(&rows, assigned).await?;
+                        self.test(&self.tests.inserted, &new).await?;
+                        self.insert(new, others).await?
                     }
-                    Action::Update(assigned) => self.update(&rows, assigned, others).await?,
+                    Action::Update(assigned) => {
+                        self.test(&self.tests.to_update, &rows).await?;
+                        self.update(&rows, assigned, others).await?
+                    }
                     Action::Delete => {
+                        self.test(&self.tests.to_delete, &rows).await?;
                         let old = self.old_rows(&rows);
                         self.note("DELETE", Some(&old), None, others);
                         self.change.delete(&old).await?;
@@ -126,6 +144,16 @@ impl Writing<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Fails if a policy rules out one of `rows`, which start with the table's visible columns.
+    pub async fn test(&self, test: &Option<PolicyTest>, rows: &Chunk) -> Result<()> {
+        let Some(PolicyTest { input, verdicts, complaints }) = test else { return Ok(()) };
+        input.fill(vec![Chunk { columns: rows.columns[..input.width()].to_vec(), rows: rows.rows }]);
+        let verdicts = super::derive(self.context, verdicts).await?;
+        let fails =
+            |at: usize| verdicts.iter().any(|own| own.columns[at].as_boolean().true_count() < own.rows);
+        (0..complaints.len()).find(|&at| fails(at)).map_or(Ok(()), |at| Err(complaints[at].clone()))
     }
 
     /// Those that the statement has not changed yet, each once. They count as changed from now on.
@@ -197,6 +225,7 @@ impl Writing<'_> {
                 None => self.rules.default(self.context, *column, rows.rows).await?,
             };
         }
+        self.test(&self.tests.updated, &new).await?;
         self.note("UPDATE", Some(&old), Some(&new), others);
         self.change.update(&old, new).await
     }

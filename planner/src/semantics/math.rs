@@ -1,5 +1,7 @@
 //! Mathematical functions and bit operators.
 
+use std::cmp::Ordering;
+
 use bigdecimal::num_bigint::Sign;
 use bigdecimal::{BigDecimal, RoundingMode, ToPrimitive, Zero};
 use kindred_catalog::numeric::Numeric::{self as Number, Finite};
@@ -30,6 +32,7 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     total "sign"(x: Numeric) -> Numeric =
         if x == Number::NaN { x } else { Finite((x.cmp(&Finite(BigDecimal::zero())) as i8).into()) };
     "div"(x: Numeric, y: Numeric) -> Numeric = whole_quotient(&x, &y)?;
+    "last step"(start: Numeric, end: Numeric, step: Numeric) -> BigInt = last_step(&start, &end, &step)?;
     total "scale"(x: Numeric) -> Integer => scale(&x);
     total "min_scale"(x: Numeric) -> Integer => scale(&trim_scale(x));
     total "trim_scale"(x: Numeric) -> Numeric = trim_scale(x);
@@ -37,6 +40,8 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "gcd"(x: BigInt, y: BigInt) -> BigInt = fit(gcd(x, y), SqlType::BigInt)?;
     "lcm"(x: Integer, y: Integer) -> Integer = fit(lcm(x.into(), y.into()), SqlType::Integer)?;
     "lcm"(x: BigInt, y: BigInt) -> BigInt = fit(lcm(x, y), SqlType::BigInt)?;
+    "gcd"(x: Numeric, y: Numeric) -> Numeric = common_measure(x, y, false);
+    "lcm"(x: Numeric, y: Numeric) -> Numeric = common_measure(x, y, true);
     "width_bucket"(x: Double, low: Double, high: Double, count: Integer) -> Integer = {
         let place = || {
             let share = if (high - low).is_finite() {
@@ -122,6 +127,33 @@ fn whole_quotient(dividend: &Number, divisor: &Number) -> Result<Number> {
         }
         _ => decimal::divide(dividend, divisor),
     }
+}
+
+/// How many whole steps of a series lie between its ends, or -1 if they lead away from the last.
+fn last_step(start: &Number, end: &Number, step: &Number) -> Result<i64> {
+    let (Finite(_), Finite(_), Finite(size)) = (start, end, step) else {
+        return Err(SqlError::new(SqlState::INVALID_PARAMETER_VALUE, "the bounds of a series must be finite"));
+    };
+    match (size.sign(), start.cmp(end)) {
+        (Sign::NoSign, _) => Err(super::series::zero_step()),
+        (Sign::Plus, Ordering::Greater) | (Sign::Minus, Ordering::Less) => Ok(-1),
+        _ => match whole_quotient(&decimal::subtract(end, start)?, step)? {
+            Finite(steps) if let Some(steps) = steps.to_i64() => Ok(steps),
+            _ => Err(out_of_range(SqlType::BigInt)),
+        },
+    }
+}
+
+/// The greatest common divisor, or the least common multiple.
+fn common_measure(x: Number, y: Number, is_multiple: bool) -> Number {
+    let (Finite(x), Finite(y)) = (x, y) else { return Number::NaN };
+    let scale = x.fractional_digit_count().max(y.fractional_digit_count());
+    let [x, y] = [x, y].map(|value| value.abs().with_scale(scale).into_bigint_and_scale().0);
+    let (mut divisor, mut rest) = (x.clone(), y.clone());
+    while !rest.is_zero() {
+        (rest, divisor) = (divisor % &rest, rest);
+    }
+    Finite(BigDecimal::new(if is_multiple && !divisor.is_zero() { x / divisor * y } else { divisor }, scale))
 }
 
 fn scale(value: &Number) -> Option<i32> {

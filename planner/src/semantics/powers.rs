@@ -214,8 +214,10 @@ pub(super) fn power(base: Numeric, exponent: Numeric) -> Result<Numeric> {
         return Ok(Finite(BigDecimal::zero().with_scale(16)));
     }
     let positive = base.abs();
-    let size =
-        float(&(ln(&positive, -ln_magnitude(&positive)) * exponent)).clamp(-EXPONENT_MAX, EXPONENT_MAX);
+    // The result's scale follows from this estimate, so it is as rough as PostgreSQL's.
+    let places = (8 - ln_magnitude(&positive)).max(0);
+    let rough = rounded(&(rounded(&ln(&positive, places), places) * exponent), places);
+    let size = float(&rough).clamp(-EXPONENT_MAX, EXPONENT_MAX);
     let size = (size * LOG10_E) as i64;
     let scale = result_scale(size, &[base, exponent]);
     let result = exp(&(ln(&positive, scale + size + magnitude(exponent)) * exponent), scale)?;

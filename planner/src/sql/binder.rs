@@ -147,6 +147,7 @@ pub(super) struct Binder<'a> {
     pub lone_values: HashSet<(String, Column)>,
     /// What `statement_timestamp` gave.
     pub bound_at: Option<i64>,
+    pub policed: Vec<super::access::Policed>,
     qualifiers: HashSet<String>,
     names_made: usize,
     depth: usize,
@@ -168,6 +169,7 @@ impl<'a> Binder<'a> {
             padded: HashSet::new(),
             lone_values: HashSet::new(),
 bound_at: None,
+            policed: Vec::new(),
             qualifiers: HashSet::new(),
             names_made: 0,
             depth: 0,
@@ -228,6 +230,7 @@ bound_at: None,
     pub fn trade_counts(&mut self, other: &mut Binder<'_>) {
         swap(&mut self.float_sums, &mut other.float_sums);
         swap(&mut self.records, &mut other.records);
+        swap(&mut self.policed, &mut other.policed);
         swap(&mut self.qualifiers, &mut other.qualifiers);
         swap(&mut self.names_made, &mut other.names_made);
         swap(&mut self.depth, &mut other.depth);

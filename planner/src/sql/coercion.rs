@@ -269,6 +269,10 @@ impl Binder<'_> {
 
     pub fn read_literal(&self, text: &str, to: SqlType) -> Result<ScalarValue> {
         let mut builder = ColumnBuilder::new(to, self.scope.zone.clone(), 1);
+        // An expression that is kept for later statements cannot know what 'today' means.
+        if self.writes.late_values.is_none() {
+            builder = builder.at(self.scope.now);
+        }
         builder.push_text(text)?;
         plans::built(ScalarValue::try_from_array(&builder.finish(), 0))
     }

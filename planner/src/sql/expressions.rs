@@ -9,6 +9,7 @@ use super::binder::{Binder, Typed};
 use super::coercion::{Context, common_base, narrow, sort_key};
 use super::operators::{boolean, comparison_named, connect, not_if, symbol_of};
 use super::parse::{syntax_error, syntax_error_near};
+use super::records::row_items;
 use super::{identifier, plans, type_named};
 
 pub(super) fn trim_function(side: Option<&ast::TrimWhereField>) -> &'static str {
@@ -76,14 +77,11 @@ impl<'a> Binder<'a> {
             Syntax::BinaryOp { op: BinaryOperator::Or, .. } => {
                 self.chain(expr, &BinaryOperator::Or, Operator::Or)
             }
-            Syntax::BinaryOp { left, op, right } => match (&**left, symbol_of(op), &**right) {
-                (Syntax::Tuple(left), symbol, Syntax::Tuple(right))
-                    if let Some(op) = comparison_named(&symbol) =>
-                {
-                    self.compare_rows(left, op, right)
-                }
-                (Syntax::Tuple(left), _, Syntax::Tuple(right)) if *op == BinaryOperator::Overlaps => {
-                    let bounds = self.expressions(left.iter().chain(right))?;
+            Syntax::BinaryOp { left, op: BinaryOperator::Assignment, right } => self.with_item(left, right),
+            Syntax::BinaryOp { left, op, right } => match (row_items(left), symbol_of(op), row_items(right)) {
+                (_, symbol, _) if let Some(op) = comparison_named(&symbol) => self.comparison(left, op, right),
+                (Some(left), _, Some(right)) if *op == BinaryOperator::Overlaps => {
+                    let bounds = self.expressions([left, right].concat())?;
                     self.function("overlaps", bounds)
                 }
                 (_, symbol, _) => {
@@ -243,6 +241,9 @@ impl<'a> Binder<'a> {
     pub fn literal(&mut self, value: &Value) -> Result<Typed> {
         match value {
             Value::Null => Ok(Typed::unknown(None)),
+            Value::NationalStringLiteral(text) => {
+                self.cast(Typed::unknown(Some(text.clone())), SqlType::Char(None), Context::Explicit)
+            }
             Value::Boolean(value) => Ok(Typed::new(lit(*value), SqlType::Boolean)),
             Value::Number(digits, _) => self.number(digits),
             Value::Placeholder(name) => match name.strip_prefix('$').map(str::parse::<usize>) {
@@ -301,21 +302,28 @@ impl<'a> Binder<'a> {
     }
 
     fn comparison(&mut self, left: &'a ast::Expr, op: Operator, right: &'a ast::Expr) -> Result<Typed> {
+        if let (Some(left), Some(right)) = (row_items(left), row_items(right)) {
+            return self.compare_rows(&left, op, &right);
+        }
         let (left, right) = (self.expression(left)?, self.expression(right)?);
-        self.compare(left, op, right)
+        match (left.sql_type, right.sql_type) {
+            (SqlType::Record(_), SqlType::Record(_)) => self.compare_records(left, op, right),
+            _ => self.compare(left, op, right),
+        }
     }
 
     /// Rows compare by their first unequal pair.
-    fn compare_rows(&mut self, left: &'a [ast::Expr], op: Operator, right: &'a [ast::Expr]) -> Result<Typed> {
-        let mut pairs = left.iter().zip(right);
+    fn compare_rows(&mut self, left: &[&'a ast::Expr], op: Operator, right: &[&'a ast::Expr]) -> Result<Typed> {
+        let mut pairs = left.iter().copied().zip(right.iter().copied());
         if left.len() != right.len() {
             return Err(syntax_error("unequal number of entries in row expressions"));
         }
-        if matches!(op, Operator::Eq | Operator::NotEq) {
+        let needs_all = matches!(op, Operator::Eq | Operator::IsNotDistinctFrom);
+        if needs_all || matches!(op, Operator::NotEq | Operator::IsDistinctFrom) {
             let tests = pairs
                 .map(|(left, right)| Ok(self.comparison(left, op, right)?.expr))
                 .collect::<Result<_>>()?;
-            return Ok(connect(if op == Operator::Eq { Operator::And } else { Operator::Or }, tests));
+            return Ok(connect(if needs_all { Operator::And } else { Operator::Or }, tests));
         }
         let Some((first, second)) = pairs.next() else { return Err(syntax_error_near(")")) };
         if left.len() == 1 {
@@ -335,16 +343,13 @@ impl<'a> Binder<'a> {
     }
 
     fn membership(&mut self, value: &'a ast::Expr, list: &'a [ast::Expr]) -> Result<Typed> {
-        let ast::Expr::Tuple(row) = value else {
+        if row_items(value).is_none() {
             let (value, items) = (self.expression(value)?, self.expressions(list)?);
             return self.in_list(value, items);
-        };
-        let test = |item: &'a ast::Expr| match item {
-            ast::Expr::Tuple(other) => {
-                let equal = self.compare_rows(row, Operator::Eq, other)?;
-                Ok(self.copy(&equal)?.expr)
-            }
-            _ => Err(SqlError::unsupported("a row as a value")),
+        }
+        let test = |item: &'a ast::Expr| {
+            let equal = self.comparison(value, Operator::Eq, item)?;
+            Ok(self.copy(&equal)?.expr)
         };
         Ok(connect(Operator::Or, list.iter().map(test).collect::<Result<_>>()?))
     }

@@ -6,6 +6,8 @@
 //! - Every column has a name of its own across the whole statement, so no rewrite can capture one.
 //! - Subqueries have become joins.
 
+mod access;
+mod advice;
 mod aggregates;
 mod arrays;
 mod binder;
@@ -29,8 +31,10 @@ mod operators;
 mod parse;
 mod plans;
 mod query;
+mod rare_calls;
 mod records;
 mod recursive;
+mod respelling;
 mod select;
 mod series;
 mod session_calls;
@@ -53,9 +57,11 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast;
+use kindred_catalog::access::Rights;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, Sequence, SqlType, Table};
 
+pub use access::{Demand, demands};
 pub(crate) use catalog_calls::is_catalog_function;
 pub use catalog_calls::{CatalogFunction, cast_context, plain_functions};
 pub use crate::semantics::quoting::{KEYWORDS, quote_ident, quote_literal};
@@ -119,6 +125,8 @@ pub struct Scope<'a> {
     pub now: i64,
     pub partition_count: u16,
     pub user: &'a str,
+    /// Those of the current role, or inside a view those of its owner.
+    pub rights: &'a Rights,
     /// The value that `SHOW` gives for a setting, by its name in lower case.
     pub setting: &'a dyn Fn(&str) -> Option<String>,
 }

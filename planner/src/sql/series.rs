@@ -8,7 +8,7 @@ use datafusion::common::{Column, ScalarValue};
 use datafusion::functions_table::generate_series::{GenSeriesArgs, GenerateSeriesTable};
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{Result, SqlState, SqlType};
+use kindred_catalog::{Result, SqlError, SqlType};
 
 use super::binder::{Binder, Typed};
 use super::calls::{ambiguous_function, no_function};
@@ -97,22 +97,14 @@ impl Binder<'_> {
         let mut bounds = Vec::new();
         for bound in arguments {
             let bound = self.cast(bound, SqlType::Numeric(None), Context::Implicit)?;
-            bounds.push(Typed::literal(
-                self.constant(&bound.expr, "a bound of generate_series")?,
-                bound.sql_type,
-            ));
+            bounds.push(self.copy(&bound)?);
         }
-        let (start, end, step) = (bounds.remove(0), bounds.remove(0), bounds.remove(0));
-        let span = self.arithmetic(end, Arithmetic::Subtract, start.clone())?;
-        let steps = self.function("div", vec![span.clone(), step.clone()])?;
-        let direction = self.arithmetic(span, Arithmetic::Multiply, step.clone())?;
-        let direction = self.function("sign", vec![direction])?;
-        let count = |binder: &mut Self, value| binder.constant_count(value, SqlType::BigInt, NAME);
-        let steps = count(self, steps)
-            .map_err(|error| if error.state == SqlState::DIVISION_BY_ZERO { zero_step() } else { error })?;
-        let is_forward = count(self, direction)? >= Some(0);
-        let last = steps.filter(|_| is_forward).unwrap_or(-1);
-        let number = self.listed([0, last, 1].map(lit).into(), SqlType::BigInt)?;
+        if bounds.iter().any(|bound| bound.expr.is_volatile()) {
+            return Err(SqlError::unsupported("a volatile NUMERIC bound of generate_series"));
+        }
+        let (start, step) = (bounds[0].clone(), bounds[2].clone());
+        let last = self.function("last step", bounds)?.expr;
+        let number = self.listed(vec![lit(0_i64), last, lit(1_i64)], SqlType::BigInt)?;
         let is_first = number.expr.clone().eq(lit(0_i64));
         let offset = self.arithmetic(step, Arithmetic::Multiply, number)?;
         let later = self.arithmetic(start.clone(), Arithmetic::Add, offset)?;
