@@ -115,7 +115,7 @@ impl<'a> Binder<'a> {
                 // A name's characters count from 0.
                 AccessExpr::Subscript(ast::Subscript::Index { index }) if value.sql_type == SqlType::Name => {
                     let (index, one) = (self.expression(index)?, Typed::new(lit(1), SqlType::Integer));
-                    let start = self.binary(index, &ast::BinaryOperator::Plus, one.clone())?;
+                    let start = self.binary(index, "+", one.clone())?;
                     let character = self.function("substr", vec![value, start, one])?;
                     self.cast(character, SqlType::InternalChar, Context::Explicit)?
                 }
