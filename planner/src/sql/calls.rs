@@ -97,7 +97,7 @@ impl<'a> Call<'a> {
         }
         let mut call = match &function.args {
             ast::FunctionArguments::None => Self::default(),
-            ast::FunctionArguments::Subquery(_) => return Err(SqlError::unsupported("an array")),
+            ast::FunctionArguments::Subquery(_) => return Err(syntax_error_near("SELECT")),
             ast::FunctionArguments::List(list) => Self {
                 distinct: list.duplicate_treatment == Some(ast::DuplicateTreatment::Distinct),
                 order_by: match list.clauses.as_slice() {
@@ -120,12 +120,18 @@ impl<'a> Binder<'a> {
         if name == "make_interval" {
             return self.make_interval(function);
         }
+        if let (ast::FunctionArguments::Subquery(query), "array") = (&function.args, name.as_str()) {
+            return self.array_subquery(query);
+        }
         let call = Call::of(function)?;
         match (aggregates::is_ordered_set(&name), call.within_group.is_empty()) {
             (true, true) => {
                 return Err(wrong_object(format!(
                     "WITHIN GROUP is required for ordered-set aggregate {name}"
                 )));
+            }
+            (false, false) if super::hypothetical::is_hypothetical(&name) && function.over.is_none() => {
+                return self.aggregate_call(&name, &call);
             }
             (false, false) => return Err(SqlError::unsupported(format_args!("WITHIN GROUP for {name}"))),
             _ => {}

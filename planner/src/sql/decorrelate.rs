@@ -117,6 +117,21 @@ impl Binder<'_> {
         join(&mut Rewrite { outer: &steady, uses_domain: false, ..rewrite })
     }
 
+    /// The distinct combinations of some columns of `plan`, under new names.
+    pub fn distinct_values(&mut self, plan: &LogicalPlan, read: &[Column]) -> Result<Carried> {
+        let carried: Vec<_> = read.iter().map(|column| self.fresh(&column.name)).collect();
+        // A bare affinity column would be grouped by its runs, where 1.0 and 1.00 lie together.
+        let exact = |column: &Column| match has_spellings(plan.schema(), column) {
+            true => call("coalesce", vec![column.clone().into()]),
+            false => column.clone().into(),
+        };
+        let keys: Vec<_> = read.iter().zip(&carried).map(|(outer, carrier)| plans::named(exact(outer), carrier)).collect();
+        if keys.is_empty() {
+            return Ok((plans::one_row(), carried));
+        }
+        Ok((plans::aggregate(self.copy_plan(source_of(plan, read))?, keys, Vec::new())?, carried))
+    }
+
     /// Adds to each row of `left` the one row that `aggregates` gives for it.
     pub fn join_aggregates(&mut self, left: LogicalPlan, aggregates: LogicalPlan) -> Result<LogicalPlan> {
         let (grouping, finished) = match &aggregates {
@@ -184,22 +199,7 @@ impl Rewrite<'_, '_> {
 
     fn domain(&mut self) -> Result<Carried> {
         self.uses_domain = true;
-        let carried = self.fresh_columns();
-        // A bare affinity column would be grouped by its runs, where 1.0 and 1.00 lie together.
-        let exact = |column: &Column| match has_spellings(self.outer.schema(), column) {
-            true => call("coalesce", vec![column.clone().into()]),
-            false => column.clone().into(),
-        };
-        let keys = self
-            .read
-            .iter()
-            .zip(&carried)
-            .map(|(outer, carrier)| plans::named(exact(outer), carrier))
-            .collect();
-        Ok((
-            plans::aggregate(self.binder.copy_plan(source_of(self.outer, &self.read))?, keys, Vec::new())?,
-            carried,
-        ))
+        self.binder.distinct_values(self.outer, &self.read)
     }
 
     /// The rows that `plan` gives for every outer value, each with that value.
@@ -244,7 +244,7 @@ impl Rewrite<'_, '_> {
             }
             LogicalPlan::Sort(sort) => self.carry(&sort.input),
             LogicalPlan::Limit(limit) => self.limited(limit),
-            LogicalPlan::Join(join) if join.join_type != JoinType::Full => self.joined(join),
+            LogicalPlan::Join(join) => self.joined(join),
             LogicalPlan::Union(union) => {
                 let (shared, mut inputs) = (self.fresh_columns(), Vec::new());
                 for input in &union.inputs {
@@ -264,7 +264,7 @@ impl Rewrite<'_, '_> {
             {
                 self.scan_instead(plan, wider.clone())
             }
-            _ => Err(SqlError::unsupported("a FULL JOIN that reads an outer query's columns")),
+            _ => Err(SqlError::unsupported("reading an outer query's columns here")),
         }
     }
 
@@ -382,10 +382,14 @@ impl Rewrite<'_, '_> {
         let keys: Vec<_> = join.on.iter().map(|(left, right)| left.clone().eq(right.clone())).collect();
         let mut conditions = self.localize(keys.iter().chain(&join.filter), &carried)?;
         let mut other = LogicalPlan::clone(other);
-        if self.is_correlated(&other) {
+        if self.is_correlated(&other) || join.join_type == JoinType::Full {
             let also_carried;
             (other, also_carried) = self.carry(&other)?;
             conditions.extend(self.matching(&carried, &also_carried));
+            if join.join_type == JoinType::Full {
+                let either = as_exprs(&carried).zip(as_exprs(&also_carried)).map(|both| call("coalesce", vec![both.0, both.1]));
+                return self.with_columns(&plans::join(kept, other, JoinType::Full, conditions)?, either.collect());
+            }
         }
         let (left, right) = if keeps_right { (other, kept) } else { (kept, other) };
         Ok((plans::join(left, right, join.join_type, conditions)?, carried))

@@ -82,6 +82,10 @@ impl<'a> Binder<'a> {
                 {
                     self.compare_rows(left, op, right)
                 }
+                (Syntax::Tuple(left), symbol, Syntax::Subquery(query)) if let Some(op) = comparison_named(&symbol) => {
+                    let (left, right) = (self.expressions(left)?, self.row_subquery(query, left.len())?);
+                    self.compare_lists(&left, op, &right)
+                }
                 (Syntax::Tuple(left), _, Syntax::Tuple(right)) if *op == BinaryOperator::Overlaps => {
                     let bounds = self.expressions(left.iter().chain(right))?;
                     self.function("overlaps", bounds)
@@ -305,28 +309,30 @@ impl<'a> Binder<'a> {
         self.compare(left, op, right)
     }
 
-    /// Rows compare by their first unequal pair.
     fn compare_rows(&mut self, left: &'a [ast::Expr], op: Operator, right: &'a [ast::Expr]) -> Result<Typed> {
-        let mut pairs = left.iter().zip(right);
         if left.len() != right.len() {
             return Err(syntax_error("unequal number of entries in row expressions"));
         }
+        let (left, right) = (self.expressions(left)?, self.expressions(right)?);
+        self.compare_lists(&left, op, &right)
+    }
+
+    /// Rows compare by their first unequal pair.
+    pub fn compare_lists(&mut self, left: &[Typed], op: Operator, right: &[Typed]) -> Result<Typed> {
+        let mut pairs = left.iter().cloned().zip(right.iter().cloned());
         if matches!(op, Operator::Eq | Operator::NotEq) {
-            let tests = pairs
-                .map(|(left, right)| Ok(self.comparison(left, op, right)?.expr))
-                .collect::<Result<_>>()?;
+            let tests = pairs.map(|(left, right)| Ok(self.compare(left, op, right)?.expr)).collect::<Result<_>>()?;
             return Ok(connect(if op == Operator::Eq { Operator::And } else { Operator::Or }, tests));
         }
         let Some((first, second)) = pairs.next() else { return Err(syntax_error_near(")")) };
         if left.len() == 1 {
-            return self.comparison(first, op, second);
+            return self.compare(first, op, second);
         }
-        let (first, second) = (self.expression(first)?, self.expression(second)?);
         let strict = if matches!(op, Operator::Lt | Operator::LtEq) { Operator::Lt } else { Operator::Gt };
         let copies = (self.copy(&first)?, self.copy(&second)?);
         let decided = self.compare(copies.0, strict, copies.1)?;
         let tied = self.compare(first, Operator::Eq, second)?;
-        let rest = self.nested(|binder| binder.compare_rows(&left[1..], op, &right[1..]))?;
+        let rest = self.nested(|binder| binder.compare_lists(&left[1..], op, &right[1..]))?;
         let unsure = tied.expr.clone().is_null().and(plans::null(SqlType::Boolean));
         Ok(connect(
             Operator::Or,

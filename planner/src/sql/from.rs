@@ -272,10 +272,7 @@ impl<'a> Binder<'a> {
                     let product = binder.cross_join(left_plan, right_plan)?;
                     binder.filter(product, conditions.remove(0))
                 }
-                (false, _) => {
-                    let [left_plan, right_plan] = binder.attach_to_sides([left_plan, right_plan])?;
-                    binder.dependent_join(left_plan, right_plan, kind, conditions)
-                }
+                (false, _) => binder.outer_join([left_plan, right_plan], kind, conditions),
             }
         })?;
         names.schema = plan.schema().clone();

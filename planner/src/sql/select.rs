@@ -17,8 +17,8 @@ use super::{identifier, plans};
 
 pub(super) struct OrderKey {
     pub value: Typed,
-    ascending: bool,
-    nulls_first: bool,
+    pub ascending: bool,
+    pub nulls_first: bool,
 }
 
 impl OrderKey {

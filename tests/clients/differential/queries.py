@@ -163,14 +163,15 @@ class Queries:
         left = self.item(depth, outer, room)
         for _ in range(self.random.choice([0, 0, 1, 1, 2, 3])):
             kind = self.random.choice(
-                ["JOIN"] * 3 + ["LEFT JOIN"] * 2 + ["RIGHT JOIN", "FULL JOIN"] * (not outer)
+                ["JOIN"] * 3 + ["LEFT JOIN"] * 2 + ["RIGHT JOIN", "FULL JOIN"]
             )
             is_lateral = depth > 0 and kind in ("JOIN", "LEFT JOIN") and self.chance(0.15)
             rest = max(room // max(left.rows, 1), 1)
             right = self.item(depth, left.columns if is_lateral else outer, rest, is_lateral)
             condition = "true" if is_lateral else self.link(left.columns, right.columns)
+            both = left.columns + right.columns
             if self.chance(0.3):
-                condition += " AND " + Expressions(self.random, left.columns + right.columns).of("bool", 1)
+                condition += " AND " + self.scope(both, 0 if is_lateral else depth, [], 6).of("bool", 1)
             rows = max(left.rows * right.rows // 3, left.rows, right.rows)
             left = Rows(f"{left.sql} {kind} {right.sql} ON {condition}", left.columns + right.columns, rows)
         return left
@@ -218,7 +219,7 @@ class Queries:
             return f"({self.random.choice(['', 'NOT '])}EXISTS ({self.query(depth, outer, room).sql}))"
         if family == "bool" and self.chance(0.8):
             families = [scope.family() for _ in range(self.random.choice([1, 1, 1, 2]))]
-            operators = ["IN", "NOT IN"] * 2 + ["< ANY", ">= ALL", "<> ANY"] * (len(families) == 1)
+            operators = ["IN", "NOT IN"] * 2 + ["< ANY", ">= ALL", "<> ANY"]
             left = ", ".join(scope.of(one, 0) for one in families)
             return (
                 f"(({left}) {self.random.choice(operators)} ({self.query(depth, outer, room, families).sql}))"
@@ -228,5 +229,8 @@ class Queries:
             condition = self.link(source.columns, outer) if outer else "true"
             aggregate = Expressions(self.random, source.columns).aggregate(family).sql
             return f"(SELECT {aggregate} FROM {source.sql} WHERE {condition})"
+        if family == "list":
+            query = self.query(depth, outer, room, ["int"])
+            return f"ARRAY(SELECT (c0 % 9)::INTEGER FROM ({query.sql}) items ORDER BY c0 DESC LIMIT 4)"
         query = self.query(depth, outer, room, [family])
         return f"(SELECT * FROM ({query.sql}) t{next(self.numbers)} ORDER BY 1 LIMIT 1)"
