@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::common::Column;
+use arrow::array::AsArray;
+use arrow::datatypes::Float64Type;
+use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction, WindowFunctionParams};
 use datafusion::logical_expr::{AggregateUDF, Case, Expr, SortExpr, lit};
 use datafusion::sql::sqlparser::ast;
@@ -15,6 +17,7 @@ use super::plans;
 use crate::semantics::aggregates::{self, sum_type};
 use crate::semantics::arithmetic::Arithmetic;
 use crate::semantics::function::call;
+use crate::semantics::to_sql_error;
 
 /// Sums of wider decimals could pass 38 digits within a few million rows.
 const SUMMED_DIGITS_MAX: u16 = 31;
@@ -69,9 +72,9 @@ pub(super) fn count_rows(filter: Option<Expr>) -> Expr {
 pub(super) struct Input {
     pub filter: Option<Expr>,
     pub window: Option<WindowFunctionParams>,
-    distinct: bool,
+    pub distinct: bool,
     /// The order in which `string_agg` and its kin list them.
-    order_by: Vec<SortExpr>,
+    pub order_by: Vec<SortExpr>,
 }
 
 impl Input {
@@ -124,6 +127,9 @@ impl<'a> Binder<'a> {
             return Err(SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, message));
         }
         let mut input = Input { filter, ..Input::default() };
+        if super::hypothetical::is_hypothetical(name) {
+            return self.hypothetical(name, of_group, arguments, call.within_group, input);
+        }
         if let Some(key) = call.within_group.first() {
             return self.ordered_set(
                 name,
@@ -154,7 +160,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Narrows the input to the first row with each value in its group.
-    fn skip_repeats(&mut self, values: &[Typed], input: &mut Input) -> Result<()> {
+    pub fn skip_repeats(&mut self, values: &[Typed], input: &mut Input) -> Result<()> {
         let keys = values.iter().map(|value| sort_key(value.expr.clone(), value.sql_type));
         let identity: Vec<_> = keys.chain(input.filter.clone()).collect();
         if identity.iter().any(Expr::is_volatile) {
@@ -280,18 +286,8 @@ impl<'a> Binder<'a> {
             (_, [.., value]) if matches!(value.sql_type, SqlType::Json | SqlType::Record(_)) => {
                 return Err(no_function(name, &arguments));
             }
-            (_, [fractions, value]) if fractions.sql_type.is_array() => {
-                let fractions = self.cast(fractions.clone(), SqlType::Double.array(), Context::Implicit)?;
-                let each = |fraction| self.ordered_set(name, vec![fraction, value.clone()], is_descending, input);
-                let fractions = super::arrays::constant_items(&fractions).unwrap_or(Ok(Vec::new()))?;
-                if fractions.is_empty() {
-                    return Err(SqlError::unsupported("an array of fractions that is empty or not constant"));
-                }
-                let results = fractions.into_iter().map(each).collect::<Result<Vec<_>>>()?;
-                let is_empty = self.reduce("count", value.expr.clone(), SqlType::BigInt, input).expr.eq(lit(0_i64));
-                let array = self.array_from(results)?;
-                let expr = super::expressions::choose(None, [(is_empty, plans::null(array.sql_type))], array.expr);
-                return Ok(Typed::new(expr, array.sql_type));
+            ("percentile_cont" | "percentile_disc", [fractions, value]) if fractions.sql_type.element().is_some() => {
+                return self.percentiles(name, fractions, value, is_descending, input);
             }
             ("mode", [value]) => (None, self.settled(value.clone())?),
             ("percentile_disc", [fraction, value]) if is_number(fraction) => {
@@ -312,6 +308,23 @@ impl<'a> Binder<'a> {
         operands
             .extend(fraction.map(|fraction| self.convert(fraction.clone(), SqlType::Double)).transpose()?);
         Ok(Typed::new(call(name, operands), value.sql_type))
+    }
+
+    /// An array with one percentile for each of `fractions`.
+    fn percentiles(&mut self, name: &str, fractions: &Typed, value: &Typed, is_descending: bool, input: &Input) -> Result<Typed> {
+        let fractions = self.cast(fractions.clone(), SqlType::Double.array(), Context::Implicit)?;
+        let fractions = self.constant(&fractions.expr, "an array of percentiles")?.to_array().map_err(to_sql_error)?;
+        let mut items = Vec::new();
+        for fraction in fractions.as_list::<i32>().value(0).as_primitive::<Float64Type>() {
+            let fraction = Typed::literal(ScalarValue::Float64(fraction), SqlType::Double);
+            items.push(self.ordered_set(name, vec![fraction, value.clone()], is_descending, input)?);
+        }
+        if items.is_empty() {
+            return Err(SqlError::unsupported("an empty array of percentiles"));
+        }
+        let count = self.reduce("count", value.expr.clone(), SqlType::BigInt, input).expr;
+        let array = self.array_from(items)?;
+        Ok(Typed { expr: only_when(&count.gt(lit(0_i64)), array.expr), ..array })
     }
 
     fn statistic(&mut self, name: &str, coordinates: Vec<Expr>, input: &Input) -> Typed {

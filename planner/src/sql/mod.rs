@@ -25,6 +25,7 @@ mod frames;
 mod from;
 mod grouping;
 mod grouping_sets;
+mod hypothetical;
 mod limits;
 mod names;
 mod operators;

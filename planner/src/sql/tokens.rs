@@ -15,7 +15,7 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
     check_spelling(&given)?;
     let mut tokens = Vec::with_capacity(given.len());
     // The last three tokens that are not white space, latest first.
-    let mut recent = [Recent::Other; 3];
+    let mut recent = [Recent::Open, Recent::Other, Recent::Other];
     for TokenWithSpan { mut token, span } in given {
         let mut push = |token| tokens.push(TokenWithSpan { token, span });
         let current = match &token {
@@ -24,7 +24,7 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
                 continue;
             }
             Token::Word(word) => Recent::Word(word.keyword),
-            Token::LParen => Recent::Open,
+            Token::LParen | Token::SemiColon => Recent::Open,
             _ => Recent::Other,
         };
         match (&mut token, recent) {
@@ -41,6 +41,14 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
             {
                 push(Token::make_keyword("IS"));
                 token = Token::make_keyword("NULL");
+            }
+            // `TABLE t` is `SELECT * FROM t`.
+            (Token::Word(word), [Recent::Open | Recent::Word(Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT), ..])
+            | (Token::Word(word), [Recent::Word(Keyword::ALL), Recent::Word(Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT), _])
+                if word.keyword == Keyword::TABLE =>
+            {
+                [Token::make_keyword("SELECT"), Token::Mul].into_iter().for_each(&mut push);
+                token = Token::make_keyword("FROM");
             }
             // `TRIM(LEADING FROM text)` trims spaces.
             (Token::Word(word), [Recent::Open, Recent::Word(Keyword::TRIM), _])
@@ -69,6 +77,7 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
 #[derive(Clone, Copy, PartialEq)]
 enum Recent {
     Word(Keyword),
+    /// A bracket, or the start of a statement.
     Open,
     Other,
 }

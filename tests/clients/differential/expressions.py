@@ -79,6 +79,8 @@ AGGREGATES = {
         "min({int})",
         "max({int})",
         "percentile_disc(0.4) WITHIN GROUP (ORDER BY {int})",
+        "rank(1, 'b') WITHIN GROUP (ORDER BY {int} DESC, {text})",
+        "dense_rank(2) WITHIN GROUP (ORDER BY {int} NULLS FIRST)",
         "mode() WITHIN GROUP (ORDER BY {int})",
     ],
     "exact": ["sum({exact})", "sum({int}::BIGINT)", "avg({int})", "min({exact})", "var_pop({int})"],
