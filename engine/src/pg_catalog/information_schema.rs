@@ -11,7 +11,6 @@ use super::directory::{Attribute, Class, Constraint, Rule, column_names};
 use super::relations::{Out, fill};
 use super::scene::Scene;
 use super::server::COLLATIONS;
-use crate::names::quoted;
 
 /// The most bytes that a character takes.
 const CHARACTER_BYTES_MAX: u32 = 4;
@@ -262,7 +261,7 @@ pub fn check_constraints(scene: &Scene, out: &mut Out) -> Result<()> {
     let checks = owned.filter(|own| matches!(own.rule, Rule::Check(_) | Rule::NotNull));
     fill_constraints!(scene, out, for (own, _) in with_keys(checks) => {
         check_clause: scene.tree_text(Tree::Check, own.oid, false)?
-            .unwrap_or_else(|| format!("{} IS NOT NULL", quoted(&column_names(&own.table, &own.columns).concat()))),
+            .unwrap_or_else(|| format!("{} IS NOT NULL", column_names(&own.table, &own.columns).concat())),
     });
     Ok(())
 }

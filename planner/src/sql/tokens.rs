@@ -16,7 +16,7 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
     let mut tokens = Vec::with_capacity(given.len());
     // The last three tokens that are not white space, latest first.
     let mut recent = [Recent::Open, Recent::Other, Recent::Other];
-    for TokenWithSpan { mut token, span } in given {
+    for TokenWithSpan { mut token, span } in with_array_brackets(given) {
         let mut push = |token| tokens.push(TokenWithSpan { token, span });
         let current = match &token {
             Token::Whitespace(_) => {
@@ -72,6 +72,28 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
         recent = [current, recent[0], recent[1]];
     }
     Ok(super::respelling::respell(tokens))
+}
+
+/// Respells the standard's `integer ARRAY` as `integer[]`.
+fn with_array_brackets(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let is_word = |token: &Token, keyword| matches!(token, Token::Word(word) if word.keyword == keyword);
+    if !tokens.iter().any(|own| is_word(&own.token, Keyword::ARRAY)) {
+        return tokens;
+    }
+    let mut respelt = Vec::with_capacity(tokens.len());
+    let (mut rest, mut follows_type) = (tokens.drain(..), false);
+    while let Some(TokenWithSpan { token, span }) = rest.next() {
+        let next = || rest.as_slice().iter().map(|own| &own.token).find(|own| !matches!(own, Token::Whitespace(_)));
+        if follows_type && is_word(&token, Keyword::ARRAY) && !matches!(next(), Some(Token::LBracket | Token::LParen)) {
+            respelt.extend([Token::LBracket, Token::RBracket].map(|token| TokenWithSpan { token, span }));
+            continue;
+        }
+        if !matches!(token, Token::Whitespace(_)) {
+            follows_type = matches!(token, Token::Word(_) | Token::RParen) && !is_word(&token, Keyword::AS);
+        }
+        respelt.push(TokenWithSpan { token, span });
+    }
+    respelt
 }
 
 #[derive(Clone, Copy, PartialEq)]

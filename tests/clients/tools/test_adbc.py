@@ -38,6 +38,8 @@ def test_the_objects_are_those_of_postgres(shop):
             [catalog] = found.read_all().to_pylist()
         tables = catalog["catalog_db_schemas"][0]["db_schema_tables"]
         for table in tables:
+            # The driver asks for these in no order.
+            table["table_columns"].sort(key=repr)
             table["table_constraints"].sort(key=repr)
         return sorted(tables, key=repr)
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from databases import Database
 
-from bench.options import CACHE, ROOT
+from bench.options import ROOT
 
 
-def test_the_snippets_in_the_manual_run(members, postgres_programs, tmp_path, monkeypatch):
+def test_the_snippets_in_the_manual_run(members, postgres_programs, node_modules, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{postgres_programs / 'bin'}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setenv("NODE_PATH", str(CACHE / "node" / "node_modules"))
+    monkeypatch.setenv("NODE_PATH", str(node_modules))
     commands = {
         "sh": ["bash", "-e"],
         "python": [sys.executable],
