@@ -8,8 +8,8 @@ use datafusion::sql::sqlparser::ast::Query;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use kindred_catalog::access::Rights;
-use kindred_catalog::{Catalog, Column, Object, ObjectId, Result, SqlError, Table};
-use kindred_cluster::Statement;
+use kindred_catalog::{Catalog, Column, Object, ObjectId, Result, Sequence, Table};
+use kindred_cluster::{Cluster, Statement};
 use kindred_planner::sql::{BoundQuery, Parameters, Relations, Scope, bind_query};
 use kindred_planner::{PlacedPlan, StoredTable};
 use parking_lot::Mutex;
@@ -104,18 +104,18 @@ impl Context<'_> {
         let snapshot = self.statement.snapshot.clone();
         self.engine.planner.execute(plan).inspect(move |_| _ = &snapshot).boxed()
     }
+}
 
-    fn estimated_rows(&self, table: &Table) -> usize {
-        let (cluster, state) = (&self.engine.cluster, self.statement.state());
-        let held =
-            state.partitions(table).filter(|&at| state.holders(table, at).contains(&cluster.member_id()));
-        let copies = held
-            .take(SAMPLED_PARTITIONS)
-            .flat_map(|at| cluster.store().read(table.id, at, &self.statement.view));
-        let sizes: Vec<usize> =
-            copies.map(|segments| segments.iter().map(|segment| segment.rows()).sum()).collect();
-        sizes.iter().sum::<usize>() * state.partitions(table).count() / sizes.len().max(1)
-    }
+pub fn estimated_rows(cluster: &Cluster, statement: &Statement, table: &Table) -> usize {
+    let state = statement.state();
+    let held =
+        state.partitions(table).filter(|&at| state.holders(table, at).contains(&cluster.member_id()));
+    let copies = held
+        .take(SAMPLED_PARTITIONS)
+        .flat_map(|at| cluster.store().read(table.id, at, &statement.view));
+    let sizes: Vec<usize> =
+        copies.map(|segments| segments.iter().map(|segment| segment.rows()).sum()).collect();
+    sizes.iter().sum::<usize>() * state.partitions(table).count() / sizes.len().max(1)
 }
 
 impl Relations for Context<'_> {
@@ -140,17 +140,20 @@ impl Relations for Context<'_> {
 
     fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
         self.statement.note_read(table);
-        Arc::new(StoredTable::new(table.clone(), self.statement.view, self.estimated_rows(table)))
+        Arc::new(StoredTable::new(table.clone(), self.statement.view, estimated_rows(&self.engine.cluster, &self.statement, table)))
+    }
+
+    fn sequence(&self, sequence: &Arc<Sequence>) -> Arc<dyn TableProvider> {
+        crate::pg_catalog::sequence_rows(self, sequence.clone())
     }
 
     fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
+        if let Some(found) = crate::pg_catalog::find(self, schema, name)? {
+            return Ok(found);
+        }
         self.require_usage(schema)?;
         let found = match schema {
             Some(SYSTEM_SCHEMA) => system_views::find(name, self),
-            Some(schema @ ("pg_catalog" | "information_schema")) => {
-                return Err(SqlError::unsupported(schema).hint("kindred.balance lists the tables."));
-            }
-            None if name.starts_with("pg_") => return self.system_view(Some("pg_catalog"), name),
             None if self.search_path().any(|schema| schema == SYSTEM_SCHEMA) => {
                 system_views::find(name, self)
             }

@@ -24,6 +24,7 @@ mod listening;
 mod names;
 mod obey;
 mod parsed;
+mod pg_catalog;
 mod read_files;
 mod sequences;
 mod session;
@@ -54,6 +55,7 @@ pub struct Engine {
     cluster: Arc<Cluster>,
     planner: Planner,
     pool: Pool,
+    directories: pg_catalog::Directories,
     sessions: Arc<activity::Directory>,
     logins: Arc<identity::Logins>,
 }
@@ -73,7 +75,7 @@ impl Engine {
         tokio::spawn(ddl::sweep_temporary(cluster.clone()));
         let sessions = Arc::new(activity::Directory::new());
         cluster.attach_sessions(sessions.clone());
-        Ok(Arc::new(Self { cluster, planner, pool, sessions, logins: Arc::default() }))
+        Ok(Arc::new(Self { cluster, planner, pool, sessions, logins: Arc::default(), directories: Default::default() }))
     }
 
     pub fn cluster(&self) -> &Arc<Cluster> {

@@ -73,6 +73,7 @@ static SETTINGS: &[Setting] = &[
     setting("IntervalStyle", "postgres", true, Accepts::Default(&[])),
     setting("is_superuser", "on", true, Accepts::Nothing),
     setting("kindred.default_affinity", "", false, Accepts::Anything),
+    setting("kindred.show_placement", "on", false, Accepts::Checked(switch)),
     setting("lock_timeout", "0", false, Accepts::Checked(timeout)),
     setting("max_identifier_length", "63", false, Accepts::Nothing),
     setting("role", "none", false, Accepts::Anything),

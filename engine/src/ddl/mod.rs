@@ -6,6 +6,7 @@
 mod access;
 mod alter;
 mod alter_table;
+mod comments;
 mod constraints;
 mod databases;
 mod dependents;
@@ -35,11 +36,13 @@ use kindred_wire::Notice;
 pub use self::databases::find_database;
 pub use self::expressions::{numbered, own_reference};
 pub use self::grammar::parse;
+pub use self::naming::not_null_name;
 pub use self::placement::BACKUPS_DEFAULT;
+pub use self::sequences::is_identity;
 use self::syntax::Action;
 pub use self::syntax::Definition;
 pub use self::temporary::{TemporarySchema, before_commit, discard_temporary, sweep_temporary};
-pub use self::words::Words;
+pub use self::words::{RESERVED, Words};
 use crate::context::Context;
 
 /// Runs a statement, and returns its command tag.
@@ -61,6 +64,7 @@ pub async fn run(
         }
         Action::CreateDatabase(name, owner) => job.create_database(name, owner)?,
         Action::Access(action) => job.change_access(action).await?,
+        Action::Comment(comment) => job.comment(comment)?,
         Action::Alter(alter) => job.alter(alter).await?,
         Action::Drop(drop) => job.drop_named(drop).await?,
     }

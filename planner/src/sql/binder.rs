@@ -213,7 +213,8 @@ bound_at: None,
                 }
                 None => {
                     let sql_type = value.visible_type();
-                    (self.convert(value, sql_type)?, sql_type)
+                    let converted = Typed::new(self.convert(value, sql_type)?, sql_type);
+                    (self.names_for(converted)?.expr, sql_type)
                 }
             };
             outputs.push(match &expr {

@@ -11,7 +11,7 @@ use super::expressions::choose;
 use super::operators::{ambiguous_operator, no_operator, operand_type};
 use super::parse::{qualified_name, syntax_error_near};
 use super::plans::{self, fold};
-use super::{aggregates, identifier, set_functions, type_names, windows};
+use super::{aggregates, identifier, type_names, windows};
 use crate::semantics::arithmetic::Arithmetic;
 use crate::semantics::function::{call, can_fail};
 use crate::semantics::overloads::{self, Overload};
@@ -19,11 +19,11 @@ use crate::semantics::overloads::{self, Overload};
 pub(super) const ARGUMENTS_MAX: usize = 100;
 
 /// PostgreSQL's functions that Kindred lacks, wholly or for some types. A `*` stands for any ending.
-const UNBUILT: &str = "array_sample array_shuffle casefold col_description convert crc32c current_query current_schemas \
-    current_time enum_range erf* format_type gamma has_* inet_* is_normalized json_agg_* json_array json_arrayagg json_objectagg json_exists \
+const UNBUILT: &str = "array_sample array_shuffle casefold convert crc32c current_query \
+    current_time enum_range erf* gamma has_* inet_* is_normalized json_agg_* json_array json_arrayagg json_objectagg json_exists \
     json_object_agg_* json_populate_* json_query json_scalar json_serialize json_value jsonb_agg_* jsonb_object_agg_* \
-    jsonb_path_* jsonb_populate_* jsonb_set_lax lgamma lo_* normalize obj_description parse_ident pg_* random range_* \
-    set_config setseed timeofday to_ascii to_reg* to_ts* ts_* txid_* unistr uuidv7 xml*";
+    jsonb_path_* jsonb_populate_* jsonb_set_lax lgamma lo_* normalize parse_ident pg_* random range_* \
+    set_config setseed timeofday to_ascii to_ts* ts_* txid_* unistr uuidv7 xml*";
 
 fn is_unbuilt(name: &str) -> bool {
     UNBUILT
@@ -97,7 +97,7 @@ impl<'a> Call<'a> {
         }
         let mut call = match &function.args {
             ast::FunctionArguments::None => Self::default(),
-            ast::FunctionArguments::Subquery(_) => return Err(SqlError::unsupported("an array")),
+            ast::FunctionArguments::Subquery(_) => return Err(syntax_error_near("SELECT")),
             ast::FunctionArguments::List(list) => Self {
                 distinct: list.duplicate_treatment == Some(ast::DuplicateTreatment::Distinct),
                 order_by: match list.clauses.as_slice() {
@@ -120,6 +120,9 @@ impl<'a> Binder<'a> {
         if name == "make_interval" {
             return self.make_interval(function);
         }
+        if let (ast::FunctionArguments::Subquery(query), "array") = (&function.args, name.as_str()) {
+            return self.array_subquery(query);
+        }
         if let Some(value) = self.rare_call(&name, function)? {
             return Ok(value);
         }
@@ -130,6 +133,9 @@ impl<'a> Binder<'a> {
                     "WITHIN GROUP is required for ordered-set aggregate {name}"
                 )));
             }
+            (false, false) if super::hypothetical::is_hypothetical(&name) && function.over.is_none() => {
+                return self.aggregate_call(&name, &call);
+            }
             (false, false) => return Err(SqlError::unsupported(format_args!("WITHIN GROUP for {name}"))),
             _ => {}
         }
@@ -139,7 +145,7 @@ impl<'a> Binder<'a> {
         if aggregates::is_aggregate(&name) {
             return self.aggregate_call(&name, &call);
         }
-        if set_functions::columns_of(&name).is_some() {
+        if self.set_columns(&name).is_some() {
             return self.set_in_output(&name, &call.arguments);
         }
         if windows::is_window_function(&name) {
@@ -282,7 +288,7 @@ impl<'a> Binder<'a> {
                 let name = overloads::usual_name(name);
                 match best_overloads(name, &arguments).as_slice() {
                     [overload] => self.apply(overload, arguments),
-                    [] => Err(no_function(name, &arguments)),
+                    [] => self.catalog_call(name, arguments),
                     _ => Err(ambiguous_function(name, &arguments)),
                 }
             }

@@ -197,6 +197,9 @@ impl Binder<'_> {
 
     /// With `cuts`, text that is too long for `to` is cut and not refused.
     fn converted(&mut self, value: Typed, to: SqlType, cuts: bool) -> Result<Expr> {
+        if let Some(expr) = self.convert_name(&value, to)? {
+            return Ok(expr);
+        }
         match (value.origin, &value.expr) {
             (Origin::UnknownParameter(position), _) => {
                 let parameter = self.settle_parameter(position, to.base())?;

@@ -305,7 +305,23 @@ impl<'a> Binder<'a> {
         if let (Some(left), Some(right)) = (row_items(left), row_items(right)) {
             return self.compare_rows(&left, op, &right);
         }
+        if let (Some(left), ast::Expr::Subquery(query)) = (row_items(left), right) {
+            let (right, left) = (self.row_subquery(query, left.len())?, self.expressions(left)?);
+            return self.compare_lists(&left, op, &right);
+        }
         let (left, right) = (self.expression(left)?, self.expression(right)?);
+        self.compare_values(left, op, right)
+    }
+
+    fn compare_rows(&mut self, left: &[&'a ast::Expr], op: Operator, right: &[&'a ast::Expr]) -> Result<Typed> {
+        if left.len() != right.len() {
+            return Err(syntax_error("unequal number of entries in row expressions"));
+        }
+        let (left, right) = (self.expressions(left.iter().copied())?, self.expressions(right.iter().copied())?);
+        self.compare_lists(&left, op, &right)
+    }
+
+    fn compare_values(&mut self, left: Typed, op: Operator, right: Typed) -> Result<Typed> {
         match (left.sql_type, right.sql_type) {
             (SqlType::Record(_), SqlType::Record(_)) => self.compare_records(left, op, right),
             _ => self.compare(left, op, right),
@@ -313,28 +329,22 @@ impl<'a> Binder<'a> {
     }
 
     /// Rows compare by their first unequal pair.
-    fn compare_rows(&mut self, left: &[&'a ast::Expr], op: Operator, right: &[&'a ast::Expr]) -> Result<Typed> {
-        let mut pairs = left.iter().copied().zip(right.iter().copied());
-        if left.len() != right.len() {
-            return Err(syntax_error("unequal number of entries in row expressions"));
-        }
+    pub fn compare_lists(&mut self, left: &[Typed], op: Operator, right: &[Typed]) -> Result<Typed> {
+        let mut pairs = left.iter().cloned().zip(right.iter().cloned());
         let needs_all = matches!(op, Operator::Eq | Operator::IsNotDistinctFrom);
         if needs_all || matches!(op, Operator::NotEq | Operator::IsDistinctFrom) {
-            let tests = pairs
-                .map(|(left, right)| Ok(self.comparison(left, op, right)?.expr))
-                .collect::<Result<_>>()?;
+            let tests = pairs.map(|(left, right)| Ok(self.compare_values(left, op, right)?.expr)).collect::<Result<_>>()?;
             return Ok(connect(if needs_all { Operator::And } else { Operator::Or }, tests));
         }
         let Some((first, second)) = pairs.next() else { return Err(syntax_error_near(")")) };
         if left.len() == 1 {
-            return self.comparison(first, op, second);
+            return self.compare(first, op, second);
         }
-        let (first, second) = (self.expression(first)?, self.expression(second)?);
         let strict = if matches!(op, Operator::Lt | Operator::LtEq) { Operator::Lt } else { Operator::Gt };
         let copies = (self.copy(&first)?, self.copy(&second)?);
         let decided = self.compare(copies.0, strict, copies.1)?;
         let tied = self.compare(first, Operator::Eq, second)?;
-        let rest = self.nested(|binder| binder.compare_rows(&left[1..], op, &right[1..]))?;
+        let rest = self.nested(|binder| binder.compare_lists(&left[1..], op, &right[1..]))?;
         let unsure = tied.expr.clone().is_null().and(plans::null(SqlType::Boolean));
         Ok(connect(
             Operator::Or,

@@ -112,6 +112,13 @@ impl<'a> Binder<'a> {
                 AccessExpr::Subscript(_) if was_array => {
                     return Err(kindred_catalog::codec::array::too_many_dimensions());
                 }
+                // A name's characters count from 0.
+                AccessExpr::Subscript(ast::Subscript::Index { index }) if value.sql_type == SqlType::Name => {
+                    let (index, one) = (self.expression(index)?, Typed::new(lit(1), SqlType::Integer));
+                    let start = self.binary(index, "+", one.clone())?;
+                    let character = self.function("substr", vec![value, start, one])?;
+                    self.cast(character, SqlType::InternalChar, Context::Explicit)?
+                }
                 AccessExpr::Subscript(subscript) => self.subscripted(value, subscript)?,
                 AccessExpr::Dot(ast::Expr::Identifier(name)) => {
                     let (name, fields) = (identifier(name), self.fields(&value)?);
