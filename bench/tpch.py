@@ -6,11 +6,12 @@ One engine runs at a time, and all are held to the same cores. Each query runs o
 import argparse
 import multiprocessing
 import os
+import re
 import statistics
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,18 @@ def measure(
 def measure_peer(name: str, files: dict[str, Path], arguments: argparse.Namespace) -> Figures:
     sources = [Source(table, path) for table, path in files.items()]
     with PEERS[name].load(sources, arguments.threads) as (_, run):
-        return measure(arguments, run, lambda rows: (row.values() for row in rows.to_pylist()))
+        # Left to themselves, these two read 0.06 as a float and get query 6 wrong.
+        if name == "datafusion":
+            run("SET datafusion.sql_parser.parse_float_as_decimal = true")
+        spell = with_decimal_literals if name == "clickhouse" else str
+        return measure(
+            arguments, lambda sql: run(spell(sql)), lambda rows: map(dict.values, rows.to_pylist())
+        )
+
+
+@cache
+def with_decimal_literals(sql: str) -> str:
+    return re.sub(r"\d+\.(\d+)", lambda number: f"toDecimal64('{number[0]}', {len(number[1])})", sql)
 
 
 def measure_kindred(size: int, files: dict[str, Path], arguments: argparse.Namespace) -> Figures:

@@ -181,6 +181,23 @@ def test_random_joins_over_every_placement(engines):
         "SELECT count(*) FROM (SELECT 1 FROM spread a JOIN by_id b ON a.tag = b.tag LIMIT 10) t",
         joined("by_id", "JOIN", "spread", "a.k IS NOT DISTINCT FROM b.k AND a.g = b.g AND a.id < 500"),
         joined("small", "FULL JOIN", "small", "a.k = b.k AND a.v < b.v"),
+        # Hash tables: sparse and repeated keys, more pairs than one piece holds, and none at all.
+        "SELECT a.id, b.id FROM by_id a JOIN small b ON a.k * 1000003 = b.k * 1000003",
+        joined("by_k", "JOIN", "small", "a.g = b.g") + " JOIN by_id c ON c.id = a.k",
+        joined("by_k", "LEFT JOIN", "small", "a.g = b.g AND a.v < b.v"),
+        joined("by_k", "LEFT JOIN", "nothing", "a.tag = b.tag"),
+        exists("by_k", "EXISTS", "by_k", "a.k = b.k AND a.id <> b.id"),
+        "SELECT a.k, max(b.tag), count(*) FROM by_k a LEFT JOIN copied b ON a.k = b.id GROUP BY a.k",
+        # A subquery that need only group the keys of a few rows.
+        "SELECT id, (SELECT count(*) FROM spread b WHERE b.k = a.k) FROM by_id a WHERE v = 3",
+        "SELECT a.id, total FROM by_id a LEFT JOIN totals ON key = a.k WHERE a.v = 3",
+        # Sums that fit 64 bits, that do so only in some batches, and that never do.
+        "SELECT g, left(tag, 5), sum(amount * (1 - amount) * (v + 0.5)), avg(k) FROM by_id GROUP BY 1, 2",
+        "SELECT g, sum(amount * CASE WHEN id = 77 THEN 123456789012345678 ELSE -v END) FROM by_id GROUP BY g",
+        "SELECT v, sum(k * 100000000000000), sum(amount * v) FILTER (WHERE g = 1) FROM by_id GROUP BY v",
+        "SELECT sum(amount * v), count(v), min(tag) FROM by_id WHERE v IS NULL",
+        "SELECT id FROM by_id WHERE tag LIKE '%1%%22%' OR id < 0",
+        "SELECT id FROM by_k WHERE tag LIKE '%g 1%2%' AND tag NOT LIKE '%1tag%' AND tag NOT LIKE '%7%'",
         # Deeper than one message between members may nest.
         f"SELECT sum(v{' + g' * 150}) FROM by_id",
         "SELECT count(*) FROM by_id t0"
