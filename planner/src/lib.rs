@@ -29,6 +29,7 @@ pub mod semantics;
 mod sorts;
 pub mod sql;
 mod statistics;
+mod subtotals;
 mod table_scan;
 
 pub use host::{Host, Layout};

@@ -71,7 +71,7 @@ impl Member {
 /// Makes a placed plan or fragment ready to run on this member.
 pub(crate) fn finish(plan: Plan, config: &SessionConfig) -> Result<Plan> {
     let plan = fuse(plan, config.target_partitions())?;
-    if RunsExec::of(&plan).is_some() {
+    if RunsExec::of(&plan).is_some() && plan.children().is_empty() {
         return Ok(plan);
     }
     RULES.iter().try_fold(plan, |plan, rule| rule.optimize(plan, config.options()))

@@ -21,6 +21,7 @@ use crate::leaf::{Expr, Leaf, Plan};
 use crate::placement::join_type;
 use crate::planner::finish;
 use crate::runs::{Operator, RunsExec};
+use crate::subtotals::Subtotals;
 
 pub fn lines(plan: &Plan, coordinator: &str, config: &SessionConfig, has_run: bool) -> Result<Vec<String>> {
     let mut writer = Writer { lines: vec![own_heading(plan, coordinator)], config, has_run };
@@ -60,8 +61,7 @@ impl Writer<'_> {
     /// `gather` is the one that runs the step, unless the coordinator does.
     fn step(&mut self, plan: &Plan, gather: Option<&Gather>, depth: usize) -> Result<()> {
         if let Some(runs) = RunsExec::of(plan) {
-            self.operator(runs.root().as_ref(), depth);
-            return Ok(());
+            return self.operator(runs.root().as_ref(), runs, gather, depth);
         }
         if let Some(gather) = Gather::of(plan) {
             return self.gather(gather, depth);
@@ -74,9 +74,10 @@ impl Writer<'_> {
         plan.children().into_iter().try_for_each(|input| self.step(input, gather, depth))
     }
 
-    fn operator(&mut self, operator: &dyn Operator, depth: usize) {
+    fn operator(&mut self, operator: &dyn Operator, runs: &RunsExec, gather: Option<&Gather>, depth: usize) -> Result<()> {
         let depth = self.line(operator.describe(), depth);
-        operator.inputs().into_iter().for_each(|input| self.operator(input.as_ref(), depth));
+        runs.hashed_for(operator).map(|hashed| self.step(hashed, gather, depth)).transpose()?;
+        operator.inputs().into_iter().try_for_each(|input| self.operator(input.as_ref(), runs, gather, depth))
     }
 
     fn gather(&mut self, gather: &Gather, depth: usize) -> Result<()> {
@@ -144,7 +145,8 @@ impl Writer<'_> {
 /// Steps that only compute columns or spread work over threads get no line.
 fn describe(plan: &Plan) -> Option<String> {
     let first = plan.fetch().map(|rows| format!(", keeping the first {rows}")).unwrap_or_default();
-    if let Some(aggregate) = plan.downcast_ref::<AggregateExec>() {
+    let subtotals = Subtotals::of(plan).map(|subtotals| subtotals.original.as_ref());
+    if let Some(aggregate) = plan.downcast_ref::<AggregateExec>().or(subtotals) {
         return Some(match aggregate.mode() {
             AggregateMode::Partial => grouping(aggregate, ", in part"),
             AggregateMode::Single | AggregateMode::SinglePartitioned => grouping(aggregate, ""),

@@ -228,7 +228,11 @@ impl<'g> Search<'g> {
             cheapest(link.kind, described, [&columns[0], &columns[1]], !keys.is_empty());
         let (fewer, more) = (input_rows[0].min(input_rows[1]), input_rows[0].max(input_rows[1]));
         let work = match chosen {
-            Move::Colocated => (fewer + more + rows) * MERGE_COST,
+            Move::Colocated if link.kind == JoinType::Inner || link.filters.is_empty() => {
+                (fewer + more + rows) * MERGE_COST
+            }
+            // Only the partners of the first side's rows are hashed.
+            Move::Colocated => (fewer + more) * MERGE_COST + input_rows[0] * (BUILD_COST + UNCACHED_PROBE_COST),
             _ if keys.is_empty() => fewer * more * OUTPUT_COST,
             _ => {
                 let probe_cost = if fewer > CACHED_ROWS { UNCACHED_PROBE_COST } else { 1.0 };

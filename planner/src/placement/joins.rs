@@ -10,7 +10,9 @@ use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::utils::{ColumnIndex, JoinFilter};
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec, PartitionMode};
 use datafusion::physical_plan::projection::ProjectionExec;
+use kindred_catalog::PartitionId;
 
+use super::reduction::{can_reduce, reduced};
 use super::stages::shuffle_keys;
 use super::{Place, Placed, Placer};
 use crate::exchange::{Reason, Route};
@@ -60,10 +62,17 @@ impl Rows {
 
 impl Placer<'_> {
     pub(super) fn joins(&mut self, graph: &Graph, schema: &Schema) -> Result<Placed> {
-        let (mut values, mut relations) =
-            (vec![Values::unique(2.0); graph.schema.fields().len()], Vec::new());
+        let mut reducers = Vec::new();
         for relation in &graph.relations {
-            let placed = self.visit(&relation.plan)?;
+            reducers.push(can_reduce(&relation.plan)?.then(|| self.visit(&relation.plan)).transpose()?);
+        }
+        let estimates: Vec<_> = reducers.iter().map(|reducer| Some(&reducer.as_ref()?.estimate)).collect();
+        let (mut values, mut relations) = (vec![Values::unique(2.0); graph.schema.fields().len()], Vec::new());
+        for (number, relation) in graph.relations.iter().enumerate() {
+            let placed = match &reducers[number] {
+                Some(placed) => placed.clone(),
+                None => self.visit(&reduced(graph, number, &estimates)?)?,
+            };
             values[relation.columns.clone()].copy_from_slice(&placed.estimate.columns);
             relations.push(Some(Rows { placed, columns: relation.columns.clone().collect() }));
         }
@@ -178,7 +187,7 @@ impl Placer<'_> {
         mut sides: [&mut Placed; 2],
         keys: &[Vec<Expr>; 2],
         kind: JoinType,
-    ) -> Result<Option<BTreeSet<kindred_catalog::PartitionId>>> {
+    ) -> Result<Option<BTreeSet<PartitionId>>> {
         let schemas = sides.each_ref().map(|side| side.plan.schema());
         let columns = [0, 1]
             .map(|side| keys[side].iter().map(|key| source_column(key, &schemas[side])).collect::<Vec<_>>());

@@ -17,6 +17,7 @@
 
 mod joins;
 mod pruning;
+mod reduction;
 mod shares;
 mod stages;
 

@@ -16,11 +16,11 @@ use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::aggregates::group_values::new_group_values;
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
-use tokio::task::coop::consume_budget;
 
 use super::formula::{Formula, truth};
 use super::piece::{Columns, NONE, Piece, RunList, Runs, pick_all, piece_ranges};
 use super::{Operator, Request};
+use crate::interrupt::breathe;
 use crate::compress::compress;
 use crate::explain::grouping;
 use crate::kernels::{self, Kernel};
@@ -98,7 +98,7 @@ impl Aggregate {
         let mut group_count = 0;
         let mut group_of_run: Vec<usize> = Vec::new();
         for piece in input.take_pieces() {
-            consume_budget().await;
+            breathe().await;
             let piece = piece?;
             if piece.rows() == 0 {
                 continue;
@@ -123,7 +123,7 @@ impl Aggregate {
         let mut table = new_group_values(self.hashed_schema.clone(), &GroupOrdering::None)?;
         let mut group_of_row = Vec::new();
         for piece in input.take_pieces() {
-            consume_budget().await;
+            breathe().await;
             let piece = piece?;
             if piece.rows() == 0 {
                 continue;
@@ -147,7 +147,7 @@ impl Aggregate {
         let per_key = vec![None; columns.len()];
         let pieces = piece_ranges(group_count).map(move |rows| {
             let slice = |column: &ArrayRef| column.slice(rows.start, rows.len());
-            let columns = columns.iter().map(|column| column.as_ref().map(slice)).collect();
+            let columns = columns.iter().map(|column| column.as_ref().map(slice).map(Into::into)).collect();
             Ok(Piece { runs: RunList::single_rows(keys[rows].to_vec()), columns })
         });
         Ok(Runs { per_key, pieces: Some(Box::new(pieces)), ..input })

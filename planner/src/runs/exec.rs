@@ -4,21 +4,26 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::compute::BatchCoalescer;
+use arrow::compute::{BatchCoalescer, concat_batches};
 use arrow::datatypes::SchemaRef;
-use datafusion::common::Result;
+use datafusion::common::{DataFusionError, Result};
+use datafusion::physical_plan::collect;
+use futures::TryFutureExt;
+use futures::future::try_join_all;
+use tokio::sync::OnceCell;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use kindred_catalog::{PartitionId, ReadView};
 use parking_lot::Mutex;
 
+use super::hash_table::HashTable;
 use super::piece::{Columns, PIECE_ROWS, Pieces};
 use super::top::{Leaders, Top};
 use super::{Operator, Request};
 use crate::host::Host;
 use crate::interrupt::breathe;
 use crate::key_columns::KeyColumns;
-use crate::leaf::{Leaf, Plan};
+use crate::leaf::{Expr, Leaf, Plan};
 use crate::planner::Member;
 use crate::semantics::to_engine_error;
 
@@ -28,6 +33,7 @@ const BATCH_ROWS_MIN: usize = 1024;
 #[derive(Debug)]
 pub struct RunsExec {
     pub(super) pipeline: Pipeline,
+    threads: usize,
     rounds: Mutex<Rounds>,
 }
 
@@ -40,6 +46,10 @@ pub(super) struct Pipeline {
     pub view: ReadView,
     /// Set if a sort that keeps only its first rows reads the output.
     pub top: Option<Top>,
+    /// For each hash table, its id and its keys.
+    pub tables: Vec<(usize, Vec<Expr>)>,
+    /// The steps that give those tables' rows.
+    pub inputs: Vec<Plan>,
 }
 
 /// Streams take the next unread partition when they are free, so that none waits for a slow one.
@@ -54,17 +64,25 @@ struct Rounds {
 struct Round {
     next_partition: AtomicUsize,
     leaders: Leaders,
+    /// The first stream to need them builds them.
+    tables: OnceCell<Result<Vec<(usize, Arc<HashTable>)>, Arc<DataFusionError>>>,
 }
 
 impl RunsExec {
     pub(super) fn plan(pipeline: Pipeline, threads: usize) -> Plan {
         let (schema, streams) = (pipeline.schema.clone(), threads.min(pipeline.partitions.len()).max(1));
         let rounds = Mutex::new(Rounds { starts_by_stream: vec![0; streams], rounds: Vec::new() });
-        Self { pipeline, rounds }.into_plan(schema, streams, None)
+        Self { pipeline, threads, rounds }.into_plan(schema, streams, None)
     }
 
     pub fn root(&self) -> &Arc<dyn Operator> {
         &self.pipeline.root
+    }
+
+    /// The step that gives the rows of the hash table that `operator` reads.
+    pub fn hashed_for(&self, operator: &dyn Operator) -> Option<&Plan> {
+        let id = operator.hash_table()?;
+        self.pipeline.inputs.get(self.pipeline.tables.iter().position(|(own, _)| *own == id)?)
     }
 
     fn round(&self, stream: usize) -> Arc<Round> {
@@ -86,6 +104,7 @@ impl Leaf for RunsExec {
         let reader = Reader {
             pipeline: self.pipeline.clone(),
             host: Member::of(&context)?.host.clone(),
+            context,
             round: self.round(stream),
             partition: None,
             output: BatchCoalescer::new(schema.clone(), BATCH_ROWS_MIN)
@@ -96,11 +115,39 @@ impl Leaf for RunsExec {
         });
         Ok(Box::pin(RecordBatchStreamAdapter::new(schema, batches)))
     }
+
+    fn inputs(&self) -> &[Plan] {
+        &self.pipeline.inputs
+    }
+
+    fn over(&self, inputs: Vec<Plan>) -> Option<Plan> {
+        Some(Self::plan(Pipeline { inputs, ..self.pipeline.clone() }, self.threads))
+    }
+}
+
+impl Pipeline {
+    pub fn with_tables_of(mut self, other: &Self) -> Self {
+        self.tables.extend_from_slice(&other.tables);
+        self.inputs.extend_from_slice(&other.inputs);
+        self
+    }
+
+    async fn build_tables(&self, context: &Arc<TaskContext>) -> Result<Vec<(usize, Arc<HashTable>)>> {
+        let mut builds = Vec::new();
+        for ((id, keys), input) in self.tables.iter().zip(&self.inputs) {
+            builds.push(async move {
+                let rows = concat_batches(&input.schema(), &collect(input.clone(), context.clone()).await?)?;
+                Ok((*id, Arc::new(HashTable::new(rows, keys)?)))
+            });
+        }
+        try_join_all(builds).await
+    }
 }
 
 struct Reader {
     pipeline: Pipeline,
     host: Arc<dyn Host>,
+    context: Arc<TaskContext>,
     round: Arc<Round>,
     /// What remains of the partition at hand. It is `None` before the first one.
     partition: Option<(Columns, Pieces)>,
@@ -117,6 +164,9 @@ impl Reader {
             if let Some((per_key, pieces)) = &mut self.partition
                 && let Some(piece) = pieces.next().transpose()?
             {
+                if piece.rows() == 0 {
+                    continue;
+                }
                 let columns = (0..per_key.len()).map(|position| piece.column(position, per_key));
                 let (columns, rows) = (columns.collect::<Result<_>>()?, piece.rows());
                 self.push(columns, rows)?;
@@ -135,7 +185,10 @@ impl Reader {
             return Ok(false);
         };
         let columns = vec![true; self.pipeline.schema.fields().len()];
-        let request = Request { host: self.host.as_ref(), partition, columns: &columns, keyed: false };
+        let round = self.round.clone();
+        let built = round.tables.get_or_init(|| self.pipeline.build_tables(&self.context).map_err(Arc::new)).await;
+        let tables = built.as_ref().map_err(|error| DataFusionError::Shared(error.clone()))?;
+        let request = Request { host: self.host.as_ref(), tables, partition, columns: &columns, keyed: false };
         let mut runs = self.pipeline.root.clone().read(request).await?;
         if runs.pieces.is_none() && runs.key_count <= PIECE_ROWS {
             self.push(runs.per_key.drain(..).flatten().collect(), runs.key_count)?;

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
+use arrow::array::{ArrayRef, AsArray};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::{DataType, Schema};
 use async_trait::async_trait;
 use datafusion::common::Result;
 use datafusion::common::tree_node::TreeNode;
@@ -13,9 +15,11 @@ use datafusion::physical_expr::expressions::{
 use datafusion::physical_expr::split_conjunction;
 
 use super::formula::{Formula, truth};
+use super::pattern::Pattern;
 use super::piece::{Columns, Piece, Runs};
 use super::{Operator, Request};
 use crate::explain::sql;
+use crate::expressions::columns_read;
 use crate::leaf::Expr;
 
 #[derive(Debug)]
@@ -28,41 +32,71 @@ pub struct Filter {
 #[derive(Debug)]
 struct Term {
     formula: Formula,
+    /// If there is one, the formula gives the text to match it with.
+    pattern: Option<Pattern>,
     /// Whether it may run on values that no surviving row has: it cannot fail or vary.
     is_harmless: bool,
+    /// It is worth dropping rows before this test if at most this share of them is left.
+    dropping_share: f64,
+}
+
+impl Term {
+    fn new(expr: &Expr, schema: &Schema) -> Result<Self> {
+        // A subquery that has become a join leaves such a test behind.
+        if let Some(test) = expr.downcast_ref::<BinaryExpr>()
+            && (*test.op() == Op::Eq && test.left().is::<Column>() && test.left().eq(test.right()))
+        {
+            return Self::new(&(Arc::new(IsNotNullExpr::new(test.left().clone())) as Expr), schema);
+        }
+        let is_text = |text: &Expr| text.data_type(schema).is_ok_and(|own| own == DataType::Utf8);
+        let (pattern, tested) = Pattern::of(expr).filter(|(_, text)| is_text(text)).unzip();
+        let tested = tested.unwrap_or(expr);
+        let is_harmless = !tested.exists(|expr| Ok(!is_plain_test(expr)))?;
+        let width = |column: usize| schema.field(column).data_type().primitive_width();
+        let widest = columns_read([expr]).into_iter().try_fold(0, |widest, column| Some(width(column)?.max(widest)));
+        let dropping_share = match widest {
+            _ if !is_harmless => 1.0,
+            _ if expr.exists(|expr| Ok(expr.is::<InListExpr>()))? => 0.6,
+            None => 0.3,
+            Some(..=8) => 0.03,
+            Some(_) => 0.2,
+        };
+        Ok(Self { formula: Formula::new(tested, schema)?, pattern, is_harmless, dropping_share })
+    }
+
+    fn passed(&self, values: &ArrayRef) -> BooleanBuffer {
+        self.pattern.as_ref().map_or_else(|| truth(values), |pattern| pattern.test(values.as_string()))
+    }
+
+    fn wants_dropped(&self, passed: &BooleanBuffer) -> bool {
+        passed.count_set_bits() as f64 <= self.dropping_share * passed.len() as f64
+    }
 }
 
 impl Filter {
     pub fn new(input: Arc<dyn Operator>, condition: &Expr, schema: &Schema) -> Result<Self> {
-        let term = |expr: &Expr| {
-            let is_harmless = !expr.exists(|expr| Ok(!is_plain_test(expr)))?;
-            Ok(Term { formula: Formula::new(expr, schema)?, is_harmless })
-        };
-        let terms = split_conjunction(condition).into_iter().map(term).collect::<Result<_>>()?;
+        let terms = split_conjunction(condition).into_iter().map(|term| Term::new(term, schema));
+        let mut terms = terms.collect::<Result<Vec<_>>>()?;
+        // The cheap tests come first. Those that can fail keep their order, after all others.
+        terms.sort_by(|a, b| a.dropping_share.total_cmp(&b.dropping_share));
         Ok(Self { input, condition: condition.clone(), terms })
     }
 
     /// Tests `terms` in order. One that can fail sees only the rows that passed those before it.
-    fn test_rows(
-        &self,
-        mut piece: Piece,
-        terms: &[usize],
-        per_key: &Columns,
-        wanted: &[bool],
-    ) -> Result<Piece> {
+    fn test_rows(&self, mut piece: Piece, terms: &[usize], per_key: &Columns, wanted: &[bool]) -> Result<Piece> {
         let mut passed = None;
         for term in terms.iter().map(|&term| &self.terms[term]) {
-            if let Some(mask) = passed.take_if(|_| !term.is_harmless) {
-                piece = piece.retain_rows(&mask)?;
+            if let Some(mask) = passed.take_if(|passed| term.wants_dropped(passed)) {
+                piece = piece.retain_rows(&mask);
             }
-            let mask = truth(&term.formula.array_on_rows(&piece, per_key)?);
+            let mask = term.passed(&term.formula.array_on_rows(&piece, per_key)?);
             passed = Some(passed.map_or(mask.clone(), |passed| &passed & &mask));
         }
         drop_unwanted(&mut piece.columns, wanted);
-        match passed {
+        Ok(match passed {
             Some(mask) => piece.retain_rows(&mask),
-            None => Ok(piece),
-        }
+            None => piece,
+        })
     }
 }
 
@@ -73,14 +107,23 @@ impl Operator for Filter {
         self.terms.iter().for_each(|term| term.formula.mark_inputs(&mut columns));
         let mut runs = self.input.clone().read(Request { columns: &columns, ..request }).await?;
 
-        let mut row_terms = Vec::new();
+        let (mut row_terms, mut passed) = (Vec::new(), None::<BooleanBuffer>);
         for (number, term) in self.terms.iter().enumerate() {
             if runs.pieces.is_none() || term.is_harmless && term.formula.reads_only(&runs.per_key) {
-                let mask = truth(&term.formula.on_keys(&runs.per_key, runs.key_count)?);
-                runs = runs.retain_keys(&mask)?;
+                if let Some(mask) = passed.take_if(|_| !term.is_harmless) {
+                    runs = runs.retain_keys(&mask)?;
+                }
+                let mask = term.passed(&term.formula.on_keys(&runs.per_key, runs.key_count)?);
+                passed = Some(passed.map_or(mask.clone(), |passed| &passed & &mask));
             } else {
                 row_terms.push(number);
             }
+        }
+        if row_terms.is_empty() {
+            drop_unwanted(&mut runs.per_key, request.columns);
+        }
+        if let Some(mask) = passed {
+            runs = runs.retain_keys(&mask)?;
         }
         if let Some(pieces) = runs.pieces.take() {
             let (per_key, wanted) = (runs.per_key.clone(), request.columns.to_vec());
@@ -101,7 +144,7 @@ impl Operator for Filter {
     }
 }
 
-fn drop_unwanted(columns: &mut Columns, wanted: &[bool]) {
+fn drop_unwanted<T>(columns: &mut [Option<T>], wanted: &[bool]) {
     columns.iter_mut().zip(wanted).filter(|(_, wanted)| !**wanted).for_each(|(column, _)| *column = None);
 }
 

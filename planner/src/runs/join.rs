@@ -11,11 +11,12 @@ use arrow::compute::concat;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::common::Result;
-use tokio::task::coop::consume_budget;
 
 use super::keys::matches;
+use super::lazy::{Choice, Lazy, choose};
 use super::piece::{Columns, NONE, PIECE_ROWS, Piece, Pieces, RunList, Runs, pick_all, renumber};
 use super::{Operator, Request};
+use crate::interrupt::breathe;
 
 /// What becomes of the rows of the first side.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -123,7 +124,7 @@ impl Join {
             next_key = keys.last()? + 1;
             let nulls = schema.fields().iter().zip(&wanted);
             let columns =
-                nulls.map(|(field, wanted)| wanted.then(|| new_null_array(field.data_type(), keys.len())));
+                nulls.map(|(field, wanted)| wanted.then(|| new_null_array(field.data_type(), keys.len()).into()));
             Some(Ok(Piece { columns: columns.collect(), runs: RunList::single_rows(keys) }))
         };
         let pieces = std::iter::from_fn(next).map(move |piece| {
@@ -143,7 +144,7 @@ struct Order {
 }
 
 impl Order {
-    fn join(self, first: Columns, second: Columns) -> Columns {
+    fn join<T>(self, first: Vec<T>, second: Vec<T>) -> Vec<T> {
         let (mut left, right) = if self.is_flipped { (second, first) } else { (first, second) };
         left.extend(right);
         left
@@ -156,7 +157,10 @@ fn as_rows(runs: &mut Runs, wanted: &[bool]) -> Pieces {
     Box::new(runs.take_pieces().map(move |piece| {
         let piece = piece?;
         let column =
-            |(position, wanted): (usize, &bool)| wanted.then(|| piece.column(position, &per_key)).transpose();
+            |(position, wanted): (usize, &bool)| match &piece.columns[position] {
+            None if *wanted => Ok(Some(piece.column(position, &per_key)?.into())),
+            held => Ok(held.clone().filter(|_| *wanted)),
+        };
         let columns = wanted.iter().enumerate().map(column).collect::<Result<_>>()?;
         Ok(Piece { runs: piece.runs, columns })
     }))
@@ -177,8 +181,9 @@ impl Table {
         for piece in as_rows(&mut runs, wanted) {
             let piece = piece?;
             keys.extend(piece.runs.per_row(&piece.runs.keys));
-            pieces.push(piece.columns);
-            consume_budget().await;
+            let values = piece.columns.iter().map(|column| column.as_ref().map(Lazy::values).transpose());
+            pieces.push(values.collect::<Result<Columns>>()?);
+            breathe().await;
         }
         let mut rows: Vec<u32> = (0..keys.len() as u32).collect();
         rows.sort_by_key(|&row| keys[row as usize]);
@@ -235,9 +240,10 @@ fn multiply(mut probe: Runs, table: Table, numbers: Vec<u32>, order: Order, keep
             }
             run += usize::from(run_ended);
         }
-        let columns = pick_all(&piece.columns, &probe_rows)
-            .and_then(|probe_columns| Ok(order.join(probe_columns, pick_all(&table.columns, &table_rows)?)));
-        Some(columns.map(|columns| Piece { runs, columns }))
+        let table_rows = Choice::of_rows(table_rows);
+        let partners = table.columns.iter().map(|column| Some(Lazy::chosen(column.clone()?, &table_rows)));
+        let columns = order.join(choose(&piece.columns, &Choice::of_rows(probe_rows)), partners.collect());
+        Some(Ok(Piece { runs, columns }))
     };
     Runs { per_key, pieces: Some(Box::new(std::iter::from_fn(next))), ..probe }
 }

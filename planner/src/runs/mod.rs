@@ -18,9 +18,14 @@ mod exec;
 mod filter;
 mod formula;
 mod fuse;
+mod hash_table;
+mod hashed;
 mod join;
 mod keys;
+mod lazy;
+mod lookup;
 mod narrow;
+mod pattern;
 mod piece;
 mod project;
 mod scan;
@@ -36,6 +41,7 @@ use kindred_catalog::PartitionId;
 
 pub use self::exec::RunsExec;
 pub use self::fuse::fuse;
+use self::hash_table::HashTable;
 use self::piece::Runs;
 use crate::host::Host;
 use crate::leaf::Expr;
@@ -51,6 +57,11 @@ pub trait Operator: Debug + Send + Sync {
         None
     }
 
+    /// The pipeline's hash table that it reads, if any.
+    fn hash_table(&self) -> Option<usize> {
+        None
+    }
+
     /// One line of EXPLAIN, unless the step is not worth one.
     fn describe(&self) -> Option<String>;
 }
@@ -59,6 +70,8 @@ pub trait Operator: Debug + Send + Sync {
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     host: &'a dyn Host,
+    /// The pipeline's, by their ids.
+    tables: &'a [(usize, Arc<HashTable>)],
     partition: PartitionId,
     /// The columns that it will look at. The others may be left out.
     columns: &'a [bool],

@@ -6,10 +6,10 @@ use arrow::array::{Array, ArrayRef, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::take;
 use datafusion::common::{Result, internal_datafusion_err};
-use tokio::task::coop::consume_budget;
 
+use super::lazy::{Choice, Lazy, choose};
+use crate::interrupt::breathe;
 use crate::compress::compress;
-use crate::kernels::ranges;
 
 /// Enough rows to spread the cost of a call, and few enough that results stay in the L2 cache.
 pub const PIECE_ROWS: usize = 16_384;
@@ -35,7 +35,7 @@ pub struct Runs {
 
 pub struct Piece {
     pub runs: RunList,
-    pub columns: Columns,
+    pub columns: Vec<Option<Lazy>>,
 }
 
 #[derive(Clone, Default)]
@@ -73,7 +73,7 @@ impl Runs {
         let mut live = vec![self.pieces.is_none(); self.key_count];
         for piece in self.pieces.take().into_iter().flatten() {
             piece?.runs.keys.iter().for_each(|&key| live[key as usize] = true);
-            consume_budget().await;
+            breathe().await;
         }
         Ok(live)
     }
@@ -87,9 +87,13 @@ pub fn renumber(pieces: Pieces, numbers: Vec<u32>) -> Pieces {
         if !piece.runs.keys.contains(&NONE) {
             return Ok(piece);
         }
-        let mut mask = arrow::array::BooleanBufferBuilder::new(piece.rows());
-        piece.runs.iter().for_each(|(key, rows)| mask.append_n(rows.len(), key != NONE));
-        piece.retain_rows(&mask.finish())
+        let RunList { keys, ends } = &piece.runs;
+        let (mut runs, mut rows) = (RunList::default(), Vec::new());
+        for run in BooleanBuffer::collect_bool(keys.len(), |run| keys[run] != NONE).set_indices() {
+            rows.extend(run.checked_sub(1).map_or(0, |before| ends[before])..ends[run]);
+            runs.push(keys[run], rows.len() as u32);
+        }
+        Ok(Piece { runs, columns: choose(&piece.columns, &Choice::of_rows(rows)) })
     }))
 }
 
@@ -105,22 +109,30 @@ impl Piece {
     /// A column with one value for each row, in whichever form it is held.
     pub fn column(&self, position: usize, per_key: &Columns) -> Result<ArrayRef> {
         match (&self.columns[position], &per_key[position]) {
-            (Some(column), _) => Ok(column.clone()),
+            (Some(column), _) => column.values(),
             (None, Some(column)) if self.runs.keys.len() == self.rows() => pick(column, &self.runs.keys),
             (None, Some(column)) => pick(column, &self.runs.per_row(&self.runs.keys)),
             (None, None) => Err(internal_datafusion_err!("column {position} was not read")),
         }
     }
 
-    pub fn retain_rows(mut self, mask: &BooleanBuffer) -> Result<Self> {
+    pub fn retain_rows(self, mask: &BooleanBuffer) -> Self {
         if mask.count_set_bits() == self.rows() {
-            return Ok(self);
+            return self;
         }
-        compress(self.columns.iter_mut().flatten(), mask)?;
-        let ends = self.runs.ends_within(mask);
-        let mut runs = RunList::default();
-        self.runs.keys.iter().zip(ends).for_each(|(&key, end)| runs.push(key, end));
-        Ok(Self { runs, columns: self.columns })
+        let runs = self.runs.cut_at(self.runs.ends_within(mask));
+        Self { runs, columns: choose(&self.columns, &Choice::of_mask(mask)) }
+    }
+
+    /// The given rows, which ascend and may repeat.
+    pub fn picked(&self, rows: Vec<u32>) -> Self {
+        let mut taken = 0;
+        let end_within = |&end: &u32| {
+            taken += rows[taken..].iter().take_while(|&&row| row < end).count();
+            taken as u32
+        };
+        let runs = self.runs.cut_at(self.runs.ends.iter().map(end_within).collect());
+        Self { runs, columns: choose(&self.columns, &Choice::of_rows(rows)) }
     }
 }
 
@@ -141,8 +153,17 @@ impl RunList {
         }
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u32, Range<usize>)> {
-        self.keys.iter().copied().zip(ranges(&self.ends))
+    /// The same runs with new ends, less those that are then empty. No branch depends on which.
+    fn cut_at(&self, mut ends: Vec<u32>) -> Self {
+        let (mut keys, mut count, mut last_end) = (self.keys.clone(), 0, 0);
+        for run in 0..keys.len() {
+            let end = ends[run];
+            (keys[count], ends[count]) = (keys[run], end);
+            count += usize::from(end > std::mem::replace(&mut last_end, end));
+        }
+        keys.truncate(count);
+        ends.truncate(count);
+        Self { keys, ends }
     }
 
     /// Repeats each run's value for each of its rows.

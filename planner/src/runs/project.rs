@@ -37,7 +37,11 @@ impl Operator for Project {
         let pieces = pieces.map(move |piece| {
             let piece = piece?;
             let compute = |(output, on_rows): (&Formula, &bool)| {
-                on_rows.then(|| output.array_on_rows(&piece, &input.per_key)).transpose()
+                Ok(match output.as_column() {
+                    _ if !on_rows => None,
+                    Some(column) => piece.columns[column].clone(),
+                    None => Some(output.array_on_rows(&piece, &input.per_key)?.into()),
+                })
             };
             let columns = self.outputs.iter().zip(&on_rows).map(compute).collect::<Result<_>>()?;
             Ok(Piece { runs: piece.runs, columns })

@@ -125,10 +125,10 @@ fn pieces(
 ) -> Pieces {
     Box::new(piece_ranges(segment.rows()).map(move |rows| {
         let slice = |id| segment.column(id).slice(rows.start, rows.len());
-        let columns = ids.iter().map(|id| id.map(slice)).collect();
+        let columns = ids.iter().map(|id| id.map(slice).map(Into::into)).collect();
         let piece = Piece { runs: runs(&segment, rows.clone()), columns };
         match &live {
-            Some(live) => piece.retain_rows(&live.slice(rows.start, rows.len())),
+            Some(live) => Ok(piece.retain_rows(&live.slice(rows.start, rows.len()))),
             None => Ok(piece),
         }
     }))
