@@ -16,10 +16,11 @@ use datafusion::common::{Result, exec_err, internal_datafusion_err};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::ColumnarValue;
 use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::execute_stream;
+use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::joins::utils::JoinFilter;
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec};
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::unnest::UnnestExec;
 use datafusion::prelude::SessionConfig;
 use futures::StreamExt;
@@ -93,6 +94,8 @@ pub fn stoppable(plan: Plan, context: &TaskContext) -> Result<Plan> {
             Arc::new(NestedLoopJoinExec::try_new(left, right, filter, join.join_type(), columns)?)
         } else if step.is::<CrossJoinExec>()
             || step.is::<UnnestExec>()
+            || step.is::<SortExec>()
+            || step.is::<AggregateExec>()
             || step.children().is_empty() && RunsExec::of(&step).is_none()
         {
             step
@@ -122,7 +125,7 @@ impl Leaf for Breathing {
             breathe().await;
             batch
         });
-        Ok(Box::pin(RecordBatchStreamAdapter::new(self.0[0].schema(), batches)))
+        Ok(crate::leaf::stream(self.0[0].schema(), batches))
     }
 
     fn inputs(&self) -> &[Plan] {

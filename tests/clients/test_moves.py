@@ -1,5 +1,6 @@
 """Steps off the affinity: their answers are DuckDB's, and their rows move as EXPLAIN says."""
 
+import collections
 import random
 import re
 import time
@@ -10,6 +11,7 @@ import psycopg
 import pytest
 
 from bench.measure import difference
+from bench.members import cluster
 from bench.tpc import answer
 
 ROWS = 9000
@@ -257,3 +259,16 @@ def test_a_cancelled_join_stops_on_every_member(members, engines, condition):
         if processor_ticks(members) - before < 5:
             return
     pytest.fail("the members are still busy")
+
+
+def test_a_member_lost_during_a_shuffle_fails_the_query(binary):
+    with cluster(binary, size=3, threads=1) as members, members[0].connect() as connection:
+        connection.execute(
+            """CREATE TABLE t WITH (affinity = 'id', backups = 0)
+               AS SELECT n AS id, n % 1000 AS k FROM generate_series(1, 200000) n"""
+        )
+        rows = connection.cursor().stream("SELECT a.id, b.id FROM t a JOIN t b ON a.k = b.k")
+        next(rows)
+        members[2].kill()
+        with pytest.raises(psycopg.Error, match="member"):
+            collections.deque(rows, maxlen=0)
