@@ -188,7 +188,7 @@ impl Reader {
         let round = self.round.clone();
         let built = round.tables.get_or_init(|| self.pipeline.build_tables(&self.context).map_err(Arc::new)).await;
         let tables = built.as_ref().map_err(|error| DataFusionError::Shared(error.clone()))?;
-        let request = Request { host: self.host.as_ref(), tables, partition, columns: &columns, keyed: false };
+        let request = Request { host: self.host.as_ref(), tables, partition, columns: &columns, keyed: false, sieve: None };
         let mut runs = self.pipeline.root.clone().read(request).await?;
         if runs.pieces.is_none() && runs.key_count <= PIECE_ROWS {
             self.push(runs.per_key.drain(..).flatten().collect(), runs.key_count)?;

@@ -15,12 +15,16 @@ use datafusion::physical_expr::expressions::{
 use datafusion::physical_expr::split_conjunction;
 
 use super::formula::{Formula, truth};
+use super::hash_table::Codes;
 use super::pattern::Pattern;
 use super::piece::{Columns, Piece, Runs};
 use super::{Operator, Request};
 use crate::explain::sql;
 use crate::expressions::columns_read;
 use crate::leaf::Expr;
+
+/// The `dropping_share` of a test of narrow numbers.
+const QUICK_SHARE: f64 = 0.03;
 
 #[derive(Debug)]
 pub struct Filter {
@@ -58,7 +62,7 @@ impl Term {
             _ if !is_harmless => 1.0,
             _ if expr.exists(|expr| Ok(expr.is::<InListExpr>()))? => 0.6,
             None => 0.3,
-            Some(..=8) => 0.03,
+            Some(..=8) => QUICK_SHARE,
             Some(_) => 0.2,
         };
         Ok(Self { formula: Formula::new(tested, schema)?, pattern, is_harmless, dropping_share })
@@ -127,9 +131,16 @@ impl Operator for Filter {
         }
         if let Some(pieces) = runs.pieces.take() {
             let (per_key, wanted) = (runs.per_key.clone(), request.columns.to_vec());
-            runs.pieces = Some(Box::new(
-                pieces.map(move |piece| self.test_rows(piece?, &row_terms, &per_key, &wanted)),
-            ));
+            let is_slow = row_terms.iter().any(|&term| self.terms[term].dropping_share > QUICK_SHARE);
+            let sieve = request.sieve.filter(|_| is_slow).map(|(column, table)| (column, table.clone()));
+            runs.pieces = Some(Box::new(pieces.map(move |piece| {
+                let mut piece = piece?;
+                if let Some((column, table)) = &sieve {
+                    let wanted = table.candidates(&Codes::of(&[piece.column(*column, &per_key)?])?);
+                    piece = piece.retain_rows(&wanted);
+                }
+                self.test_rows(piece, &row_terms, &per_key, &wanted)
+            })));
         }
         drop_unwanted(&mut runs.per_key, request.columns);
         Ok(runs)

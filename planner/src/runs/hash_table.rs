@@ -17,6 +17,7 @@ use crate::leaf::Expr;
 /// Codes are their own slots if there are at most this many slots for each row, or this few in all.
 const SLOTS_PER_ROW_MAX: u64 = 64;
 const FEW_SLOTS: u64 = 1 << 21;
+const SPARSE_ONE_IN: usize = 16;
 /// Hashed codes get this many bits for each slot, as a power of two.
 const BITS_PER_SLOT_LOG: u32 = 3;
 
@@ -155,6 +156,12 @@ impl HashTable {
         BooleanBuffer::new(codes.chunks(64).map(word).collect::<Vec<u64>>().into(), 0, codes.len())
     }
 
+    /// Whether it has only a small share of the integers between its least and its greatest.
+    pub fn is_sparse(&self) -> bool {
+        self.is_certain() && self.heads.len() * SPARSE_ONE_IN <= self.taken.len() * 64
+    }
+
+    /// Whether every candidate has a match.
     pub fn is_certain(&self) -> bool {
         matches!(self.spread, Spread::Dense { .. })
     }

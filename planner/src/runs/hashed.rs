@@ -26,14 +26,14 @@ pub enum Hashed {
 }
 
 impl Hashed {
+    pub fn shared<'a>(&self, tables: &'a [(usize, Arc<HashTable>)]) -> Option<&'a Arc<HashTable>> {
+        tables.iter().find(|(id, _)| matches!(self, Self::Shared(own) if own == id)).map(|(_, table)| table)
+    }
+
     /// The table in which to look up the rows of `probe`. A partition's own has only the keys that those have.
     pub async fn table(&self, probe: &mut Runs, request: Request<'_>) -> Result<Arc<HashTable>> {
-        let (source, schema, keys) = match self {
-            Self::Beside { source, schema, keys } => (source, schema, keys),
-            Self::Shared(wanted) => {
-                let table = request.tables.iter().find(|(id, _)| id == wanted).map(|(_, table)| table.clone());
-                return table.ok_or_else(|| internal_datafusion_err!("a hash table was not built"));
-            }
+        let Self::Beside { source, schema, keys } = self else {
+            return self.shared(request.tables).cloned().ok_or_else(|| internal_datafusion_err!("a hash table was not built"));
         };
         let (mut live, mut held) = (vec![probe.pieces.is_none(); probe.key_count], Vec::new());
         if let Some(mut pieces) = probe.pieces.take().map(Iterator::fuse) {

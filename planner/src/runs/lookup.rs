@@ -73,8 +73,12 @@ impl Operator for Lookup {
         self.filter.iter().for_each(|filter| filter.mark_inputs(&mut columns));
         let columns = &mut columns[table_width..];
         self.keys.iter().for_each(|key| key.mark_inputs(columns));
+        let sieve = match (self.kind, self.keys.as_slice(), self.hashed.shared(request.tables)) {
+            (JoinType::Inner | JoinType::RightSemi, [key], Some(table)) if table.is_sparse() => key.as_column().map(|column| (column, table)),
+            _ => None,
+        };
         let keyed = request.keyed || matches!(self.hashed, Hashed::Beside { .. });
-        let mut runs = self.input.clone().read(Request { columns, keyed, ..request }).await?;
+        let mut runs = self.input.clone().read(Request { columns, keyed, sieve, ..request }).await?;
         let table = self.hashed.table(&mut runs, request).await?;
 
         let is_plain = |key: &Formula| key.as_column().is_some() && key.reads_only(&runs.per_key);

@@ -77,10 +77,12 @@ pub struct Request<'a> {
     columns: &'a [bool],
     /// Whether it needs true keys. If not, all rows may pass as one key's.
     keyed: bool,
+    /// A column, and a table of a few values. The reader will drop the rows that have any other.
+    sieve: Option<(usize, &'a Arc<HashTable>)>,
 }
 
 impl<'a> Request<'a> {
     fn keyed(self, columns: &'a [bool]) -> Self {
-        Self { columns, keyed: true, ..self }
+        Self { columns, keyed: true, sieve: None, ..self }
     }
 }
