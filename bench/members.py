@@ -62,15 +62,18 @@ class Member:
 
 
 @contextmanager
-def cluster(binary: Path, size: int, threads: int, parent: Path | None = None) -> Iterator[list[Member]]:
-    """Runs `size` members with `threads` query threads each, in a temporary folder under `parent`."""
+def cluster(
+    binary: Path, size: int, threads: int | list[int], parent: Path | None = None
+) -> Iterator[list[Member]]:
+    """Runs `size` members in a temporary folder under `parent`. A list gives each its own `threads`."""
     members: list[Member] = []
     password = secrets.token_hex(16)
     with tempfile.TemporaryDirectory(prefix="kindred-", dir=parent) as folder:
         try:
             for index in range(size):
                 join = ["--join", members[0].addresses["peer"]] if members else []
-                command = [str(binary), "serve", "--threads", str(threads), *join]
+                own_threads = threads[index] if isinstance(threads, list) else threads
+                command = [str(binary), "serve", "--threads", str(own_threads), *join]
                 member = Member(command, Path(folder, f"member-{index + 1}"), password)
                 member.spawn()
                 members.append(member)

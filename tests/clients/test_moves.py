@@ -32,6 +32,13 @@ REALIGN, SHUFFLE = "the other side of the join is placed by", "the join does not
 
 
 @pytest.fixture(scope="module")
+def members(binary):
+    """Members differ in their threads, so that no plan can count on DataFusion's own partitioning."""
+    with cluster(binary, size=3, threads=[2, 1, 3]) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
 def engines(members):
     reference = duckdb.connect(config={"threads": 1})
     reference.execute("SET integer_division = true")

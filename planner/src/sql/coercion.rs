@@ -288,7 +288,7 @@ impl Binder<'_> {
         let only_column = columns.next().filter(|_| columns.next().is_none()).map(|value| value.sql_type);
         let can_narrow = |own| is_integer(own) && is_integer(base) || (own, base) == (SqlType::Date, SqlType::Timestamp);
         if let Some(own) = only_column.filter(|&own| own != base && can_narrow(own)) {
-            let is_exact = |narrow: &datafusion::common::ScalarValue, constant: &datafusion::common::ScalarValue| {
+            let is_exact = |narrow: &ScalarValue, constant: &ScalarValue| {
                 narrow.cast_to(&constant.data_type()).is_ok_and(|back| back == *constant)
             };
             let narrowed = |value: &Typed| match value.constant() {
