@@ -6,6 +6,8 @@
 //! - Every column has a name of its own across the whole statement, so no rewrite can capture one.
 //! - Subqueries have become joins.
 
+mod access;
+mod advice;
 mod aggregates;
 mod binder;
 mod calls;
@@ -47,9 +49,11 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast;
+use kindred_catalog::access::Rights;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, SqlError, SqlType, Table};
 
+pub use access::{Demand, demands};
 pub use enums::{can_assign, can_refer_to, type_name, type_named};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
@@ -104,6 +108,8 @@ pub struct Scope<'a> {
     pub now: i64,
     pub partition_count: u16,
     pub user: &'a str,
+    /// Those of the current role, or inside a view those of its owner.
+    pub rights: &'a Rights,
     /// The value that `SHOW` gives for a setting, by its name in lower case.
     pub setting: &'a dyn Fn(&str) -> Option<String>,
 }
