@@ -225,6 +225,12 @@ def test_an_error_in_any_stage_reaches_the_client(engines):
             connection.execute(joined("by_id", "JOIN", "spread", "a.k = b.k / (b.id - 4321)"))
 
 
+def test_a_condition_that_can_fail_is_not_moved_before_a_semi_join(engines):
+    sql = """SELECT count(*) FROM (SELECT * FROM by_id WHERE id IN (SELECT id FROM spread WHERE id <> 5)) a
+             JOIN small b ON a.id = b.id AND b.id / (a.id - 5) < 100"""
+    assert engines[0][0].execute(sql).fetchall() == [(59,)]
+
+
 def test_rows_are_inserted_from_where_a_shuffle_left_them(engines):
     connection = engines[0][1]
     with connection.transaction(force_rollback=True):

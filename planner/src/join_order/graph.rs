@@ -8,6 +8,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
+use datafusion::common::tree_node::TreeNode;
+use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::common::{JoinType, NullEquality, Result};
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{BinaryExpr, Column};
@@ -19,6 +21,7 @@ use crate::expressions::{columns_read, on_both_sides, substituted};
 use crate::key_columns::source_column;
 use crate::leaf::{Expr, Plan};
 use crate::placement::Traits;
+use crate::semantics::comparison::KEY;
 
 /// One bit for each relation.
 pub type Set = u64;
@@ -164,6 +167,17 @@ impl Builder {
         Term { expr, reads, column: None }
     }
 
+    /// A condition of the join of the relations from `first` on. One that may fail waits for them all:
+    /// it must not see rows that one of them would drop, such as those that a policy hides.
+    fn condition(&self, expr: &Expr, first: usize) -> Term {
+        let mut term = self.term(expr.clone());
+        let is_call = |node: &Expr| Ok(node.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| call.name() != KEY));
+        if expr.exists(is_call).unwrap_or(true) {
+            term.reads = (first..self.relations.len()).fold(0, |set, relation| set | 1 << relation);
+        }
+        term
+    }
+
     fn join(&mut self, plan: &Plan, step: Step) -> Result<Vec<Expr>> {
         use JoinType::*;
         self.joins_left -= 1;
@@ -188,11 +202,11 @@ impl Builder {
         if !is_attached {
             self.equalities.extend(keys);
             for term in filter.iter().flat_map(split_conjunction) {
-                self.conditions.push(Condition { whole: self.term(term.clone()), sides: None });
+                self.conditions.push(Condition { whole: self.condition(term, first), sides: None });
             }
             return Ok(both);
         }
-        let filtered = filter.clone().map_or(0, |filter| self.term(filter).reads);
+        let filtered = filter.as_ref().map_or(0, |filter| self.condition(filter, first).reads);
         let read = keys.iter().fold(filtered, |set, [kept, _]| set | kept.reads) & all_kept;
         let mark = (kind == LeftMark).then_some(self.fields.len());
         let needs = if read == 0 { all_kept } else { read };
