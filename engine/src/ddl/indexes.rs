@@ -94,7 +94,7 @@ impl Job<'_, '_> {
         let any_value = Column::new(ColumnId(0), "", SqlType::Text);
         let sql = self.stored_expression(table, expr, Purpose::Assignment(&any_value))?;
         let references = [sql.references.clone(), vec![own_reference("t", table, &sql.columns)]].concat();
-        let sql_type = self.own_query(format!("SELECT {} FROM pg_own.t", sql.text), references)?.columns[0].1;
+        let sql_type = self.context.own_query(format!("SELECT {} FROM pg_own.t", sql.text), references)?.columns[0].1;
         Ok(IndexValue::Expression { name: word_for(expr), sql, sql_type })
     }
 }
