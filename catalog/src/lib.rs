@@ -2,6 +2,7 @@
 //! placement and the error type. Nothing here does I/O.
 
 pub mod affinity;
+mod balancing;
 mod catalog;
 pub mod codec;
 mod constraints;
@@ -14,6 +15,7 @@ mod partition_map;
 mod table;
 mod types;
 
+pub use balancing::Seat;
 pub use catalog::{Catalog, Edit};
 pub use constraints::{
     Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, ReferentialAction, UniqueKey,

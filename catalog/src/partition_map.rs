@@ -1,4 +1,4 @@
-//! The partition map: for each partition, the members that hold it, primary first.
+//! The partition map: for each partition, the members that should hold it, primary first.
 //!
 //! One map serves all tables. A table with k backups uses the first k + 1 members of each list,
 //! so the primaries of all tables coincide and equal affinity values meet on one member.
@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{MemberId, PartitionId};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionMap {
-    owners: Vec<Vec<MemberId>>,
+    pub(crate) owners: Vec<Vec<MemberId>>,
 }
 
 impl PartitionMap {
@@ -24,6 +24,12 @@ impl PartitionMap {
             std::iter::once(members[primary]).chain(backups).collect()
         };
         Self { owners: (0..partitions.into()).map(owners_of).collect() }
+    }
+
+    /// The same order, with only the members that are `kept`.
+    pub fn restricted(&self, kept: &[MemberId]) -> Self {
+        let restrict = |owners: &Vec<_>| owners.iter().copied().filter(|owner| kept.contains(owner)).collect();
+        Self { owners: self.owners.iter().map(restrict).collect() }
     }
 
     pub fn partition_count(&self) -> u16 {

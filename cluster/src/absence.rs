@@ -1,9 +1,9 @@
 //! Purging the log while a member is away, without losing what only that member would keep.
 //!
-//! Once the log outgrows its limit, the member is excused. From that record on, no commit changes a
-//! partition of which it is the primary. The entries up to that record are set aside in files, by
-//! every member that purges them. When it returns it applies those, which completes its primaries,
-//! jumps to the leader's checkpoint, and refills its backups (`catch_up.rs`).
+//! Once the log outgrows its limit, the member is excused. From that record on it holds only the copies
+//! for which nobody can stand in, and no commit changes those. The entries up to that record are set aside
+//! in files, by every member that purges them. When it returns it applies those, which completes its
+//! copies, and jumps to the leader's checkpoint.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +18,8 @@ use tokio::time::{sleep, timeout};
 use crate::checkpoints::version_of;
 use crate::log_store::BATCH_BYTES;
 use crate::machine::Applier;
-use crate::record::{Command, Record, Types};
+use crate::record::{Command, EVERY_ATTEMPT, Record, Types};
+use crate::roster::Change;
 use crate::state::Image;
 use crate::transport::{Request, SILENCE_MAX, Source};
 use crate::{Cluster, offload};
@@ -57,17 +58,30 @@ impl Cluster {
     /// Lets the log be purged past the members that do not answer, once it has outgrown its limit.
     pub(crate) async fn excuse_laggards(&self) -> Result<()> {
         let (checkpoints, purged) = (&self.applier.checkpoints, self.log.extent().0.unwrap_or(0));
-        if self.log.bytes() <= self.log.bytes_max || self.state().absences != checkpoints.absences() {
+        if self.log.bytes() <= self.log.bytes_max || self.state().roster.absences != checkpoints.absences() {
             return Ok(());
         }
         for (member, node) in self.nodes() {
-            if self.liveness.lost_for(member).is_some() && self.needless_to(member).0 <= purged {
+            if self.liveness.unanswered_for(member).is_some() && self.needless_to(member).0 <= purged {
                 tracing::warn!(member = node.name, "the log is too long to keep for a member that is away");
-                let excuse = Record::encode(&Command::Excuse(member))?;
-                drop(timeout(SILENCE_MAX, self.propose_until_applied(excuse)).await);
+                drop(timeout(SILENCE_MAX, self.log_change(Change::Excuse(member))).await);
             }
         }
         Ok(())
+    }
+
+    /// Logs that this member is back, if it was excused.
+    pub(crate) async fn end_absence(&self) -> Result<()> {
+        if !self.applier.is_absent() {
+            return Ok(());
+        }
+        // Commits that were refused in the part of the log that this member skipped have no outcome here.
+        let transactions = self.applier.awaited();
+        if !transactions.is_empty() {
+            self.propose_until_applied(Record::encode(&Command::Void { transactions, attempt: EVERY_ATTEMPT })?).await;
+        }
+        self.checkpoint().await?;
+        self.log_change(Change::Back(self.me.id, self.applier.checkpoints.version())).await
     }
 
     /// Saves what excused members need of the log up to `needless`, and removes what none does.
@@ -129,7 +143,7 @@ impl Applier {
         let state = &image.state;
         // A newcomer jumps before it becomes a member, and so holds nothing.
         if state.member(self.me).is_some() {
-            let Some(absence) = state.absences.get(&self.me) else {
+            let Some(absence) = state.roster.absences.get(&self.me) else {
                 let message = "cannot catch up: the data folder is older than the cluster's log";
                 return Err(SqlError::new(SqlState::DATA_CORRUPTED, message));
             };

@@ -14,9 +14,10 @@ use parking_lot::Mutex;
 
 use crate::commit::Fate;
 use crate::holder::{Action, Write};
+use crate::routing::reached;
 use crate::state::Footing;
 use crate::transport::{Reply, Request};
-use crate::{ClientId, Cluster, ClusterState, Isolation, Snapshot};
+use crate::{ClientId, Cluster, ClusterState, Isolation, Member, Snapshot};
 
 /// The part of a transaction that its statements, its writers and its commit keep alive.
 pub(crate) struct Shared {
@@ -95,18 +96,20 @@ pub(crate) struct Target {
 
 impl Shared {
     /// Notes that `member` will have something to free, and returns the incarnation to expect of it.
-    pub(crate) fn enlist(&self, member: MemberId, state: &ClusterState) -> u64 {
-        let current = state.member(member).map_or(0, |member| member.incarnation);
+    pub(crate) fn enlist(&self, member: MemberId) -> u64 {
+        let me = &self.cluster.me;
+        let of = |member: &Member| member.incarnation;
+        let current = if member == me.id { of(me) } else { self.cluster.state().member(member).map_or(0, of) };
         *self.changes.lock().footing.holders.entry(member).or_insert(current)
     }
 
     /// The members whose backups the transaction does without.
-    pub(crate) fn leave_out(&self, state: &ClusterState) -> BTreeSet<MemberId> {
-        let down: Vec<_> = state
+    pub(crate) fn leave_out(&self) -> BTreeSet<MemberId> {
+        let down: Vec<_> = (self.cluster.state())
             .members
             .iter()
             .map(|member| member.id)
-            .filter(|&member| !self.cluster.has_primaries_up(member))
+            .filter(|&member| !self.cluster.is_up(member))
             .collect();
         let left_out = &mut self.changes.lock().left_out;
         left_out.extend(down);
@@ -125,18 +128,17 @@ impl Shared {
         if !matches!(claim.intent, kindred_storage::Intent::Lock(_)) {
             self.changes.lock().written.entry(target.table.id).or_default().insert(member);
         }
-        let (holder, version) =
-            ((member, self.enlist(member, &target.state)), self.cluster.applier.versions.latest());
-        let write = Write::new(target, holder, version, claim, action, patience);
-        self.cluster.ask(member, Request::Write(write)).await
+        let (incarnation, version) = (self.enlist(member), self.cluster.applier.versions.latest());
+        let write = Write::new(target, incarnation, version, claim, action, patience);
+        self.cluster.ask(member, Request::Write(write)).await.map_err(|error| self.cluster.blame(error, &target.table, member))
     }
 
     pub(crate) async fn share_with_backups(&self) -> Result<()> {
         let unshared = {
             let changes = &mut *self.changes.lock();
             let unshared = changes.small_writes[changes.shared_writes..].iter();
-            let has_backups = |write: &&SmallWrite| write.target.state.members.len() > 1;
-            let unshared: Vec<_> = unshared.filter(has_backups).cloned().collect();
+            let has_backups = changes.footing.routes.values().any(|route| route.recipients().nth(1).is_some());
+            let unshared: Vec<_> = unshared.take_while(|_| has_backups).cloned().collect();
             if changes.is_large {
                 changes.small_writes.clear();
             }
@@ -147,18 +149,16 @@ impl Shared {
         // Each backup gets its share of a stretch of writes to one table at once, in their order.
         for stretch in unshared.chunk_by(|first, second| first.target.table.id == second.target.table.id) {
             let target = &stretch[0].target;
-            let left_out = self.leave_out(&target.state);
+            let left_out = self.leave_out();
             let mut shares = BTreeMap::<MemberId, Vec<(Claim, Vec<Row>)>>::new();
-            for (SmallWrite { claim, rows, .. }, member) in stretch
-                .iter()
-                .flat_map(|write| target.state.members.iter().map(move |member| (write, member.id)))
-            {
-                let is_backup =
-                    |row: &&Row| target.state.holders(&target.table, row.partition)[1..].contains(&member);
-                let rows: Vec<Row> = rows.iter().filter(is_backup).cloned().collect();
-                if !rows.is_empty() && !left_out.contains(&member) {
-                    shares.entry(member).or_default().push((*claim, rows));
+            for SmallWrite { claim, rows, .. } in stretch {
+                let (changes, mut by_member) = (self.changes.lock(), BTreeMap::<_, Vec<Row>>::new());
+                for row in rows {
+                    for backup in reached(&changes.footing.routes[&(target.table.id, row.partition)], &left_out).skip(1) {
+                        by_member.entry(backup).or_default().push(row.clone());
+                    }
                 }
+                by_member.into_iter().for_each(|(member, rows)| shares.entry(member).or_default().push((*claim, rows)));
             }
             let send = |(member, writes)| {
                 self.send(target, member, stretch[0].claim, Action::Copy(writes), Duration::ZERO)

@@ -21,7 +21,8 @@ use tokio::time::{Instant, sleep};
 use crate::log_store::LogStore;
 use crate::machine::Applier;
 use crate::record::Types;
-use crate::state::{Absence, Image};
+use crate::roster::Absence;
+use crate::state::Image;
 use crate::{Cluster, offload};
 
 pub(crate) const CHECKPOINT_FILE: &str = "checkpoint";
@@ -76,7 +77,7 @@ impl Checkpoints {
     }
 
     pub(crate) fn absences(&self) -> BTreeMap<MemberId, Absence> {
-        self.saved.lock().as_ref().map(|saved| saved.snapshot.state.absences.clone()).unwrap_or_default()
+        self.saved.lock().as_ref().map(|saved| saved.snapshot.state.roster.absences.clone()).unwrap_or_default()
     }
 
     /// Keeps checkpoints, and the next owner of the folder, out.
@@ -179,7 +180,7 @@ impl Cluster {
         };
         checkpoints.unsaved_log_bytes.load(SeqCst) as u64 >= log_bytes_max
             || self.store().wants_checkpoint()
-            || self.state().absences != checkpoints.absences()
+            || self.state().roster.absences != checkpoints.absences()
     }
 
     /// The version up to which `member` does without this member's log.

@@ -4,7 +4,6 @@
 //! applied here before the next is sent. Either the attempt came first, and its outcome is known by
 //! then, or it counts for nothing wherever it lands.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,7 +12,8 @@ use kindred_catalog::{Object, Result, SqlError, SqlState, TableId};
 use kindred_storage::Intent;
 
 use crate::changes::{Shared, SmallWrite};
-use crate::record::{Command, Commit, EVERY_ATTEMPT, Record, RowsWritten};
+use crate::record::{Command, Commit, EVERY_ATTEMPT, Record, RowsWritten, Staged};
+use crate::routing::reached;
 use crate::transport::Request;
 use crate::{Cluster, offload};
 
@@ -84,6 +84,15 @@ impl Shared {
                 lasts(table).then_some(RowsWritten { table, is_deleted, rows })
             };
             let staged = changes.written.iter().filter(|(table, _)| is_large && lasts(**table));
+            let routes = changes.footing.routes.iter().filter(|((table, _), _)| {
+                is_large && changes.written.contains_key(table) && lasts(*table)
+            });
+            let staged = Staged {
+                tables: staged.clone().map(|(&table, _)| table).collect(),
+                on: staged.flat_map(|(_, members)| members).copied().collect(),
+                reached: routes.map(|(&(table, at), route)| (table, at, reached(route, &changes.left_out).collect())).collect(),
+                left_out: changes.left_out.clone(),
+            };
             let locked = changes.locked.iter().map(|(&table, &(version, _))| (table, version));
             Commit {
                 transaction: self.id,
@@ -97,17 +106,15 @@ impl Shared {
                     .chain(locked)
                     .collect(),
                 rows: std::mem::take(&mut changes.small_writes).into_iter().filter_map(written).collect(),
-                staged_tables: staged.clone().map(|(&table, _)| table).collect(),
-                staged_on: staged.flat_map(|(_, members)| members).copied().collect::<BTreeSet<_>>(),
-                left_out: std::mem::take(&mut changes.left_out),
+                staged,
                 edits,
             }
         };
         let stage = |&member| {
-            let (tables, incarnation) = (commit.staged_tables.clone(), commit.footing.holders[&member]);
+            let (tables, incarnation) = (commit.staged.tables.clone(), commit.footing.holders[&member]);
             self.cluster.ask(member, Request::Stage { transaction: self.id, tables, incarnation })
         };
-        try_join_all(commit.staged_on.iter().map(stage)).await?;
+        try_join_all(commit.staged.on.iter().map(stage)).await?;
         Ok(commit)
     }
 }

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 #[derive(Clone)]
 pub struct Config {
@@ -24,4 +25,8 @@ pub struct Config {
     pub may_create: bool,
     /// How much log is kept for a member that is away.
     pub log_bytes_max: u64,
+    /// The member takes on no copies that would leave little of this free.
+    pub memory_bytes_max: u64,
+    /// How long a member may be silent before, under this one's leadership, its copies are rebuilt.
+    pub rebuild_after: Duration,
 }

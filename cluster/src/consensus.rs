@@ -1,6 +1,5 @@
 //! This member's dealings with openraft: its settings, its network, and requests to the leader.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,19 +7,19 @@ use kindred_catalog::{CommitVersion, MemberId, Result, SqlError, SqlState};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
-use openraft::raft::{AppendEntriesRequest, AppendResult, SnapshotResponse, VoteRequest, VoteResponse};
+use openraft::raft::{AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse};
 use openraft::type_config::alias::{SnapshotOf, VoteOf};
 use openraft::{
-    ChangeMembers, LinearizerOption, RaftMetrics, RaftNetworkFactory, RaftNetworkV2, SnapshotPolicy,
+    LinearizerOption, RaftMetrics, RaftNetworkFactory, RaftNetworkV2, SnapshotPolicy,
 };
 use tokio::time::{Instant, sleep};
 
-use crate::record::{Node, Record, Types};
+use crate::record::{Command, Node, Record, Types};
+use crate::roster::Change;
 use crate::state::{Image, name_taken};
 use crate::transport::{self, Peers, Reply, Request, Source};
 use crate::{Cluster, Member};
 
-const VOTERS_MAX: usize = 5;
 /// A leader answers reads alone for this long after a majority last answered it. Followers refuse
 /// to replace it for twice as long, which leaves room for clocks that run at different rates.
 const READ_LEASE: Duration = Duration::from_millis(500);
@@ -105,7 +104,7 @@ impl Cluster {
 
     /// Sends a record to the leader. After an error it may be in the log, or get there later.
     pub(crate) async fn propose_once(&self, record: Record) -> Result<Reply> {
-        self.ask(self.await_leader().await, Request::Propose(record)).await
+        self.ask_leader(Request::Propose(record)).await
     }
 
     /// Logs a record that may safely be logged twice, however long that takes.
@@ -115,14 +114,34 @@ impl Cluster {
         }
     }
 
+    pub(crate) async fn log_change(&self, change: Change) -> Result<()> {
+        self.propose_until_applied(Record::encode(&Command::Change(change))?).await;
+        Ok(())
+    }
+
     /// Repeats a request until a leader grants it.
     pub(crate) async fn insist(&self, request: impl Fn() -> Request) -> Reply {
         loop {
-            match self.ask(self.await_leader().await, request()).await {
+            match self.ask_leader(request()).await {
                 Ok(reply) => return reply,
                 Err(error) => tracing::debug!("the leader did not grant a request: {error}"),
             }
             sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Gives up as soon as there is another leader, since a frozen one would not say so.
+    async fn ask_leader(&self, request: Request) -> Result<Reply> {
+        let leader = self.await_leader().await;
+        let replaced = async {
+            while self.leader().is_none_or(|now| now == leader) {
+                sleep(2 * RETRY_PAUSE).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            reply = self.ask(leader, request) => reply,
+            () = replaced, if leader != self.me.id => Err(self.no_answer(leader)),
         }
     }
 
@@ -158,7 +177,9 @@ impl Cluster {
         }
         let state = self.state();
         for (other, node) in self.nodes() {
-            if other != id && *state.member(other).map_or(&node.name, |member| &member.name) == name {
+            let known = state.member(other).map_or((&node.name, &node.address), |now| (&now.name, &now.address));
+            // At the same address it is that member with an empty folder, as the ping below shows.
+            if other != id && !state.is_removed(other) && *known.0 == name && *known.1 != address {
                 return Err(name_taken(&name));
             }
         }
@@ -174,22 +195,6 @@ impl Cluster {
         })
     }
 
-    /// Gives a member a vote if there is room, which also finishes a change that a crash cut short.
-    pub(crate) async fn promote(&self, member: MemberId) -> Result<()> {
-        let _one_at_a_time = self.admitting.lock().await;
-        let stored = self.metrics(|metrics| metrics.membership_config.clone());
-        let voters: BTreeSet<_> = stored.membership().voter_ids().collect();
-        let added = BTreeSet::from_iter(
-            (!voters.contains(&member.0) && voters.len() < VOTERS_MAX).then_some(member.0),
-        );
-        if !added.is_empty() || stored.membership().get_joint_config().len() > 1 {
-            self.raft
-                .change_membership(ChangeMembers::AddVoterIds(added), true)
-                .await
-                .map_err(SqlError::internal)?;
-        }
-        Ok(())
-    }
 }
 
 pub(crate) struct Network(pub(crate) Arc<Peers>);
@@ -243,6 +248,14 @@ impl RaftNetworkV2<Types> for Link {
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
         Ok(self.call(Request::PreVote(vote), Reply::voted).await?)
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        transfer: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        Ok(self.call(Request::Transfer(transfer), Reply::transferred).await?)
     }
 
     async fn full_snapshot(

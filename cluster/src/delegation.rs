@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use arrow::array::{Int64Array, new_null_array};
 use futures::future::try_join_all;
-use futures::{Stream, TryStreamExt};
+use futures::{Stream, TryFutureExt, TryStreamExt};
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{CommitVersion, MemberId, Result, SqlError, Table};
 use kindred_storage::{Chunk, Claim, Intent, LoadId, Room};
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::changes::Target;
 use crate::holder::{Action, Write};
+use crate::routing::Routes;
 use crate::transport::Request;
 use crate::writer::{BUFFER_BYTES_MAX, Split};
 use crate::{Cluster, offload, violations};
@@ -31,6 +32,7 @@ pub(crate) struct Ticket {
     pub(crate) version: CommitVersion,
     /// What the coordinator expects of each member.
     pub(crate) incarnations: BTreeMap<MemberId, u64>,
+    pub(crate) routes: Routes,
     pub(crate) left_out: BTreeSet<MemberId>,
     pub(crate) zone: String,
 }
@@ -88,13 +90,13 @@ impl Cluster {
         if buffer.is_empty() {
             return Ok(());
         }
-        let Ticket { table, claim, load, version, incarnations, left_out, .. } = ticket;
-        // Should this state place rows otherwise than the coordinator's, the log refuses the commit.
+        let Ticket { table, claim, load, version, incarnations, routes, left_out, .. } = ticket;
         let target = Target { table: table.clone(), state: self.state() };
         let split = Split {
             target: target.clone(),
             shape: table.clone(),
             intent: Intent::Insert,
+            routes: routes.clone(),
             left_out: left_out.clone(),
         };
         let end = receipt.rows;
@@ -104,13 +106,13 @@ impl Cluster {
             let incarnation = incarnations.get(&member).copied().unwrap_or_default();
             let write = Write::new(
                 &target,
-                (member, incarnation),
+                incarnation,
                 *version,
                 *claim,
                 Action::Append(*load, rows),
                 Duration::ZERO,
             );
-            self.ask(member, Request::Write(write))
+            self.ask(member, Request::Write(write)).map_err(move |error| self.blame(error, table, member))
         };
         try_join_all(shares.into_iter().map(send)).await.map(drop)
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use kindred_catalog::{
-    CommitVersion, MemberId, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId, TransactionId,
+    CommitVersion, PartitionId, ReadView, Result, SqlError, Table, TableId, TransactionId,
 };
 use kindred_storage::{Claim, LoadId, LoadOutcome, LockName, Progress, Row, Rows, Visible};
 use serde::{Deserialize, Serialize};
@@ -29,8 +29,8 @@ pub(crate) struct Write {
     pub(crate) incarnation: u64,
     /// What the coordinator has applied, which includes the table's creation unless it is new.
     pub(crate) version: CommitVersion,
-    /// The definition of a table that the transaction is creating, and the holder's partitions of it.
-    pub(crate) new_table: Option<(Arc<Table>, Vec<PartitionId>)>,
+    /// The definition of a table that the transaction is creating, and its number of partitions.
+    pub(crate) new_table: Option<(Arc<Table>, usize)>,
     pub(crate) action: Action,
     /// How long to wait for locks.
     pub(crate) patience: Duration,
@@ -45,21 +45,21 @@ pub(crate) enum Action {
     /// To a backup: small writes that their primaries have granted.
     Copy(Vec<(Claim, Vec<Row>)>),
     Append(LoadId, Rows),
-    Sort(LoadId),
+    /// With the partitions of which the holder is the primary, ascending.
+    Sort(LoadId, Vec<PartitionId>),
     ClaimLoad(LoadId),
 }
 
 impl Write {
-    /// For a member and the incarnation that is expected of it.
     pub(crate) fn new(
         Target { table, state }: &Target,
-        (member, incarnation): (MemberId, u64),
+        incarnation: u64,
         version: CommitVersion,
         claim: Claim,
         action: Action,
         patience: Duration,
     ) -> Self {
-        let new_table = (!state.has_table(table.id)).then(|| (table.clone(), state.held_by(table, member)));
+        let new_table = (!state.has_table(table.id)).then(|| (table.clone(), state.partitions(table).len()));
         Self { claim, table: table.id, incarnation, version, new_table, action, patience }
     }
 
@@ -67,7 +67,7 @@ impl Write {
         match &self.action {
             Action::Claim { rows, .. } => rows.len() > LIGHT_ROWS_MAX,
             Action::Copy(writes) => writes.iter().map(|(_, rows)| rows.len()).sum::<usize>() > LIGHT_ROWS_MAX,
-            Action::Append(..) | Action::Sort(_) | Action::ClaimLoad(_) => true,
+            Action::Append(..) | Action::Sort(..) | Action::ClaimLoad(_) => true,
         }
     }
 }
@@ -99,8 +99,8 @@ impl Cluster {
         let Write { claim, table, incarnation, version, new_table, action, patience } = write;
         self.admit_claim(incarnation, version).await?;
         let (store, mut deadline) = (self.store().clone(), Deadline(patience, None));
-        if let Some((table, held)) = new_table {
-            store.prepare_table(claim.transaction, &table, &held)?;
+        if let Some((table, partition_count)) = new_table {
+            store.prepare_table(claim.transaction, &table, partition_count)?;
         }
         match action {
             Action::Claim { rows, wants_values } => {
@@ -131,10 +131,8 @@ impl Cluster {
                 .await?;
             }
             Action::Append(load, rows) => offload(true, move || store.append(&claim, load, rows)).await?,
-            Action::Sort(load) => {
-                let (state, me) = (self.state(), self.me.id);
-                let is_primary =
-                    move |table: &Table, partition| state.holders(table, partition).first() == Some(&me);
+            Action::Sort(load, primaries) => {
+                let is_primary = move |partition| primaries.binary_search(&partition).is_ok();
                 offload(true, move || store.sort(&claim, load, table, &is_primary)).await?;
             }
         }
@@ -179,8 +177,7 @@ impl Cluster {
         } else if *self.ready.borrow() {
             Err(restarted(&self.me.name))
         } else {
-            let message = format!("could not write to member \"{}\", which is still starting", self.me.name);
-            Err(SqlError::new(SqlState::SYSTEM_ERROR, message))
+            Err(SqlError::conflict(format!("Member \"{}\" is still starting.", self.me.name)))
         }
     }
 

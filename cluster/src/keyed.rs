@@ -13,9 +13,14 @@ use kindred_storage::{Chunk, Claim, Found, Intent, LockMode, Row};
 
 use crate::changes::Target;
 use crate::holder::Action;
+use crate::routing::FAILOVER_POLL;
+use crate::state::moved;
 use crate::transport::Request;
 use crate::waiting::Waiting;
 use crate::{ClusterState, Statement, Wait};
+
+/// How many times a claim looks for the next primary of a copy that is being handed over.
+const DETOURS_MAX: u32 = 2000;
 
 /// The rows that some keys have.
 pub struct Fetched {
@@ -63,9 +68,9 @@ pub(crate) fn encode(shape: &Table, chunk: &Chunk, state: &ClusterState) -> Resu
 }
 
 /// Each row's member and position, in the order in which keys are claimed. Equal keys keep their order.
-fn in_order(rows: &[Row], member_of: impl Fn(PartitionId) -> MemberId) -> Vec<(MemberId, usize)> {
-    let mut order: Vec<_> = rows.iter().enumerate().map(|(at, row)| (member_of(row.partition), at)).collect();
-    order.sort_by_key(|&(member, at)| (member, rows[at].partition, &rows[at].key));
+fn in_order(rows: &[Row], members: impl Iterator<Item = (MemberId, usize)>) -> Vec<(MemberId, usize)> {
+    let mut order: Vec<_> = members.collect();
+    order.sort_by_key(|&(member, at)| (member, rows[at].partition, &rows[at].key, at));
     order
 }
 
@@ -76,18 +81,14 @@ impl Statement {
         let (cluster, state) = (&self.transaction.cluster, self.state());
         self.note_read(table);
         let keys = encode(&table.key_shape(), keys, state)?;
-        let order = in_order(&keys, |partition| match state.holders(table, partition) {
-            // Only the primary is sure to have the transaction's own writes.
-            holders if self.view.own_writes.is_some() => holders[0],
-            holders if holders.contains(&cluster.me.id) && cluster.is_up(cluster.me.id) => cluster.me.id,
-            holders => holders.iter().copied().find(|&holder| cluster.is_up(holder)).unwrap_or(holders[0]),
-        });
+        let order = in_order(&keys, keys.iter().map(|key| self.key_reader(table, key.partition)).zip(0..));
         let mut found = vec![None; keys.len()];
         for share in order.chunk_by(|first, second| first.0 == second.0) {
             let keys = share.iter().map(|&(_, at)| keys[at].clone()).collect();
             let rows = cluster
                 .ask(share[0].0, Request::Get { view: self.view, table: table.id, keys })
-                .await?
+                .await
+                .map_err(|error| cluster.blame(error, table, share[0].0))?
                 .rows()?;
             share
                 .iter()
@@ -129,31 +130,48 @@ impl Statement {
         wait: Wait,
         wants_values: bool,
     ) -> Result<Vec<Option<Found>>> {
-        let order = in_order(rows, |partition| target.state.holders(&target.table, partition)[0]);
-        let (mut found, mut waiting) = (vec![None; rows.len()], Waiting::new(&self.transaction, wait));
-        let mut is_doomed = false;
-        for mut share in order.chunk_by(|first, second| first.0 == second.0) {
-            while let Some(&(member, _)) = share.first() {
-                let rows = share.iter().map(|&(_, at)| rows[at].clone()).collect();
-                let action = Action::Claim { rows, wants_values };
-                let progress = self
-                    .transaction
-                    .send(target, member, claim, action, waiting.patience())
-                    .await?
-                    .progress()?;
-                for (answer, &(_, at)) in progress.found.into_iter().zip(share) {
+        let transaction = &self.transaction;
+        let (mut found, mut waiting) = (vec![None; rows.len()], Waiting::new(transaction, wait));
+        let (mut is_doomed, mut unclaimed) = (false, Vec::from_iter(0..rows.len()));
+        'routing: for detour in 0..DETOURS_MAX {
+            if detour > 0 {
+                Box::pin(tokio::time::sleep(FAILOVER_POLL)).await;
+            }
+            let partition_of = |&at: &usize| rows[at].partition;
+            let partitions: Vec<_> = unclaimed.iter().map(partition_of).collect();
+            let routes = transaction.routes(target, &partitions, false).await?;
+            let order = in_order(rows, routes.iter().map(|route| route.primary()).zip(unclaimed.iter().copied()));
+            let mut rest = &order[..];
+            while let Some(&(member, _)) = rest.first() {
+                let share = rest.iter().take_while(|next| next.0 == member);
+                let sent: Vec<_> = share.map(|&(_, at)| rows[at].clone()).collect();
+                let (count, action) = (sent.len(), Action::Claim { rows: sent, wants_values });
+                let progress = transaction.send(target, member, claim, action, waiting.patience()).await?.progress()?;
+                let is_short = progress.found.len() < count;
+                for (answer, &(_, at)) in progress.found.into_iter().zip(rest) {
+                    let route = &routes[unclaimed.partition_point(|&other| other < at)];
+                    transaction.pin(&target.table, rows[at].partition, route)?;
                     is_doomed |= claim.intent == Intent::Insert && answer.row.is_some();
                     found[at] = Some(answer);
-                    share = &share[1..];
+                    rest = &rest[1..];
                 }
                 match progress.blocker {
                     Some(_) if is_doomed => return Ok(found),
-                    Some(_) if wait == Wait::Skip => share = &share[1..],
-                    Some(blocker) => waiting.go_on(blocker).await?,
+                    Some(_) if wait == Wait::Skip => rest = &rest[1..],
+                    Some(blocker) => {
+                        transaction.cluster.state().check_placement(&transaction.changes.lock().footing)?;
+                        waiting.go_on(blocker).await?;
+                    }
+                    None if is_short => {
+                        unclaimed = rest.iter().map(|&(_, at)| at).collect();
+                        unclaimed.sort_unstable();
+                        continue 'routing;
+                    }
                     None => {}
                 }
             }
+            return Ok(found);
         }
-        Ok(found)
+        Err(moved())
     }
 }

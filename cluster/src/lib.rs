@@ -2,7 +2,6 @@
 //! between members. `README.md` beside this crate states the guarantee and why it holds.
 
 mod absence;
-mod catch_up;
 mod changes;
 mod checkpoints;
 mod commit;
@@ -12,13 +11,19 @@ mod consensus;
 mod counters;
 mod delegation;
 mod holder;
+mod holdings;
 mod keyed;
+mod leaving;
 mod liveness;
 mod log_store;
 mod machine;
 mod maintenance;
 mod member;
+mod moves;
+mod oversight;
 mod record;
+mod roster;
+mod routing;
 mod snapshot;
 mod startup;
 mod state;
@@ -31,10 +36,13 @@ mod writer;
 
 pub use config::Config;
 pub use counters::Counter;
+pub use holdings::Holding;
 pub use keyed::Fetched;
 pub use member::{Cluster, CopySize, MemberStatus};
+pub use roster::Member;
+pub use routing::Readers;
 pub use snapshot::Snapshot;
-pub use state::{ClusterState, Member};
+pub use state::ClusterState;
 pub use statement::{Statement, fresh_id};
 pub use transaction::{Isolation, Savepoint, Transaction};
 pub use waiting::{ClientId, Wait};

@@ -4,6 +4,7 @@
 //! never what is committed.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -13,6 +14,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::leaving::was_removed;
 use crate::transport::{Request, SILENCE_MAX, Source};
 use crate::{Cluster, Member};
 
@@ -21,9 +23,11 @@ const LOSS_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Report {
-    member: Member,
-    is_ready: bool,
-    is_caught_up: bool,
+    pub(crate) member: Member,
+    pub(crate) is_ready: bool,
+    pub(crate) is_stopping: bool,
+    /// How many more bytes of copies it would take on.
+    pub(crate) spare_bytes: u64,
     room: Room,
     /// No snapshot on the member is older.
     pub(crate) oldest_snapshot: CommitVersion,
@@ -33,7 +37,7 @@ pub(crate) struct Report {
     /// The transactions that it coordinates, ascending.
     active: Vec<u64>,
     /// Includes the commit of every transaction that is no longer active.
-    applied: CommitVersion,
+    pub(crate) applied: CommitVersion,
 }
 
 impl Report {
@@ -55,6 +59,9 @@ struct Contact {
     heard_at: Option<Instant>,
     /// When pings began to fail.
     lost_at: Option<Instant>,
+    /// The same, but only an answer or a new run of the member clears it: a split may go one way.
+    unanswered_at: Option<Instant>,
+    answered_at: Option<Instant>,
 }
 
 impl Contact {
@@ -64,16 +71,17 @@ impl Contact {
 }
 
 impl Liveness {
-    pub(crate) fn is_up(&self, member: MemberId) -> bool {
-        self.answers(member, |report| report.is_ready && report.is_caught_up)
-    }
-
-    fn answers(&self, member: MemberId, is_fit: fn(&Report) -> bool) -> bool {
-        self.0.lock().get(&member).and_then(Contact::current_report).is_some_and(is_fit)
-    }
-
     pub(crate) fn lost_for(&self, member: MemberId) -> Option<Duration> {
         Some(self.0.lock().get(&member)?.lost_at?.elapsed())
+    }
+
+    pub(crate) fn unanswered_for(&self, member: MemberId) -> Option<Duration> {
+        Some(self.0.lock().get(&member)?.unanswered_at?.elapsed())
+    }
+
+    /// For a member that is no longer pinged.
+    pub(crate) fn give_up_on(&self, member: MemberId) {
+        self.0.lock().entry(member).or_default().lost_at = Some(Instant::now());
     }
 
     /// Resolves when pings to `member` are failing, but gives a call to it a moment first.
@@ -92,7 +100,8 @@ impl Cluster {
         Report {
             member: self.me.clone(),
             is_ready: *self.ready.borrow(),
-            is_caught_up: self.is_caught_up(),
+            is_stopping: self.is_stepping_aside.load(SeqCst),
+            spare_bytes: self.spare_bytes(),
             room: self.store().disk().room(),
             oldest_snapshot: self.applier.versions.oldest(),
             checkpointed: self.applier.checkpoints.version(),
@@ -102,11 +111,16 @@ impl Cluster {
         }
     }
 
-    /// Whether a member serves its primaries and takes pending rows, as it does while it refills backups.
-    pub fn has_primaries_up(&self, member: MemberId) -> bool {
+    /// Whether a member answered its last ping, and had started. This lags by up to half a second after
+    /// a crash, and by 2.5 s after a silence. `members` asks afresh.
+    pub fn answers(&self, member: MemberId) -> bool {
         member == self.me.id
-            || self.liveness.answers(member, |report| report.is_ready)
-                && !self.state().absences.contains_key(&member)
+            || self.liveness.0.lock().get(&member).and_then(Contact::current_report).is_some_and(|report| report.is_ready)
+    }
+
+    /// Whether it answers, and the log has it as up too.
+    pub fn is_up(&self, member: MemberId) -> bool {
+        self.answers(member) && self.applier.versions.applied.borrow().1.is_up(member)
     }
 
     /// Fails with 53100 unless every member that answers has `needed` room, since all of them keep the log.
@@ -141,6 +155,9 @@ impl Cluster {
             tracing::info!(member = name, "a member answers again");
             self.peers.redial(*id);
         }
+        if contact.report.as_ref().is_none_or(|known| known.member.incarnation < *incarnation) {
+            (contact.answered_at, contact.unanswered_at) = (contact.heard_at, None);
+        }
         // Reports can overtake each other, but a member never goes back to being unready.
         let progress = |report: &Report| (report.member.incarnation, report.is_ready, report.applied);
         if contact.report.as_ref().is_none_or(|known| progress(known) <= progress(&report)) {
@@ -152,14 +169,22 @@ impl Cluster {
     pub(crate) async fn ping(&self, member: MemberId, measure_memory: bool) -> Option<u64> {
         let sent_at = Instant::now();
         let sent = self.peers.call(member, Request::Ping { report: self.report(), measure_memory });
-        if let Ok(Some(Ok(reply))) = timeout(SILENCE_MAX, sent).await
-            && let Ok((report, memory_bytes)) = reply.pong()
-        {
-            self.hear(report);
-            return Some(memory_bytes);
+        match timeout(SILENCE_MAX, sent).await.ok().flatten().map(|reply| reply?.pong()) {
+            Some(Ok((report, memory_bytes))) => {
+                self.hear(report);
+                let mut contacts = self.liveness.0.lock();
+                let contact = contacts.entry(member).or_default();
+                (contact.answered_at, contact.unanswered_at) = (Some(Instant::now()), None);
+                return Some(memory_bytes);
+            }
+            Some(Err(error)) if error == was_removed() => drop(self.removed.send_replace(true)),
+            _ => {}
         }
         let mut contacts = self.liveness.0.lock();
         let contact = contacts.entry(member).or_default();
+        if contact.answered_at < Some(sent_at) {
+            contact.unanswered_at.get_or_insert_with(Instant::now);
+        }
         // A member that has spoken since may have started after this ping was sent.
         if contact.lost_at.is_none() && contact.heard_at < Some(sent_at) {
             tracing::warn!(member = self.state().name_of(member), "a member does not answer");
@@ -175,11 +200,11 @@ impl Cluster {
         join_all(others.map(|other| self.ping(other.id, false))).await;
     }
 
-    /// The memory of a member's segments, if it is up.
+    /// The memory of a member's segments, if it answers.
     pub(crate) async fn probe(&self, member: MemberId) -> Option<u64> {
         if member == self.me.id {
             return Some(self.store().memory_bytes() as u64);
         }
-        self.ping(member, true).await.filter(|_| self.is_up(member))
+        self.ping(member, true).await.filter(|_| self.answers(member))
     }
 }

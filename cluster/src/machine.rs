@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures::{Stream, TryStreamExt};
-use kindred_catalog::{CommitVersion, MemberId, Result, SqlError, Table, TransactionId};
+use kindred_catalog::{CommitVersion, MemberId, Result, SqlError, TransactionId};
 use kindred_storage::{Manifest, Store};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::{LogIdOf, SnapshotMetaOf, StoredMembershipOf};
@@ -22,8 +22,10 @@ use crate::absence::SetAside;
 use crate::changes::Shared;
 use crate::checkpoints::{Checkpointer, Checkpoints, Summary, version_of};
 use crate::commit::Fate;
+use crate::holdings::{Holdings, Role, new_roles};
 use crate::log_store::{LogStore, entry_bytes};
 use crate::record::{Command, Commit, EVERY_ATTEMPT, Record, Types};
+use crate::roster::Change;
 use crate::snapshot::Versions;
 use crate::state::{Image, Tallies};
 use crate::transport::{Peers, Source};
@@ -71,7 +73,7 @@ impl Applier {
 
     /// Whether the log has been told not to wait for this member.
     pub(crate) fn is_absent(&self) -> bool {
-        self.versions.applied.borrow().1.absences.contains_key(&self.me)
+        self.versions.applied.borrow().1.is_absent(self.me)
     }
 
     pub(crate) fn awaited(&self) -> Vec<TransactionId> {
@@ -100,7 +102,7 @@ impl Applier {
         io::Error::other(fault)
     }
 
-    /// Jumps to `version`. Backups of the tables written to since are left to be refilled.
+    /// Jumps to `version`. Without a manifest, no copy that this member still holds has changed meanwhile.
     pub(crate) fn restore(
         &self,
         version: CommitVersion,
@@ -111,9 +113,14 @@ impl Applier {
             self.store.drop_table(table.id, version)?;
         }
         for table in state.catalog.tables() {
-            self.store.create_table(table, &state.held_by(table, self.me));
-            if manifest.is_none() && tallies.last_written.get(&table.id) > Some(&self.versions.latest()) {
-                self.miss(table, &state, version)?;
+            self.store.create_table(table, state.partitions(table).len());
+        }
+        for (table, partition, role) in new_roles(&self.versions.state().holdings, &state.holdings, self.me) {
+            match role {
+                None => self.store.retire(table, partition, version)?,
+                // A manifest knows which incoming copies had been filled.
+                Some(Role::Incoming(_)) if manifest.is_none() => self.store.fall_behind(table, partition, version)?,
+                Some(_) => self.store.reopen(table, partition)?,
             }
         }
         self.store.restore(manifest.unwrap_or_default(), version)?;
@@ -123,10 +130,20 @@ impl Applier {
         Ok(())
     }
 
-    fn miss(&self, table: &Table, state: &ClusterState, version: CommitVersion) -> Result<()> {
-        state
-            .backed_up_by(table, self.me)
-            .try_for_each(|partition| self.store.fall_behind(table.id, partition, version))
+    /// Makes the store follow a change of holdings.
+    fn take_roles(&self, before: &Arc<Holdings>, state: &ClusterState, version: CommitVersion) -> Result<()> {
+        if Arc::ptr_eq(before, &state.holdings) {
+            return Ok(());
+        }
+        new_roles(before, &state.holdings, self.me).into_iter().try_for_each(|(table, partition, role)| match role {
+            None => self.store.retire(table, partition, version),
+            Some(Role::Incoming(_)) => self.store.fall_behind(table, partition, version),
+            Some(_) if !self.store.is_whole(table, partition) => Err(SqlError::internal(format_args!(
+                "the log counts on a copy of partition {partition} that this member does not have"
+            ))),
+            Some(Role::Primary) => self.store.reopen(table, partition),
+            Some(Role::Backup) => Ok(()),
+        })
     }
 
     fn learn_addresses(&self, state: &ClusterState) {
@@ -138,9 +155,12 @@ impl Applier {
     pub(crate) async fn apply_record(self: &Arc<Self>, record: Record, version: CommitVersion) -> Result<()> {
         let is_large = record.bytes() > LIGHT_RECORD_BYTES_MAX;
         let command = offload(is_large, move || record.decode()).await?;
-        let is_staged = matches!(&command, Command::Commits(commits) if commits.iter().any(|commit| !commit.staged_on.is_empty()));
+        let is_slow = match &command {
+            Command::Commits(commits) => commits.iter().any(|commit| !commit.staged.on.is_empty()),
+            command => matches!(command, Command::Change(_)),
+        };
         let applier = self.clone();
-        offload(is_large || is_staged, move || applier.apply(command, version)).await
+        offload(is_large || is_slow, move || applier.apply(command, version)).await
     }
 
     fn apply(&self, command: Command, version: CommitVersion) -> Result<()> {
@@ -150,15 +170,17 @@ impl Applier {
             Command::Found { founder, partition_count, verifier } => {
                 Arc::make_mut(&mut state).found(founder, partition_count, verifier);
             }
-            Command::Start(member) => {
-                Arc::make_mut(&mut state).start(member);
-                self.learn_addresses(&state);
+            Command::Change(change) => {
+                let (before, is_start) = (state.holdings.clone(), matches!(change, Change::Start(_)));
+                Arc::make_mut(&mut state).change(change, version);
+                self.take_roles(&before, &state, version)?;
+                if is_start {
+                    self.learn_addresses(&state);
+                }
             }
             Command::Reserve { counter, expected, next } => {
                 self.tallies.lock().reserve(counter, expected, next)
             }
-            Command::Excuse(member) => Arc::make_mut(&mut state).excuse(member, version),
-            Command::Back(member, checkpointed) => Arc::make_mut(&mut state).take_back(member, checkpointed),
             Command::Void { transactions, attempt } => {
                 for transaction in transactions {
                     Arc::make_mut(&mut state).void(transaction, attempt);
@@ -175,9 +197,10 @@ impl Applier {
                     if state.is_superseded(commit) {
                         continue;
                     }
+                    let before = state.holdings.clone();
                     let outcome = state.commit(commit, version, &mut self.tallies.lock());
                     if outcome.is_ok() {
-                        self.carry_out(commit, &state, version)?;
+                        self.carry_out(commit, &before, &state, version)?;
                     }
                     decided.push((commit.transaction, outcome));
                 }
@@ -197,19 +220,17 @@ impl Applier {
         Ok(())
     }
 
-    fn carry_out(&self, commit: &Commit, state: &ClusterState, version: CommitVersion) -> Result<()> {
+    fn carry_out(&self, commit: &Commit, before: &Arc<Holdings>, state: &ClusterState, version: CommitVersion) -> Result<()> {
         for table in commit.created() {
-            self.store.create_table(table, &state.held_by(table, self.me));
+            self.store.create_table(table, state.partitions(table).len());
         }
+        // This comes first, so that a copy which got only some of the rows takes none.
+        self.take_roles(before, state, version)?;
         for written in &commit.rows {
             self.store.commit_rows(written.table, &written.rows, written.is_deleted, version)?;
         }
-        if commit.staged_on.contains(&self.me) {
+        if commit.staged.on.contains(&self.me) {
             self.store.commit_staged(commit.transaction, version)?;
-        }
-        if commit.left_out.contains(&self.me) {
-            let mut staged = state.catalog.tables().filter(|table| commit.staged_tables.contains(&table.id));
-            staged.try_for_each(|table| self.miss(table, state, version))?;
         }
         commit.dropped().try_for_each(|table| self.store.drop_table(table.id, version))
     }

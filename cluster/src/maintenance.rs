@@ -16,9 +16,11 @@ use crate::transport::{SILENCE_MAX, Source};
 use crate::{Cluster, offload};
 
 const CHORE_INTERVAL: Duration = Duration::from_millis(250);
+/// For the chores that writes may be waiting for.
+const URGENT_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a lost member's snapshots are still respected.
 const SNAPSHOT_GRACE: Duration = Duration::from_secs(10);
-/// How long a lost member's transactions keep their locks.
+/// How long a lost member's transactions keep their locks, unless the log has it as down before.
 const TRANSACTION_GRACE: Duration = Duration::from_millis(1500);
 
 impl Cluster {
@@ -33,10 +35,11 @@ impl Cluster {
                     cluster.peers.learn(member, &node.address, Source::Admission);
                     let pinger = cluster.clone();
                     cluster.run_until_stopped(async move {
-                        loop {
+                        while !pinger.state().is_removed(member) {
                             pinger.ping(member, false).await;
                             sleep(PING_INTERVAL).await;
                         }
+                        pinger.liveness.give_up_on(member);
                     });
                 }
                 sleep(CHORE_INTERVAL).await;
@@ -49,7 +52,11 @@ impl Cluster {
         self.repeat(|cluster| async move { cluster.sweep_transactions().await });
         self.repeat(|cluster| async move { cluster.shorten_log().await });
         self.repeat(|cluster| async move { cluster.excuse_laggards().await });
-        self.repeat(|cluster| async move { cluster.catch_up().await });
+        self.repeat(|cluster| async move { cluster.end_absence().await });
+        self.repeat(|cluster| async move { cluster.tend_membership().await });
+        self.repeat_every(URGENT_INTERVAL, |cluster| async move { cluster.watch_members().await });
+        self.repeat_every(URGENT_INTERVAL, |cluster| async move { cluster.fill_copies().await });
+        self.repeat_every(URGENT_INTERVAL, |cluster| async move { cluster.hand_over_primaries().await });
         let cluster = self.clone();
         self.run_until_stopped(async move {
             loop {
@@ -62,11 +69,15 @@ impl Cluster {
     }
 
     fn repeat<F: Future<Output = Result<()>> + Send + 'static>(self: &Arc<Self>, chore: fn(Arc<Self>) -> F) {
+        self.repeat_every(CHORE_INTERVAL, chore);
+    }
+
+    fn repeat_every<F: Future<Output = Result<()>> + Send + 'static>(self: &Arc<Self>, pause: Duration, chore: fn(Arc<Self>) -> F) {
         let cluster = self.clone();
         self.run_until_stopped(async move {
             let mut last_error = None;
             loop {
-                sleep(CHORE_INTERVAL).await;
+                sleep(pause).await;
                 let error = chore(cluster.clone()).await.err();
                 if let Some(error) = error.as_ref().filter(|_| error != last_error) {
                     tracing::warn!("background work failed and will be tried again: {error}");
@@ -87,7 +98,7 @@ impl Cluster {
         });
     }
 
-    async fn compact(&self) -> Result<()> {
+    pub(crate) async fn compact(&self) -> Result<()> {
         let members = self.nodes().into_iter().map(|(member, _)| member);
         let readers =
             members.filter(|&member| self.liveness.lost_for(member).is_none_or(|lost| lost < SNAPSHOT_GRACE));
@@ -97,24 +108,24 @@ impl Cluster {
     }
 
     async fn sweep_transactions(&self) -> Result<()> {
-        let mut reports = HashMap::new();
+        let (mut reports, mut orphans) = (HashMap::new(), Vec::new());
         for transaction in self.store().transactions() {
-            let coordinator = transaction.coordinator;
+            let (coordinator, state) = (transaction.coordinator, self.state());
             let report = reports.entry(coordinator).or_insert_with(|| self.report_of(coordinator)).as_ref();
             let has_ended =
                 report.is_some_and(|report| report.has_ended(transaction, self.applier.versions.latest()));
-            if has_ended || self.state().is_aborted(transaction) {
+            if has_ended || state.is_aborted(transaction) {
                 self.release(transaction).await?;
-            } else if self.liveness.lost_for(coordinator).is_some_and(|lost| lost > TRANSACTION_GRACE) {
-                // Its commit record may be on its way, so only the log can abort it.
-                let void = Record::encode(&Command::Void {
-                    transactions: vec![transaction],
-                    attempt: EVERY_ATTEMPT,
-                })?;
-                if timeout(SILENCE_MAX, self.propose_until_applied(void)).await.is_err() {
-                    break;
-                }
+            } else if self.liveness.lost_for(coordinator).is_some_and(|lost| lost > TRANSACTION_GRACE)
+                || coordinator != self.me.id && state.presence(coordinator).is_some() && !state.serves(coordinator)
+            {
+                orphans.push(transaction);
             }
+        }
+        if !orphans.is_empty() {
+            // Their commit records may be on their way, so only the log can abort them.
+            let void = Record::encode(&Command::Void { transactions: orphans, attempt: EVERY_ATTEMPT })?;
+            drop(timeout(SILENCE_MAX, self.propose_until_applied(void)).await);
         }
         Ok(())
     }

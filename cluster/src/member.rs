@@ -3,7 +3,7 @@
 //! `Cluster::start`, `create` and `exists` are in `startup.rs`.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -46,8 +46,10 @@ pub struct Cluster {
     pub(crate) counters: Counters,
     /// Whether this run's start is in the log and applied here.
     pub(crate) ready: watch::Sender<bool>,
-    /// How many of the store's setbacks have been made good.
-    pub(crate) mended: AtomicU64,
+    pub(crate) is_stepping_aside: AtomicBool,
+    pub(crate) removed: watch::Sender<bool>,
+    pub(crate) memory_bytes_max: u64,
+    pub(crate) rebuild_after: Duration,
     /// Lets the leader admit or promote one member at a time.
     pub(crate) admitting: tokio::sync::Mutex<()>,
     pub(crate) runtime: Handle,
@@ -59,10 +61,16 @@ pub struct Cluster {
 #[derive(Clone, Debug)]
 pub struct MemberStatus {
     pub member: Member,
+    /// Whether it answers, and the log has it as up too.
     pub is_up: bool,
     pub is_leader: bool,
-    /// The memory of its segments, if it is up.
+    pub is_voter: bool,
+    /// For good, or only until it is started again.
+    pub is_leaving: bool,
+    /// The memory of its segments, if it answers.
     pub memory_bytes: Option<u64>,
+    /// How many more bytes of copies it would take on.
+    pub spare_bytes: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,7 +107,7 @@ impl Cluster {
     pub async fn snapshot(&self) -> Result<Snapshot> {
         let snapshot = self.applier.versions.pin_latest();
         // A lone member has applied all that it acknowledged, and applies a join before the joiner serves.
-        if snapshot.state.members.len() == 1 {
+        if matches!(&snapshot.state.members[..], [lone] if lone.id == self.me.id) {
             return Ok(snapshot);
         }
         self.wait_applied(Box::pin(self.read_index()).await?).await?;
@@ -133,17 +141,7 @@ impl Cluster {
     /// A cached channel to a member, for the routes given to `start`. Its connections prove the
     /// cluster secret, and its calls fail within 3 s of the member falling silent.
     pub fn channel(&self, member: MemberId) -> Result<Channel> {
-        self.peers.channel(member).ok_or_else(|| self.unreachable(member))
-    }
-
-    /// Whether a member answered its last ping, and had all its rows. This lags by up to half a second
-    /// after a crash, and by 2.5 s after a silence. `members` asks afresh.
-    pub fn is_up(&self, member: MemberId) -> bool {
-        if member == self.me.id {
-            self.is_caught_up()
-        } else {
-            self.liveness.is_up(member) && self.has_primaries_up(member)
-        }
+        self.peers.channel(member).ok_or_else(|| self.no_answer(member))
     }
 
     /// The error for something that cannot be done without `member`.
@@ -152,12 +150,25 @@ impl Cluster {
         SqlError::new(SqlState::SYSTEM_ERROR, message).hint("Start that member again, then retry.")
     }
 
+    /// The error for something that another member may soon be able to do in its place.
+    pub(crate) fn no_answer(&self, member: MemberId) -> SqlError {
+        SqlError::conflict(format!("Member \"{}\" did not answer.", self.state().name_of(member)))
+    }
+
     /// Asks every member how it is, which also brings `is_up` up to date. It takes at most 2 s.
     pub async fn members(&self) -> Vec<MemberStatus> {
         let status_of = async |member: &Member| {
             let memory_bytes = self.probe(member.id).await;
-            let is_leader = self.leader() == Some(member.id);
-            MemberStatus { member: member.clone(), is_up: memory_bytes.is_some(), is_leader, memory_bytes }
+            let (state, report) = (self.state(), self.report_of(member.id));
+            MemberStatus {
+                member: member.clone(),
+                is_up: memory_bytes.is_some() && state.is_up(member.id),
+                is_leader: self.leader() == Some(member.id),
+                is_voter: self.raft.voter_ids().any(|voter| voter == member.id.0),
+                is_leaving: state.is_leaving(member.id) || report.as_ref().is_some_and(|report| report.is_stopping),
+                memory_bytes,
+                spare_bytes: report.map_or(0, |report| report.spare_bytes),
+            }
         };
         join_all(self.state().members.iter().map(status_of)).await
     }

@@ -7,17 +7,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use kindred_catalog::{
-    CommitVersion, Edit, MemberId, Object, ObjectId, Result, SqlError, SqlState, Table, TableId,
+    CommitVersion, Edit, MemberId, Object, ObjectId, PartitionId, Result, SqlError, SqlState, Table, TableId,
     TransactionId,
 };
 use kindred_storage::Row;
 use serde::{Deserialize, Serialize};
 
-use crate::Member;
 use crate::machine::Machine;
+use crate::roster::Change;
 use crate::state::Footing;
 
-const FORMAT_VERSION: u8 = 2;
+const FORMAT_VERSION: u8 = 3;
 
 /// Voids a transaction for good.
 pub(crate) const EVERY_ATTEMPT: u32 = u32::MAX;
@@ -40,7 +40,7 @@ pub(crate) enum Command<'a> {
         partition_count: u16,
         verifier: String,
     },
-    Start(Member),
+    Change(Change),
     /// They share a commit version, and are decided in order.
     Commits(Cow<'a, [Commit]>),
     /// From here on, these transactions' commits up to this attempt count for nothing.
@@ -54,10 +54,6 @@ pub(crate) enum Command<'a> {
         expected: Option<i128>,
         next: i128,
     },
-    /// The log up to here may be purged without this member.
-    Excuse(MemberId),
-    /// An excused member has saved a checkpoint at this version.
-    Back(MemberId, CommitVersion),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,10 +68,18 @@ pub(crate) struct Commit {
     pub(crate) edits: Vec<Edit>,
     /// The writes of a small transaction, in order.
     pub(crate) rows: Vec<RowsWritten>,
-    /// The tables that a large one wrote to, and the members that have a file for it.
-    pub(crate) staged_tables: Vec<TableId>,
-    pub(crate) staged_on: BTreeSet<MemberId>,
-    /// The members whose backups of those tables did not get all the rows.
+    pub(crate) staged: Staged,
+}
+
+/// The writes of a large transaction.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Staged {
+    pub(crate) tables: Vec<TableId>,
+    /// The members that have a file for it.
+    pub(crate) on: BTreeSet<MemberId>,
+    /// For each partition that it may have written to, the members that were sent all of that.
+    pub(crate) reached: Vec<(TableId, PartitionId, Vec<MemberId>)>,
+    /// The members that it did without, since they were down.
     pub(crate) left_out: BTreeSet<MemberId>,
 }
 
@@ -89,7 +93,7 @@ pub(crate) struct RowsWritten {
 
 impl Commit {
     pub(crate) fn written_tables(&self) -> impl Iterator<Item = TableId> {
-        self.rows.iter().map(|rows| rows.table).chain(self.staged_tables.iter().copied())
+        self.rows.iter().map(|rows| rows.table).chain(self.staged.tables.iter().copied())
     }
 
     pub(crate) fn row_bytes(&self) -> usize {

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use kindred_catalog::{MemberId, Result, SqlError, SqlState};
@@ -19,16 +19,18 @@ use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::service::Routes;
 
 use crate::checkpoints::CHECKPOINT_FILE;
 use crate::commit_queue::CommitQueue;
 use crate::consensus::{Network, raft_config};
 use crate::counters::Counters;
+use crate::leaving::was_removed;
 use crate::log_store::LogStore;
 use crate::machine::{Applier, Machine};
 use crate::record::{Command, Node, Raft, Record};
+use crate::roster::Change;
 use crate::state::name_taken;
 use crate::transport::{self, Credentials, Peers, Refusal, Reply, Request};
 use crate::waiting::Coordinator;
@@ -41,6 +43,8 @@ const ROWS_FOLDER: &str = "rows";
 /// How long a newcomer keeps trying, since the members that it names may be starting too.
 const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
 const JOIN_RETRY: Duration = Duration::from_millis(100);
+/// Long enough for a few pings.
+const LISTEN_BEFORE_CREATING: Duration = Duration::from_millis(1500);
 const WAITING_NOTICE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Who owns a data folder.
@@ -73,6 +77,7 @@ impl Cluster {
                 config.data.display()
             )));
         }
+        check_uncalled(&config).await?;
         let config = Config { join: Vec::new(), may_create: true, ..config };
         let lock = FolderLock::acquire(&config.data)?;
         let (cluster, identity) = Self::open(&config, lock, advertised(&config, config.peer_listen)).await?;
@@ -139,7 +144,10 @@ impl Cluster {
             commits: CommitQueue::default(),
             counters: Counters::default(),
             ready: watch::Sender::new(false),
-            mended: AtomicU64::new(0),
+            is_stepping_aside: AtomicBool::new(false),
+            removed: watch::Sender::new(false),
+            memory_bytes_max: config.memory_bytes_max,
+            rebuild_after: config.rebuild_after,
             admitting: tokio::sync::Mutex::default(),
             runtime: Handle::current(),
             stopping: watch::Sender::new(false),
@@ -163,6 +171,7 @@ impl Cluster {
         tokio::select! {
             entered = self.take_place(config, identity) => entered,
             fault = self.failed() => Err(fault),
+            () = self.removed() => Err(was_removed()),
             never = remind => never,
         }
     }
@@ -177,7 +186,10 @@ impl Cluster {
         }
         // A newcomer catches up before it is given partitions, while a summary can still do for the log.
         self.applier.versions.reached(self.insist(|| Request::ReadIndex).await.version()?).await;
-        self.propose_until_applied(Record::encode(&Command::Start(self.me.clone()))?).await;
+        if self.state().member(self.me.id).is_none() {
+            self.weigh_partitions().await?;
+        }
+        self.log_change(Change::Start(self.me.clone())).await?;
         match self.state().member(self.me.id) {
             Some(logged) if *logged == self.me => {}
             Some(logged) if logged.incarnation >= self.me.incarnation => {
@@ -186,6 +198,7 @@ impl Cluster {
                     "the cluster has seen a later copy of this folder",
                 ));
             }
+            None if self.state().is_removed(self.me.id) => return Err(was_removed()),
             _ => return Err(name_taken(&self.me.name)),
         }
         let (store, version) = (self.store().clone(), self.applier.versions.latest());
@@ -197,8 +210,10 @@ impl Cluster {
         };
         offload(true, settle).await?;
         self.ready.send_replace(true);
-        self.insist(|| Request::Promote(self.me.id)).await;
-        self.catch_up_at_start().await;
+        while self.applier.is_absent() {
+            self.end_absence().await?;
+        }
+        self.insist(|| Request::ChooseVoters).await;
         // Others learn at once that this member is up, and to keep what its first snapshots need.
         self.ping_all().await;
         Ok(())
@@ -285,6 +300,31 @@ impl<'a> JoinAttempts<'a> {
     }
 }
 
+/// Members keep calling one that has gone. So a call to this address shows that it belongs to a cluster,
+/// whose member has lost its folder.
+async fn check_uncalled(config: &Config) -> Result<()> {
+    // The address may be another machine's, or in use until the folder is served.
+    let Ok(listener) = TcpListener::bind(config.peer_listen).await else { return Ok(()) };
+    let credentials = Credentials::new(&config.secret, None, MemberId::default());
+    let called = async {
+        while let Ok((stream, from)) = listener.accept().await {
+            // A newcomer that is waiting for this cluster asks for none in particular, and is told of none.
+            if let Err(Refusal::WrongCluster | Refusal::WrongSecret) = credentials.accept(stream).await {
+                return Some(from.ip());
+            }
+        }
+        None
+    };
+    match timeout(LISTEN_BEFORE_CREATING, called).await {
+        Ok(Some(caller)) => Err(invalid(format!(
+            "cannot create a cluster: a member at {caller} counts {} as one of its own",
+            config.peer_listen
+        ))
+        .hint("Rejoin that cluster with \"kindred serve --join\", or stop its members first.")),
+        _ => Ok(()),
+    }
+}
+
 async fn new_identity(config: &Config, disk: &Arc<Disk>) -> Result<Identity> {
     if config.data.join(LOG_FOLDER).is_dir()
         && LogStore::open(&config.data.join(LOG_FOLDER), disk.clone(), config.log_bytes_max)?
@@ -305,6 +345,7 @@ async fn new_identity(config: &Config, disk: &Arc<Disk>) -> Result<Identity> {
     loop {
         let address = attempts.next().await?;
         match credentials.connect(address, None).await {
+            Ok((_, 0)) => attempts.obstacle = "it is still being created".to_owned(),
             Ok((_, cluster)) => {
                 return Ok(Identity { cluster, member, incarnation: 1, stage: Stage::Joining });
             }

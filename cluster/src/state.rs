@@ -1,137 +1,46 @@
 //! The replicated state, and the pure rules by which log records change it.
 //!
 //! Invariant: the state and every verdict depend only on the records applied so far, so they are
-//! the same on all members. Nothing here reads a clock, a disk or the order of a hash map.
+//! the same on all members. Nothing here, in `roster.rs` or in `holdings.rs` reads a clock, a disk or
+//! the order of a hash map.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kindred_catalog::{
-    Catalog, CommitVersion, MemberId, Object, ObjectId, PartitionId, PartitionMap, Placement, Result,
-    SqlError, SqlState, Table, TableId, TransactionId,
+    Catalog, CommitVersion, MemberId, Object, ObjectId, PartitionId, PartitionMap, Result, SqlError, SqlState,
+    TableId, TransactionId,
 };
 use serde::{Deserialize, Serialize};
 
+use crate::holdings::{Holding, Holdings};
 use crate::record::{Commit, EVERY_ATTEMPT};
+use crate::roster::{Member, Roster};
 
 const FIRST_USER: &str = "kindred";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
-    pub id: MemberId,
-    pub name: String,
-    /// Where other members reach it, as `host:port`.
-    pub address: String,
-    pub zone: Option<String>,
-    /// How many times it has started.
-    pub incarnation: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ClusterState {
     pub catalog: Arc<Catalog>,
     /// In order of joining. `Cluster::is_up` says which of them answer.
     pub members: Vec<Member>,
-    pub partition_map: PartitionMap,
+    /// Where partitions should be. `holders` says where they are.
+    pub partition_map: Arc<PartitionMap>,
     /// Each user's SCRAM verifier.
     pub users: BTreeMap<String, String>,
-    /// For each table, the members that there were when it was created.
-    members_at_creation: BTreeMap<TableId, Vec<MemberId>>,
-    /// The ids of `members`.
-    member_ids: Vec<MemberId>,
+    pub(crate) roster: Arc<Roster>,
+    pub(crate) holdings: Arc<Holdings>,
+    /// The latest epoch of any partition.
+    pub(crate) last_epoch: CommitVersion,
     /// For each transaction in doubt, its last attempt to commit that no longer counts.
-    voided: BTreeMap<TransactionId, u32>,
-    pub(crate) absences: BTreeMap<MemberId, Absence>,
-}
-
-/// A member that the log no longer waits for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Absence {
-    /// No later commit is coordinated by the member, or changes a partition of which it is the primary.
-    pub(crate) since: CommitVersion,
-    /// The log may be purged up to here.
-    pub(crate) through: CommitVersion,
-}
-
-impl Default for ClusterState {
-    fn default() -> Self {
-        Self {
-            catalog: Arc::default(),
-            members: Vec::new(),
-            partition_map: PartitionMap::even(0, &[]),
-            users: BTreeMap::new(),
-            members_at_creation: BTreeMap::new(),
-            member_ids: Vec::new(),
-            voided: BTreeMap::new(),
-            absences: BTreeMap::new(),
-        }
-    }
+    pub(crate) voided: BTreeMap<TransactionId, u32>,
 }
 
 impl ClusterState {
-    pub fn member(&self, id: MemberId) -> Option<&Member> {
-        self.members.iter().find(|member| member.id == id)
-    }
-
-    /// The partitions that `table` has: only partition 0 if it is replicated.
-    pub fn partitions(&self, table: &Table) -> impl Iterator<Item = PartitionId> + use<> {
-        let replicated = table.placement == Placement::Replicated;
-        (0..if replicated { 1 } else { self.partition_map.partition_count() }).map(PartitionId)
-    }
-
-    /// The members with a copy of a partition, primary first. Any of them can serve any read.
-    /// It also answers for a table that a transaction is creating. A member that joined after a
-    /// replicated table was created is not among its holders.
-    pub fn holders(&self, table: &Table, partition: PartitionId) -> &[MemberId] {
-        match table.placement {
-            Placement::Replicated => self.members_at_creation.get(&table.id).unwrap_or(&self.member_ids),
-            _ => self.partition_map.owners(partition, table.backups),
-        }
-    }
-
-    /// The partitions of `table` of which `member` has a copy.
-    pub fn held_by(&self, table: &Table, member: MemberId) -> Vec<PartitionId> {
-        self.partitions(table).filter(|&partition| self.holders(table, partition).contains(&member)).collect()
-    }
-
-    /// Those of `held_by` of which it is not the primary.
-    pub(crate) fn backed_up_by(&self, table: &Table, member: MemberId) -> impl Iterator<Item = PartitionId> {
-        self.partitions(table).filter(move |&partition| self.holders(table, partition)[1..].contains(&member))
-    }
-
-    pub fn name_of(&self, id: MemberId) -> String {
-        self.member(id).map_or_else(|| id.to_string(), |member| member.name.clone())
-    }
-
-    pub(crate) fn has_table(&self, table: TableId) -> bool {
-        self.members_at_creation.contains_key(&table)
-    }
-
     pub(crate) fn found(&mut self, founder: MemberId, partition_count: u16, verifier: String) {
         if self.users.is_empty() {
             self.users.insert(FIRST_USER.to_owned(), verifier);
-            self.partition_map = PartitionMap::even(partition_count, &[founder]);
-        }
-    }
-
-    /// Admits a member or a new run of one. A repeat, or a name that is taken, changes nothing.
-    pub(crate) fn start(&mut self, member: Member) {
-        let conflicts = |other: &Member| match other.id == member.id {
-            true => other.incarnation >= member.incarnation,
-            false => other.name == member.name,
-        };
-        if self.members.iter().any(conflicts) {
-            return;
-        }
-        self.voided.retain(|transaction, _| transaction.coordinator != member.id);
-        if let Some(known) = self.members.iter_mut().find(|known| known.id == member.id) {
-            *known = member;
-            return;
-        }
-        self.member_ids.push(member.id);
-        self.members.push(member);
-        if self.members_at_creation.is_empty() {
-            self.partition_map = PartitionMap::even(self.partition_map.partition_count(), &self.member_ids);
+            self.partition_map = Arc::new(PartitionMap::even(partition_count, &[founder]));
         }
     }
 
@@ -140,15 +49,6 @@ impl ClusterState {
             let voided = self.voided.entry(transaction).or_default();
             *voided = attempt.max(*voided);
         }
-    }
-
-    pub(crate) fn excuse(&mut self, member: MemberId, version: CommitVersion) {
-        self.absences.entry(member).or_insert(Absence { since: version, through: version }).through = version;
-    }
-
-    /// Ends an absence, once the member needs none of the log that may have been purged.
-    pub(crate) fn take_back(&mut self, member: MemberId, checkpointed: CommitVersion) {
-        self.absences.retain(|&absent, absence| absent != member || checkpointed < absence.through);
     }
 
     /// Whether this attempt was given up in favour of a later one.
@@ -162,6 +62,7 @@ impl ClusterState {
     pub(crate) fn is_aborted(&self, transaction: TransactionId) -> bool {
         let restarted = |coordinator: &Member| coordinator.incarnation > transaction.incarnation;
         self.member(transaction.coordinator).is_some_and(restarted)
+            || self.is_removed(transaction.coordinator)
             || self.voided.get(&transaction) == Some(&EVERY_ATTEMPT)
     }
 
@@ -179,18 +80,33 @@ impl ClusterState {
     /// Fails if a transaction's locks or pending rows may be gone, or lie on the wrong members.
     pub(crate) fn check_footing(&self, transaction: TransactionId, footing: &Footing) -> Result<()> {
         self.check_not_aborted(transaction)?;
-        if let Some((&member, _)) = footing.holders.iter().find(|(id, run)| !self.is_running(**id, **run)) {
+        let has_restarted = |(id, run): &(&_, &_)| !self.is_running(**id, **run) && !self.is_removed(**id);
+        if let Some((&member, _)) = footing.holders.iter().find(has_restarted) {
             return Err(restarted(&self.name_of(member)));
         }
-        let mut members = footing.holders.keys().chain([&transaction.coordinator]);
-        if let Some(&member) = members.find(|member| self.absences.contains_key(member)) {
-            let name = self.name_of(member);
-            return Err(SqlError::conflict(format!(
-                "Member \"{name}\" was away for long, and has not caught up."
-            )));
+        if self.is_absent(transaction.coordinator) {
+            return Err(away(&self.name_of(transaction.coordinator)));
         }
-        if footing.member_count.is_some_and(|count| count != self.members.len()) {
-            return Err(SqlError::conflict("A member joined while the transaction was filling a new table."));
+        if footing.keeper_epoch.is_some_and(|epoch| epoch != self.roster.keeper.1) {
+            return Err(SqlError::conflict("The member that kept the advisory locks went away."));
+        }
+        self.check_placement(footing)
+    }
+
+    pub(crate) fn check_placement(&self, footing: &Footing) -> Result<()> {
+        if footing.hosts_epoch.is_some_and(|epoch| epoch != self.roster.hosts_epoch) {
+            return Err(SqlError::conflict("A member came or went while the transaction was filling a new table."));
+        }
+        if self.last_epoch <= footing.began && self.roster.absences.is_empty() {
+            return Ok(());
+        }
+        for (&(table, partition), route) in &footing.routes {
+            let Some(now) = self.logged_holding(table, partition) else { continue };
+            if now.epoch != route.epoch {
+                return Err(moved());
+            } else if let Some(&absent) = now.holders.iter().find(|&&holder| self.is_absent(holder)) {
+                return Err(away(&self.name_of(absent)));
+            }
         }
         Ok(())
     }
@@ -218,17 +134,23 @@ impl ClusterState {
         {
             return Err(SqlError::conflict("Another transaction wrote to a table that this one read."));
         }
+        if self.would_thin_out(&commit.staged) {
+            return Err(moved());
+        }
+        if commit.created().next().is_some() && !self.roster.hosts.iter().all(|&host| self.is_up(host)) {
+            return Err(SqlError::conflict("No member that could hold a new table is up."));
+        }
         if !commit.edits.is_empty() {
             let catalog = self.catalog.edited(commit.edits.iter())?;
             catalog.check_dependencies()?;
             let state = Arc::make_mut(self);
             state.catalog = Arc::new(catalog);
             for table in commit.dropped() {
-                state.members_at_creation.remove(&table.id);
+                Arc::make_mut(&mut state.holdings).remove(&table.id);
                 tallies.last_written.remove(&table.id);
             }
             for table in commit.created() {
-                state.members_at_creation.insert(table.id, state.member_ids.clone());
+                state.place_table(table);
                 tallies.last_written.insert(table.id, version);
             }
             for edit in commit.edits.iter() {
@@ -238,6 +160,10 @@ impl ClusterState {
                     tallies.counters.remove(&old.counter);
                 }
             }
+        }
+        let has_missed = !commit.staged.reached.is_empty() && Arc::make_mut(self).drop_unreached(&commit.staged);
+        if has_missed || commit.created().chain(commit.dropped()).next().is_some() {
+            Arc::make_mut(self).settle(version);
         }
         tallies.last_written.extend(commit.written_tables().map(|table| (table, version)));
         Ok(())
@@ -272,8 +198,32 @@ pub(crate) struct Image {
 pub(crate) struct Footing {
     /// The members that were sent rows, each with its incarnation at the time.
     pub(crate) holders: BTreeMap<MemberId, u64>,
-    /// How many members there were when rows were first placed in a table not yet committed.
-    pub(crate) member_count: Option<usize>,
+    /// How it reaches each partition in which it has locks or rows.
+    #[serde(serialize_with = "only_epochs")]
+    pub(crate) routes: BTreeMap<(TableId, PartitionId), Arc<Holding>>,
+    /// No route was read from an earlier state.
+    pub(crate) began: CommitVersion,
+    /// That of the hosts when rows were first placed in a table not yet committed.
+    pub(crate) hosts_epoch: Option<CommitVersion>,
+    /// That of the keeper when it first granted an advisory lock.
+    pub(crate) keeper_epoch: Option<CommitVersion>,
+}
+
+/// The log needs no more of a route.
+fn only_epochs<S: serde::Serializer>(
+    routes: &BTreeMap<(TableId, PartitionId), Arc<Holding>>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let bare = |route: &Holding| Holding { epoch: route.epoch, ..Holding::default() };
+    serializer.collect_map(routes.iter().map(|(copy, route)| (copy, bare(route))))
+}
+
+pub(crate) fn moved() -> SqlError {
+    SqlError::conflict("A partition moved to another member meanwhile.")
+}
+
+fn away(member: &str) -> SqlError {
+    SqlError::conflict(format!("Member \"{member}\" was away for long, and has not caught up."))
 }
 
 pub(crate) fn restarted(member: &str) -> SqlError {
@@ -282,5 +232,5 @@ pub(crate) fn restarted(member: &str) -> SqlError {
 
 pub(crate) fn name_taken(name: &str) -> SqlError {
     SqlError::new(SqlState::INVALID_PARAMETER_VALUE, format!("a member named \"{name}\" already exists"))
-        .hint("Choose another name. A member whose data folder was lost joins under a new one.")
+        .hint("Choose another name, or first remove that member with CALL kindred.remove_member.")
 }

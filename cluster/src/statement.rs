@@ -2,7 +2,6 @@
 //!
 //! Its reads and locks by key are in `keyed.rs`, and its writes in `writer.rs`.
 
-use std::collections::BTreeSet;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
@@ -80,11 +79,6 @@ impl Statement {
         if self.view.own_writes.is_some() { self.transaction.share_with_backups().await } else { Ok(()) }
     }
 
-    /// The members whose backups lack the transaction's writes even after `share_writes`.
-    pub fn left_out(&self) -> BTreeSet<MemberId> {
-        self.transaction.changes.lock().left_out.clone()
-    }
-
     /// Every table that a statement reads must be noted, for SERIALIZABLE.
     pub fn note_read(&self, table: &Table) {
         let mut changes = self.transaction.changes.lock();
@@ -154,7 +148,7 @@ impl Statement {
         let cluster = &self.transaction.cluster;
         // Writers lock where they are coordinated. Should one be out of reach, the log refuses it or us.
         let is_needed =
-            |member| if is_exclusive { cluster.has_primaries_up(member) } else { member == cluster.me.id };
+            |member| member == cluster.me.id || is_exclusive && cluster.is_up(member);
         for member in cluster.state().members.iter().filter(|member| is_needed(member.id)) {
             self.lock_name(member.id, LockName::Table(table.object), is_exclusive, wait).await?;
         }
@@ -163,7 +157,9 @@ impl Statement {
 
     /// Takes an advisory lock until the transaction ends, and says whether it got it.
     pub async fn lock_advisory(&self, name: LockName, is_exclusive: bool, wait: Wait) -> Result<bool> {
-        self.lock_name(self.state().members[0].id, name, is_exclusive, wait).await
+        let (keeper, epoch) = self.transaction.cluster.state().roster.keeper;
+        self.transaction.changes.lock().footing.keeper_epoch.get_or_insert(epoch);
+        self.lock_name(keeper, name, is_exclusive, wait).await
     }
 
     async fn lock_name(
@@ -175,7 +171,7 @@ impl Statement {
     ) -> Result<bool> {
         let Shared { cluster, id: transaction, changes, .. } = &*self.transaction;
         let (incarnation, statement) =
-            (self.transaction.enlist(member, &cluster.state()), changes.lock().statement);
+            (self.transaction.enlist(member), changes.lock().statement);
         let mut waiting = Waiting::new(&self.transaction, wait);
         loop {
             let (transaction, version, patience) = (*transaction, self.view.version, waiting.patience());
@@ -202,7 +198,7 @@ impl Statement {
         let is_settled = {
             let changes = &mut *changes.lock();
             if !self.state().has_table(table.id) {
-                changes.footing.member_count.get_or_insert(self.state().members.len());
+                changes.footing.hosts_epoch.get_or_insert(self.state().roster.hosts_epoch);
             }
             changes.edits.contains_key(&table.object) || changes.relied.contains_key(&table.object)
         };

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::changes::{Changes, Shared};
 use crate::commit::Fate;
+use crate::state::Footing;
 use crate::transport::Request;
 use crate::{ClientId, Cluster, Statement};
 
@@ -40,7 +41,9 @@ impl Transaction {
     pub(crate) fn new(cluster: Arc<Cluster>, client: ClientId) -> Self {
         let sequence = cluster.coordinator.begin(client);
         let id = TransactionId { coordinator: cluster.me.id, incarnation: cluster.me.incarnation, sequence };
-        Self { shared: Arc::new(Shared { cluster, id, client, changes: Mutex::default() }) }
+        let footing = Footing { began: cluster.applier.versions.latest(), ..Footing::default() };
+        let changes = Mutex::new(Changes { footing, ..Changes::default() });
+        Self { shared: Arc::new(Shared { cluster, id, client, changes }) }
     }
 
     /// Call it before the first statement.
@@ -67,7 +70,7 @@ impl Transaction {
         Statement::next(&self.shared, &mut changes, snapshot)
     }
 
-    /// Fails if it has lost its locks: a holder has restarted, or the log has aborted it.
+    /// Fails if it has lost its locks: a holder has restarted or been replaced, or the log has aborted it.
     pub fn check(&self) -> Result<()> {
         self.shared.cluster.state().check_footing(self.shared.id, &self.shared.changes.lock().footing)
     }
@@ -97,7 +100,9 @@ impl Transaction {
             (changes.statement, changes.footing.holders.clone())
         });
         let request = || Request::RollBack { transaction: *id, kept, last, keeps_locks };
-        try_join_all(holders.into_keys().map(|member| cluster.ask(member, request()))).await?;
+        // A member that was removed has handed all that mattered over, or else the commit is refused.
+        let state = cluster.state();
+        try_join_all(holders.into_keys().filter(|&member| !state.is_removed(member)).map(|member| cluster.ask(member, request()))).await?;
         let mut changes = changes.lock();
         changes.unfinished_steps -= 1;
         if changes.unfinished_steps > 0 {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use arrow::array::UInt64Array;
 use futures::future::try_join_all;
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{MemberId, Result, SqlError, Table};
+use kindred_catalog::{MemberId, PartitionId, Result, SqlError, Table};
 use kindred_storage::{Chunk, Duplicate, Intent, LoadId, LoadOutcome, Room, Rows};
 use tokio::task::JoinSet;
 
@@ -20,6 +20,7 @@ use crate::commit::RECORD_BYTES_MAX;
 use crate::delegation::{Receipt, Ticket};
 use crate::holder::{Action, LIGHT_ROWS_MAX};
 use crate::keyed::{encode, place};
+use crate::routing::{Routes, reached};
 use crate::waiting::Waiting;
 use crate::{Statement, Wait, offload, violations};
 
@@ -44,6 +45,8 @@ pub struct TableWriter {
     buffer_bytes: usize,
     /// Full buffers being split and sent. Each gives the members that it went to.
     in_flight: JoinSet<Result<Vec<MemberId>>>,
+    /// Fixed before its first rows are sent, if it is large.
+    routes: Option<Routes>,
     holders: BTreeSet<MemberId>,
     rows: u64,
     bytes: usize,
@@ -70,6 +73,7 @@ impl Statement {
             buffer: Vec::new(),
             buffer_bytes: 0,
             in_flight: JoinSet::new(),
+            routes: None,
             holders: BTreeSet::new(),
             rows: 0,
             bytes: 0,
@@ -122,8 +126,10 @@ impl TableWriter {
 
     /// Lets other members add rows to insert, with `Cluster::append_for`. For each visible column,
     /// `columns` says where those rows have it, unless it is NULL.
-    pub fn ticket(&self, columns: Vec<Option<usize>>) -> Result<Vec<u8>> {
-        let (transaction, Target { table, state }) = (&self.statement.transaction, &self.target);
+    pub async fn ticket(&mut self, columns: Vec<Option<usize>>) -> Result<Vec<u8>> {
+        let routes = self.routes().await?;
+        let (transaction, table) = (&self.statement.transaction, &self.target.table);
+        let state = transaction.cluster.state();
         let mut incarnations: BTreeMap<_, _> =
             state.members.iter().map(|member| (member.id, member.incarnation)).collect();
         incarnations.extend(&transaction.changes.lock().footing.holders);
@@ -134,10 +140,18 @@ impl TableWriter {
             load: self.load,
             version: transaction.cluster.applier.versions.latest(),
             incarnations,
-            left_out: transaction.leave_out(state),
+            routes,
+            left_out: transaction.leave_out(),
             zone: self.zone.to_string(),
         };
         postcard::to_stdvec(&ticket).map_err(SqlError::internal)
+    }
+
+    async fn routes(&mut self) -> Result<Routes> {
+        Ok(match &self.routes {
+            Some(routes) => routes.clone(),
+            None => self.routes.insert(self.statement.transaction.pin_all(&self.target).await?).clone(),
+        })
     }
 
     /// Takes over the rows that a member has added, and returns their number.
@@ -203,15 +217,17 @@ impl TableWriter {
     async fn finish_large(&mut self) -> Result<bool> {
         self.send_buffer().await?;
         self.await_in_flight(0).await?;
+        let routes = self.routes().await?;
         let transaction = &self.statement.transaction;
         transaction.changes.lock().is_large |= !matches!(self.intent, Intent::Lock(_));
         transaction.share_with_backups().await?;
         let claim = self.statement.claim(self.intent, self.acts_on_snapshot);
         let send = |member, action, patience| transaction.send(&self.target, member, claim, action, patience);
-        try_join_all(
-            self.holders.iter().map(|&member| send(member, Action::Sort(self.load), Duration::ZERO)),
-        )
-        .await?;
+        let sort = |&member| {
+            let led = (0..).map(PartitionId).zip(&*routes).filter(|(_, route)| route.primary() == member);
+            send(member, Action::Sort(self.load, led.map(|(partition, _)| partition).collect()), Duration::ZERO)
+        };
+        try_join_all(self.holders.iter().map(sort)).await?;
 
         // After one member finds a duplicate, the rest are asked only whether they have an earlier one.
         let mut waiting = Waiting::new(transaction, Wait::UntilFree);
@@ -244,13 +260,14 @@ impl TableWriter {
             return Ok(());
         }
         self.await_in_flight(BUFFERS_IN_FLIGHT_MAX - 1).await?;
+        let routes = self.routes().await?;
         let (transaction, target, shape) =
             (self.statement.transaction.clone(), self.target.clone(), self.shape.clone());
         let (buffer, lines) = (std::mem::take(&mut self.buffer), self.lines.as_mut().map(std::mem::take));
         let (intent, load, end) = (self.intent, self.load, self.rows);
         self.buffer_bytes = 0;
         let split =
-            Split { target: target.clone(), shape, intent, left_out: transaction.leave_out(&target.state) };
+            Split { target: target.clone(), shape, intent, routes, left_out: transaction.leave_out() };
         let claim = self.statement.claim(intent, false);
         let send_all = async move {
             let shares = offload(true, move || split.shares(buffer, lines, end)).await?;
@@ -280,6 +297,7 @@ pub(crate) struct Split {
     pub(crate) target: Target,
     pub(crate) shape: Arc<Table>,
     pub(crate) intent: Intent,
+    pub(crate) routes: Routes,
     pub(crate) left_out: BTreeSet<MemberId>,
 }
 
@@ -291,7 +309,7 @@ impl Split {
         lines: Option<Vec<u64>>,
         end: u64,
     ) -> Result<Vec<(MemberId, Rows)>> {
-        let Self { target: Target { table, state }, shape, intent, left_out } = self;
+        let Self { target: Target { state, .. }, shape, intent, routes, left_out } = self;
         let mut chunk = Chunk::concat(&buffer)?;
         drop(buffer);
         let partitions = place(&shape, &chunk, &state)?;
@@ -300,13 +318,11 @@ impl Split {
             chunk.columns.push(Arc::new(UInt64Array::from(positions)));
         }
         let (rows, mut shares) = (Rows::split(chunk, &partitions)?, Vec::new());
-        for member in state.members.iter().map(|member| member.id) {
-            // Backups take no part in locks.
-            let is_primary_only = matches!(intent, Intent::Lock(_)) || left_out.contains(&member);
-            let copies = if is_primary_only { 1 } else { usize::MAX };
-            let holds = |partition| {
-                state.holders(&table, partition).iter().take(copies).any(|&holder| holder == member)
-            };
+        // Backups take no part in locks.
+        let copies = if matches!(intent, Intent::Lock(_)) { 1 } else { usize::MAX };
+        let recipients: Vec<Vec<_>> = routes.iter().map(|route| reached(route, &left_out).take(copies).collect()).collect();
+        for &member in recipients.iter().flatten().collect::<BTreeSet<_>>() {
+            let holds = |partition: PartitionId| recipients[usize::from(partition.0)].contains(&member);
             shares.extend(rows.select(holds)?.map(|share| (member, share)));
         }
         Ok(shares)

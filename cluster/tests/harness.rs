@@ -68,6 +68,8 @@ impl Members {
             first_user_verifier: Some("verifier".to_owned()),
             may_create: true,
             log_bytes_max: LOG_BYTES_MAX,
+            memory_bytes_max: u64::MAX,
+            rebuild_after: Duration::from_secs(3600),
         }
     }
 

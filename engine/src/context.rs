@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use crate::calls::SessionState;
 use crate::deadline::Deadline;
 use crate::dml::Deferred;
-use crate::host::ClusterLayout;
+use crate::host::{ClusterLayout, look_again};
 use crate::names::{SYSTEM_SCHEMA, missing_relation};
 use crate::settings::Settings;
 use crate::{Engine, system_views};
@@ -75,15 +75,16 @@ impl Context<'_> {
     }
 
     pub fn layout(&self) -> ClusterLayout<'_> {
-        ClusterLayout::new(&self.engine.cluster, self.statement.state(), self.statement.left_out())
+        ClusterLayout::new(&self.statement)
     }
 
     pub async fn plan(&self, query: &BoundQuery) -> Result<PlacedPlan> {
         self.statement.share_writes().await?;
-        let mut layout = self.layout();
-        let planned = self.engine.planner.plan(&query.plan, &layout).await;
-        if planned.is_err() && layout.refresh().await {
-            return self.engine.planner.plan(&query.plan, &layout).await;
+        let planned = self.engine.planner.plan(&query.plan, &self.layout()).await;
+        if let Err(error) = &planned
+            && look_again(&self.engine.cluster, self.statement.state(), error).await
+        {
+            return self.engine.planner.plan(&query.plan, &self.layout()).await;
         }
         planned
     }

@@ -1,14 +1,13 @@
 //! The cluster, as the planner wants to see it.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use datafusion_distributed::grpc::BoxCloneSyncChannel;
 use futures::TryStreamExt;
-use kindred_catalog::{MemberId, PartitionId, ReadView, Result, Table, TableId};
-use kindred_cluster::{Cluster, ClusterState};
+use kindred_catalog::{MemberId, PartitionId, ReadView, Result, SqlError, SqlState, Table, TableId};
+use kindred_cluster::{Cluster, ClusterState, Readers, Statement};
 use kindred_planner::{Host, Layout};
 use kindred_storage::Visible;
 
@@ -44,32 +43,27 @@ impl Host for ClusterHost {
 }
 
 pub struct ClusterLayout<'a> {
-    cluster: &'a Cluster,
     state: &'a ClusterState,
-    /// Noted once, so that a whole plan agrees on it.
-    down: Vec<MemberId>,
-    /// Those that serve only their primaries, since they are refilling their backups.
-    refilling: Vec<MemberId>,
-    /// Their backups lack the transaction's own writes.
-    left_out: BTreeSet<MemberId>,
+    readers: Readers<'a>,
 }
 
 impl<'a> ClusterLayout<'a> {
-    pub fn new(cluster: &'a Cluster, state: &'a ClusterState, left_out: BTreeSet<MemberId>) -> Self {
-        let down = state.members.iter().map(|member| member.id).filter(|&member| !cluster.is_up(member));
-        let (refilling, down) = down.partition(|&member| cluster.has_primaries_up(member));
-        Self { cluster, state, down, refilling, left_out }
+    pub fn new(statement: &'a Statement) -> Self {
+        Self { state: statement.state(), readers: statement.readers() }
     }
+}
 
-    /// Asks again after the members that seem down, which may be back. Says whether there were any.
-    pub async fn refresh(&mut self) -> bool {
-        let before = self.down.len() + self.refilling.len();
-        if before > 0 {
-            drop(tokio::time::timeout(REFRESH_TIMEOUT, self.cluster.members()).await);
-            *self = Self::new(self.cluster, self.state, std::mem::take(&mut self.left_out));
-        }
-        before > 0
+/// For a plan that lacked a copy. Says whether planning again could help, since a member that seemed down
+/// may be back. Or else waits a moment for a copy that is on its way, which a later snapshot will find.
+pub async fn look_again(cluster: &Cluster, state: &ClusterState, error: &SqlError) -> bool {
+    if error.state == SqlState::SERIALIZATION_FAILURE {
+        cluster.await_moves(state).await;
     }
+    let lacks_member = error.state == SqlState::SYSTEM_ERROR;
+    if lacks_member {
+        drop(tokio::time::timeout(REFRESH_TIMEOUT, cluster.members()).await);
+    }
+    lacks_member
 }
 
 impl Layout for ClusterLayout<'_> {
@@ -78,17 +72,7 @@ impl Layout for ClusterLayout<'_> {
     }
 
     fn readers(&self, table: &Table, partition: PartitionId) -> Result<Vec<MemberId>> {
-        let holders = self.state.holders(table, partition);
-        let serves = |holder: &MemberId| {
-            let has_backups = !self.refilling.contains(holder) && !self.left_out.contains(holder);
-            !self.down.contains(holder) && (*holder == holders[0] || has_backups)
-        };
-        let readers: Vec<MemberId> = holders.iter().copied().filter(serves).collect();
-        if readers.is_empty() {
-            let detail = format!("No other member has partition {partition} of table \"{}\".", table.name);
-            return Err(self.cluster.unreachable(holders[0]).detail(detail));
-        }
-        Ok(readers)
+        self.readers.of(table, partition)
     }
 
     fn member_name(&self, member: MemberId) -> String {

@@ -2,10 +2,13 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, value_parser};
+
+use crate::units;
 
 const THREADS_MAX: i64 = 1024;
 const PARTITIONS_MAX: i64 = 16_384;
@@ -70,6 +73,15 @@ pub struct MemberFlags {
     #[arg(long, env = "KINDRED_LOG_MIB", value_name = "N", default_value_t = 256)]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     pub log_mib: u32,
+    /// A partition's copies go to different zones, where there are enough
+    #[arg(long, env = "KINDRED_ZONE", value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    pub zone: Option<String>,
+    /// How long a member may be silent before its copies are rebuilt elsewhere
+    #[arg(long, env = "KINDRED_REBUILD_AFTER", value_name = "TIME", default_value = "10s", value_parser = units::time)]
+    pub rebuild_after: Duration,
+    /// Memory that moves and rebuilds must stay within, such as 2GiB [default: 80% of what there is]
+    #[arg(long, env = "KINDRED_MEMORY", value_name = "SIZE", value_parser = units::size)]
+    pub memory: Option<u64>,
 }
 
 #[derive(Args)]

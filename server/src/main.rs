@@ -8,6 +8,7 @@ mod memory;
 mod process;
 mod serve;
 mod stop;
+mod units;
 
 use std::io::{IsTerminal, Write};
 use std::process::ExitCode;

@@ -6,6 +6,7 @@
 use std::io::Write;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::pin::pin;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use kindred_catalog::SqlError;
@@ -17,9 +18,11 @@ use tokio::sync::oneshot;
 use crate::credentials::{CLUSTER_SECRET, PASSWORD, psql_url};
 use crate::flags::{MemberFlags, ServeFlags, cores};
 use crate::process::Ready;
-use crate::{http, stop};
+use crate::{http, stop, units};
 
 const BACKLOG: u32 = 1024;
+/// Lets a client that removed this very member hear that it worked.
+const REMOVED_GRACE: Duration = Duration::from_secs(1);
 
 pub async fn init(flags: &MemberFlags) -> Result<()> {
     let data = flags.data.display();
@@ -65,10 +68,18 @@ pub async fn serve(flags: &ServeFlags) -> Result<()> {
     let outcome = tokio::select! {
         () = stop => Ok(()),
         fault = cluster.failed() => Err(explained(fault)),
+        () = cluster.removed() => {
+            tracing::info!("this member was removed from the cluster");
+            tokio::time::sleep(REMOVED_GRACE).await;
+            Ok(())
+        }
     };
     tracing::info!("stopping");
     drop(close);
     clients.await?;
+    if outcome.is_ok() {
+        cluster.step_aside().await;
+    }
     engine.shutdown().await;
     outcome
 }
@@ -106,12 +117,14 @@ fn config(flags: &MemberFlags, join: &[String], creating: bool) -> Result<Config
         peer_listen: flags.peer_listen,
         advertise: flags.advertise.clone(),
         join: join.to_vec(),
-        zone: None,
+        zone: flags.zone.clone(),
         partition_count: flags.partitions,
         secret,
         first_user_verifier: password?.as_deref().map(kindred_wire::scram_verifier),
         may_create: creating,
         log_bytes_max: u64::from(flags.log_mib) << 20,
+        memory_bytes_max: flags.memory.or_else(|| units::memory_share("MemTotal:")).unwrap_or(u64::MAX),
+        rebuild_after: flags.rebuild_after,
     })
 }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::buffer::ScalarBuffer;
-use kindred_catalog::{CommitVersion, PartitionId, Result, Table, TableId, TransactionId};
+use kindred_catalog::{CommitVersion, PartitionId, Result, TableId, TransactionId};
 use serde::{Deserialize, Serialize};
 
 use crate::contents::{Checker, Contents};
@@ -99,7 +99,7 @@ impl Store {
         claim: &Claim,
         load: LoadId,
         table: TableId,
-        is_primary: &dyn Fn(&Table, PartitionId) -> bool,
+        is_primary: &dyn Fn(PartitionId) -> bool,
     ) -> Result<()> {
         let (copies, slot) = (self.table(table)?, self.slot(claim.transaction));
         let Unsorted { arrived, mut by_partition, .. } =
@@ -116,7 +116,7 @@ impl Store {
         sorted.sort_by_key(|sorted| sorted.partition);
         for sorted in sorted {
             let mut work = slot.open(claim.statement)?;
-            if is_primary(&copies.shapes.rows, sorted.partition) {
+            if is_primary(sorted.partition) {
                 work.loads.entry(load).or_default().unclaimed.push_back(sorted);
             } else {
                 work.pending.insert((table, sorted.partition));
@@ -140,7 +140,7 @@ impl Store {
             };
             let mut contents = copies.copy(sorted.partition)?.lock();
             let (duplicate, blocker) =
-                check(contents.checker(claim, self.applied(), true), claim, &sorted, is_changed);
+                check(contents.checker(claim, self.applied(), true)?, claim, &sorted, is_changed);
             if let Some((position, row)) = duplicate {
                 if earliest.as_ref().is_none_or(|earliest| position < earliest.position) {
                     earliest = Some(Duplicate { position, row: sorted.segment.chunk().slice(row, 1) });

@@ -65,7 +65,7 @@ impl Ledger {
         self.wasted_bytes += bytes;
     }
 
-    /// The rows of a dropped table should leave the disk soon, however few they are.
+    /// The rows of a dropped table or a retired copy should leave the disk soon, however few they are.
     pub(crate) fn note_dropped_rows(&mut self) {
         self.add_waste(WASTED_BYTES_MAX);
     }
@@ -173,8 +173,11 @@ impl Store {
         };
         let (mut segments, mut behind) = (Vec::new(), Vec::new());
         for copies in self.all_tables().iter().filter(|copies| *copies.life.lock() == Life::Committed) {
-            for (&partition, copy) in &copies.copies {
+            for (partition, copy) in (0..).map(PartitionId).zip(&copies.copies) {
                 let (mut contents, mut all) = (copy.lock(), Vec::new());
+                if contents.is_retired() {
+                    continue;
+                }
                 if !contents.is_whole() {
                     behind.push((copies.shapes.rows.id, partition));
                 }

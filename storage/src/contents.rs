@@ -82,6 +82,8 @@ impl Shapes {
 pub(crate) struct Contents {
     pub(crate) committed: Layers,
     pub(crate) standing: Standing,
+    /// It grants no more locks, since it is being handed over or has been.
+    pub(crate) is_closed: bool,
     pub(crate) pending: BTreeMap<TransactionId, Box<Pending>>,
 }
 
@@ -177,7 +179,8 @@ impl Contents {
 
     /// `applied` must be read while this copy is locked. A later commit may be half applied, with a row
     /// deleted and not yet put back, and its locks do not keep `KeyShare` out.
-    pub(crate) fn checker(&self, claim: &Claim, applied: u64, keys_ascend: bool) -> Checker<'_> {
+    pub(crate) fn checker(&self, claim: &Claim, applied: u64, keys_ascend: bool) -> Result<Checker<'_>> {
+        self.serves(CommitVersion(applied))?;
         let search = |layers| Search { layers, stamp: LATEST, cursor: Cursor::new(keys_ascend) };
         let mode = match claim.intent {
             Intent::Insert => LockMode::NoKeyUpdate,
@@ -194,12 +197,13 @@ impl Contents {
         }
         let own =
             self.pending.get(&claim.transaction).map(|own| [search(&own.inserted), search(&own.deleted)]);
-        Checker {
+        Ok(Checker {
             rivals,
             own,
             committed: Search { stamp: applied, ..search(&self.committed) },
             since: claim.since,
-        }
+            lacks_history: claim.since.is_some_and(|since| self.serves(since).is_err()),
+        })
     }
 }
 
@@ -242,12 +246,14 @@ pub(crate) struct Checker<'a> {
     own: Option<[Search<'a>; 2]>,
     committed: Search<'a>,
     pub(crate) since: Option<CommitVersion>,
+    /// The copy came to this member after the claim's snapshot, so any key may have changed.
+    lacks_history: bool,
 }
 
 impl Checker<'_> {
     /// Whether every key is absent and free.
     pub(crate) fn finds_nothing(&self) -> bool {
-        self.rivals.is_empty() && self.own.is_none() && self.committed.layers.is_empty()
+        self.rivals.is_empty() && self.own.is_none() && !self.lacks_history && self.committed.layers.is_empty()
     }
 
     /// Fails with a transaction that must end first.
@@ -263,11 +269,11 @@ impl Checker<'_> {
                 return Ok(Found { row: own_row, is_changed: false });
             }
         }
-        let Some(place) = self.committed.newest(key) else { return Ok(Found::default()) };
+        let Some(place) = self.committed.newest(key) else { return Ok(Found { row: None, is_changed: self.lacks_history }) };
         let committed = self.committed.layers;
         let row = self.committed.row(place, wants_values);
         let is_changed = self.since.is_some_and(|CommitVersion(since)| {
-            committed.inserted(place) > since || row.is_none() && committed.lasts(place, since)
+            self.lacks_history || committed.inserted(place) > since || row.is_none() && committed.lasts(place, since)
         });
         Ok(Found { row, is_changed })
     }

@@ -129,6 +129,18 @@ impl Disk {
             .hint("Delete rows, drop tables or make room on that disk.")
     }
 
+    /// How many more bytes of tables there would be room for, with new rows still welcome.
+    pub fn spare_bytes(&self) -> u64 {
+        let space = self.measured();
+        let kept = HEADROOM_RESERVES * space.reserve_bytes + space.table_bytes + space.promised_bytes;
+        // They take their files, and as much again for a checkpoint.
+        space.free_bytes.saturating_sub(kept) / 2
+    }
+
+    pub(crate) fn table_bytes(&self) -> u64 {
+        self.space.lock().table_bytes
+    }
+
     pub(crate) fn set_table_bytes(&self, bytes: usize) {
         self.space.lock().table_bytes = bytes as u64;
     }

@@ -51,7 +51,7 @@ impl Slot {
 pub struct Progress {
     /// For each of the leading rows.
     pub found: Vec<Found>,
-    /// The transaction that has the next one, unless all are claimed.
+    /// The transaction that has the next one. If rows are left and there is none, their copy is closed.
     pub blocker: Option<TransactionId>,
 }
 
@@ -61,13 +61,13 @@ impl Store {
         &self,
         transaction: TransactionId,
         table: &Arc<Table>,
-        held: &[PartitionId],
+        partition_count: usize,
     ) -> Result<()> {
         let slot = self.slot(transaction);
         let mut work = slot.open(u32::MAX)?;
         if !work.created.contains(&table.id) {
             work.created.push(table.id);
-            self.table_or_new(table, held);
+            self.table_or_new(table, partition_count);
         }
         Ok(())
     }
@@ -85,7 +85,10 @@ impl Store {
         let mut progress = Progress { found: Vec::with_capacity(rows.len()), blocker: None };
         for row in rows {
             let mut contents = copies.copy(row.partition)?.lock();
-            let found = match contents.checker(claim, self.applied(), false).check(&row.key, wants_values) {
+            if contents.is_closed {
+                break;
+            }
+            let found = match contents.checker(claim, self.applied(), false)?.check(&row.key, wants_values) {
                 Ok(found) => found,
                 Err(blocker) => {
                     progress.blocker = Some(blocker);
@@ -100,6 +103,26 @@ impl Store {
         }
         claim.since.map_or(Ok(()), |since| self.check_horizon(since))?;
         Ok(progress)
+    }
+
+    /// Stops a copy from granting locks, so that another can become its primary. Unless `insists`, it
+    /// does so only if no transaction would lose any, and says whether it did.
+    pub fn close(&self, table: TableId, partition: PartitionId, insists: bool) -> Result<bool> {
+        let copies = self.table(table)?;
+        let mut contents = copies.copy(partition)?.lock();
+        contents.is_closed = insists || contents.pending.is_empty();
+        Ok(contents.is_closed)
+    }
+
+    pub fn reopen(&self, table: TableId, partition: PartitionId) -> Result<()> {
+        self.table(table)?.copy(partition)?.lock().is_closed = false;
+        Ok(())
+    }
+
+    /// Whether a large write is under way, whose rows may be bound for any copy.
+    pub fn has_loads(&self) -> bool {
+        let slots: Vec<_> = self.transactions.lock().values().cloned().collect();
+        slots.iter().any(|slot| !slot.work.lock().loads.is_empty())
     }
 
     /// Notes, on a backup, what the primary has granted.

@@ -1,10 +1,10 @@
-//! Copies that have missed commits, and filling them again from another member's.
+//! Copies that come and go: filling one from another member's, and retiring it.
 //!
 //! Invariant: a copy that has missed a commit holds no rows and serves no reads. While rows are fetched
 //! at some version, it keeps the commits that arrive, and then applies those after that version.
 
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use bytes::Bytes;
 use kindred_catalog::{CommitVersion, PartitionId, ReadView, Result, SqlError, Table, TableId};
@@ -14,7 +14,6 @@ use crate::contents::Contents;
 use crate::layer::{Layer, Visible};
 use crate::layers::{Cursor, Layers};
 use crate::segment::segment_groups;
-use crate::store::Life;
 use crate::{Chunk, Row, Segment, Store};
 
 /// About how much of each segment one page takes.
@@ -47,6 +46,8 @@ pub(crate) enum Standing {
     Behind(u64),
     /// As well, it has the commits since.
     Refilling(u64, Vec<(u64, Change)>),
+    /// It belongs to other members now. It takes no commits, and serves only these versions.
+    Retired(Range<u64>),
 }
 
 impl Default for Standing {
@@ -67,6 +68,7 @@ impl Contents {
             Standing::WholeSince(_) => change.apply(&mut self.committed, shape, version, horizon)?,
             Standing::Behind(missed) => *missed = version,
             Standing::Refilling(_, backlog) => backlog.push((version, change)),
+            Standing::Retired(_) => {}
         }
         Ok(())
     }
@@ -75,10 +77,25 @@ impl Contents {
         matches!(self.standing, Standing::WholeSince(_))
     }
 
+    pub(crate) fn is_retired(&self) -> bool {
+        matches!(self.standing, Standing::Retired(_))
+    }
+
+    /// Says whether that is done with, which it is not while a reader may want the rows.
+    pub(crate) fn free_if_retired(&mut self, horizon: u64) -> bool {
+        match &self.standing {
+            Standing::Retired(versions) if versions.end > horizon => return false,
+            Standing::Retired(_) => (self.committed, self.standing) = (Layers::default(), Standing::Retired(0..0)),
+            _ => {}
+        }
+        true
+    }
+
     pub(crate) fn serves(&self, version: CommitVersion) -> Result<()> {
-        match self.standing {
-            Standing::WholeSince(since) if since <= version.0 => Ok(()),
-            _ => Err(SqlError::conflict("A member missed some writes, and had not caught up.")),
+        match &self.standing {
+            Standing::WholeSince(since) if *since <= version.0 => Ok(()),
+            Standing::Retired(versions) if versions.contains(&version.0) => Ok(()),
+            _ => Err(SqlError::conflict("A partition moved to another member meanwhile.")),
         }
     }
 }
@@ -89,6 +106,8 @@ pub struct Page {
     pub chunks: Vec<Chunk>,
     /// The last key of the range, unless it has no end.
     pub end: Option<Bytes>,
+    /// The memory that the whole copy takes.
+    pub copy_bytes: u64,
 }
 
 /// One copy's fetching of rows. Dropping it leaves the copy behind.
@@ -135,28 +154,36 @@ impl Drop for Refill {
 }
 
 impl Store {
-    /// Applies a commit whose changes to one copy did not reach this member.
+    /// Empties a copy, which is to be filled with the rows of `version` or a later one.
     pub fn fall_behind(&self, table: TableId, partition: PartitionId, version: CommitVersion) -> Result<()> {
         self.table(table)?.change(partition, |contents| {
             (contents.committed, contents.standing) = (Layers::default(), Standing::Behind(version.0));
             Ok(())
+        })
+    }
+
+    /// Gives a copy up from `version` on. Its memory goes once the horizon gets there, and its files at
+    /// the next checkpoint.
+    pub fn retire(&self, table: TableId, partition: PartitionId, version: CommitVersion) -> Result<()> {
+        let mut had_rows = false;
+        self.table(table)?.change(partition, |contents| {
+            had_rows = !contents.committed.is_empty();
+            contents.standing = Standing::Retired(match &contents.standing {
+                Standing::WholeSince(since) => *since..version.0,
+                Standing::Retired(versions) => versions.clone(),
+                Standing::Behind(_) | Standing::Refilling(..) => 0..0,
+            });
+            Ok(())
         })?;
-        self.setbacks.fetch_add(1, SeqCst);
+        if had_rows {
+            self.ledger.lock().note_dropped_rows();
+        }
         Ok(())
     }
 
-    /// How many times a copy has fallen behind.
-    pub fn setbacks(&self) -> u64 {
-        self.setbacks.load(SeqCst)
-    }
-
-    pub fn copies_behind(&self) -> Vec<(TableId, PartitionId)> {
-        let mut behind = Vec::new();
-        for copies in self.all_tables().iter().filter(|copies| *copies.life.lock() == Life::Committed) {
-            let lacking = copies.copies.iter().filter(|(_, copy)| !copy.lock().is_whole());
-            behind.extend(lacking.map(|(&partition, _)| (copies.shapes.rows.id, partition)));
-        }
-        behind
+    /// Whether a copy has every commit, and takes those to come.
+    pub fn is_whole(&self, table: TableId, partition: PartitionId) -> bool {
+        self.table(table).is_ok_and(|copies| copies.copy(partition).is_ok_and(|copy| copy.lock().is_whole()))
     }
 
     /// Fails unless the copy is behind, and nothing else is refilling it.
@@ -164,7 +191,7 @@ impl Store {
         let copies = self.table(table)?;
         let mut contents = copies.copy(partition)?.lock();
         let Standing::Behind(missed) = contents.standing else {
-            return Err(SqlError::internal("the copy needs no refill"));
+            return Err(SqlError::conflict("The copy needs no refill any more."));
         };
         contents.standing = Standing::Refilling(missed, Vec::new());
         Ok(Refill { store: self.clone(), table, partition, missed: CommitVersion(missed) })
@@ -194,6 +221,7 @@ impl Store {
             chunks.push(rows.segment.chunk().slice(first, count).filter(live)?);
         }
         chunks.retain(|chunk| chunk.rows > 0);
-        Ok(Page { chunks, end })
+        let copy_bytes = all.iter().map(|rows| rows.segment.memory_bytes() as u64).sum();
+        Ok(Page { chunks, end, copy_bytes })
     }
 }

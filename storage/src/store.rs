@@ -36,13 +36,13 @@ pub struct Store {
     /// Pending writes from before this version died with an earlier run of the member. Until
     /// recovery ends, that is true of every version.
     pub(crate) started: AtomicU64,
-    pub(crate) setbacks: AtomicU64,
     compacting: Mutex<()>,
 }
 
 pub(crate) struct TableCopies {
     pub(crate) shapes: Shapes,
-    pub(crate) copies: BTreeMap<PartitionId, Mutex<Contents>>,
+    /// One for each partition. Those held elsewhere are retired, and empty.
+    pub(crate) copies: Vec<Mutex<Contents>>,
     pub(crate) life: Mutex<Life>,
     /// Whether compaction may find something to do.
     unsettled: AtomicBool,
@@ -59,9 +59,9 @@ pub(crate) enum Life {
 
 impl TableCopies {
     pub(crate) fn copy(&self, partition: PartitionId) -> Result<&Mutex<Contents>> {
-        self.copies.get(&partition).ok_or_else(|| {
+        self.copies.get(usize::from(partition.0)).ok_or_else(|| {
             let name = &self.shapes.rows.name;
-            SqlError::internal(format_args!("this member has no copy of partition {partition} of \"{name}\""))
+            SqlError::internal(format_args!("\"{name}\" has no partition {partition}"))
         })
     }
 
@@ -89,7 +89,10 @@ impl TableCopies {
     /// Returns about how many bytes of rows it found dead.
     fn compact(&self, horizon: u64) -> Result<usize> {
         let (mut bytes, mut dead_bytes) = (0, 0);
-        for copy in self.copies.values() {
+        for copy in &self.copies {
+            if !copy.lock().free_if_retired(horizon) {
+                self.unsettled.store(true, SeqCst);
+            }
             let merge = copy.lock().committed.start_merge(horizon);
             if let Some((places, inputs)) = merge {
                 let merger = Merger::new(&inputs, LATEST, horizon)?;
@@ -125,15 +128,14 @@ impl Store {
             applied: AtomicU64::new(0),
             horizon: AtomicU64::new(0),
             started: AtomicU64::new(u64::MAX),
-            setbacks: AtomicU64::new(0),
             compacting: Mutex::default(),
         })
     }
 
     /// Every row of one copy that `view` sees, in a few segments.
     ///
-    /// Fails if this member has no such copy, has not applied the view's version yet (wait for it
-    /// first), or no longer has that version (40001).
+    /// Fails if this member has not applied the view's version yet (wait for it first), or does not
+    /// have the copy at that version (40001).
     pub fn read(&self, table: TableId, partition: PartitionId, view: &ReadView) -> Result<Vec<Visible>> {
         self.look(table, view, |copies| {
             copies.copy(partition)?.lock().read(&copies.shapes, view, self.horizon())
@@ -192,12 +194,22 @@ impl Store {
             contents.committed.memory_bytes()
                 + contents.pending.values().map(|pending| pending.memory_bytes()).sum::<usize>()
         };
-        self.all_tables().iter().flat_map(|table| table.copies.values()).map(bytes_of).sum()
+        self.all_tables().iter().flat_map(|table| &table.copies).map(bytes_of).sum()
     }
 
-    /// Applies the creation of a table's storage, of which this member holds the partitions `held`.
-    pub fn create_table(&self, table: &Arc<Table>, held: &[PartitionId]) {
-        *self.table_or_new(table, held).life.lock() = Life::Committed;
+    /// The memory of committed rows, as the last compaction saw it.
+    pub fn table_bytes(&self) -> u64 {
+        self.disk.table_bytes()
+    }
+
+    /// The memory of one copy's committed rows.
+    pub fn copy_bytes(&self, table: TableId, partition: PartitionId) -> Result<u64> {
+        Ok(self.table(table)?.copy(partition)?.lock().committed.memory_bytes() as u64)
+    }
+
+    /// Applies the creation of a table's storage. This member holds all its partitions until it retires some.
+    pub fn create_table(&self, table: &Arc<Table>, partition_count: usize) {
+        *self.table_or_new(table, partition_count).life.lock() = Life::Committed;
     }
 
     /// Applies the end of a table's storage. Its memory goes once the horizon reaches `version`,
@@ -205,7 +217,7 @@ impl Store {
     pub fn drop_table(&self, table: TableId, version: CommitVersion) -> Result<()> {
         let copies = self.table(table)?;
         *copies.life.lock() = Life::Dropped(version);
-        if copies.copies.values().any(|copy| !copy.lock().committed.is_empty())
+        if copies.copies.iter().any(|copy| !copy.lock().committed.is_empty())
             && self.ledger.lock().has_files()
         {
             self.ledger.lock().note_dropped_rows();
@@ -222,7 +234,7 @@ impl Store {
         version: CommitVersion,
     ) -> Result<()> {
         let copies = self.table(table)?;
-        rows.iter().filter(|row| copies.copies.contains_key(&row.partition)).try_for_each(|row| {
+        rows.iter().try_for_each(|row| {
             let change =
                 if is_deleted { Change::Delete(row.key.clone()) } else { Change::Insert(row.clone()) };
             copies.commit(row.partition, change, version, self.horizon())
@@ -264,11 +276,11 @@ impl Store {
         copies.ok_or_else(|| SqlError::conflict("The table was dropped or rewritten meanwhile."))
     }
 
-    pub(crate) fn table_or_new(&self, table: &Arc<Table>, held: &[PartitionId]) -> Arc<TableCopies> {
+    pub(crate) fn table_or_new(&self, table: &Arc<Table>, partition_count: usize) -> Arc<TableCopies> {
         let new = || {
             Arc::new(TableCopies {
                 shapes: Shapes { rows: table.clone(), keys: Arc::new(table.key_shape()) },
-                copies: held.iter().map(|&partition| (partition, Mutex::default())).collect(),
+                copies: (0..partition_count).map(|_| Mutex::default()).collect(),
                 life: Mutex::new(Life::Uncommitted),
                 unsettled: AtomicBool::new(false),
                 bytes: AtomicUsize::new(0),

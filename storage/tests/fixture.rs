@@ -71,7 +71,7 @@ impl Fixture {
         let folder = TempDir::new().unwrap();
         let store = open(&folder);
         let partitions: Vec<_> = (0..partition_count).map(PartitionId).collect();
-        store.create_table(&table, &partitions);
+        store.create_table(&table, partitions.len());
         store.finish_recovery(CommitVersion(0)).unwrap();
         Self { folder, store, table, partitions, version: CommitVersion(0) }
     }
@@ -80,10 +80,14 @@ impl Fixture {
         Self::new(table(&[SqlType::BigInt; 2], &[0], &[0]), partition_count)
     }
 
+    pub fn copies_behind(&self) -> Vec<PartitionId> {
+        self.partitions.iter().copied().filter(|&at| !self.store.is_whole(self.table.id, at)).collect()
+    }
+
     /// Forgets everything but the files.
     pub fn reopen(&mut self) {
         self.store = open(&self.folder);
-        self.store.create_table(&self.table, &self.partitions);
+        self.store.create_table(&self.table, self.partitions.len());
     }
 
     pub fn columns(&self, rows: &[Row]) -> Vec<ArrayRef> {
@@ -130,7 +134,7 @@ impl Fixture {
             }
             self.store.append(&claim, load_of(&claim), Rows::split(chunk, &partitions).unwrap()).unwrap();
         }
-        self.store.sort(&claim, load_of(&claim), self.table.id, &|_, _| is_primary).unwrap();
+        self.store.sort(&claim, load_of(&claim), self.table.id, &|_| is_primary).unwrap();
     }
 
     pub fn claim_load(&self, claim: Claim, rows: &[Row]) -> LoadOutcome {

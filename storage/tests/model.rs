@@ -412,8 +412,8 @@ impl World {
     fn step_refills(&mut self) {
         let (primary, store) = (&self.primary.fixture, self.backup.fixture.store.clone());
         if self.refills.is_empty() {
-            for (table, partition) in store.copies_behind() {
-                let refill = store.refill(table, partition).unwrap();
+            for partition in self.backup.fixture.copies_behind() {
+                let refill = store.refill(primary.table.id, partition).unwrap();
                 self.refills.push((refill, primary.pages(partition, primary.version).0, primary.version));
             }
             return;
@@ -427,7 +427,7 @@ impl World {
     }
 
     fn check_a_view(&mut self) {
-        let is_primary = self.rng.random() || !self.backup.fixture.store.copies_behind().is_empty();
+        let is_primary = self.rng.random() || !self.backup.fixture.copies_behind().is_empty();
         let version = self.rng.random_range(self.horizon..=self.version());
         let (view, expected) = match self.open.choose(&mut self.rng) {
             Some(open) if self.rng.random() => {

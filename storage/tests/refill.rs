@@ -32,7 +32,7 @@ fn a_large_copy_is_refused_until_it_is_refilled_page_by_page() {
         .for_each(|member| member.commit_in_record_all(&[(DELETE, rows(&[7]))]));
     refill.finish(chunks, version).unwrap();
 
-    assert!(pages > 2 && backup.store.copies_behind().is_empty());
+    assert!(pages > 2 && backup.copies_behind().is_empty());
     assert!(backup.rows(backup.latest()) == primary.rows(primary.latest()));
     assert_eq!(refusal(&backup, before), SqlState::SERIALIZATION_FAILURE);
 }

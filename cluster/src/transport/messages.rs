@@ -8,12 +8,14 @@ use kindred_catalog::{
     CommitVersion, MemberId, PartitionId, ReadView, Result, SqlError, TableId, TransactionId,
 };
 use kindred_storage::{LoadOutcome, LockName, Page, Progress, Row};
-use openraft::raft::{AppendEntriesRequest, SnapshotResponse, StreamAppendResult, VoteRequest, VoteResponse};
+use openraft::raft::{AppendEntriesRequest, SnapshotResponse, StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse};
 use openraft::type_config::alias::{EntryOf, SnapshotMetaOf, VoteOf};
 use serde::{Deserialize, Serialize};
 
 use crate::counters::{Counter, Turn};
 use crate::holder::Write;
+use crate::holdings::CopyAt;
+use crate::leaving::was_removed;
 use crate::liveness::Report;
 use crate::record::{Record, Types};
 use crate::state::Image;
@@ -25,6 +27,7 @@ pub(crate) enum Request {
     Append(AppendEntriesRequest<Types>),
     Vote(VoteRequest<Types>),
     PreVote(VoteRequest<Types>),
+    Transfer(TransferLeaderRequest<Types>),
     InstallState(VoteOf<Types>, SnapshotMetaOf<Types>, Image),
     Ping {
         report: Report,
@@ -35,7 +38,7 @@ pub(crate) enum Request {
     Propose(Record),
     ReadIndex,
     Admit(Member),
-    Promote(MemberId),
+    ChooseVoters,
     Turn(Counter, Turn),
 
     // To a holder.
@@ -70,13 +73,13 @@ pub(crate) enum Request {
         view: ReadView,
         copies: Vec<(TableId, Vec<PartitionId>)>,
     },
+    Weigh,
 
     // From a member that is catching up.
     Page {
-        table: TableId,
-        partition: PartitionId,
-        version: CommitVersion,
+        copy: CopyAt,
         start: Option<Bytes>,
+        bytes_max: u64,
     },
     SetAside {
         member: MemberId,
@@ -92,6 +95,8 @@ pub(crate) enum Reply {
     Done,
     Appended(StreamAppendResult<Types>),
     Voted(VoteResponse<Types>),
+    Transferred(TransferLeaderResponse<Types>),
+    Weights(Vec<u64>),
     Installed(SnapshotResponse<Types>),
     Pong((Report, u64)),
     Version(CommitVersion),
@@ -124,6 +129,8 @@ macro_rules! accessors {
 accessors! {
     appended: Appended(StreamAppendResult<Types>),
     voted: Voted(VoteResponse<Types>),
+    transferred: Transferred(TransferLeaderResponse<Types>),
+    weights: Weights(Vec<u64>),
     installed: Installed(SnapshotResponse<Types>),
     pong: Pong((Report, u64)),
     version: Version(CommitVersion),
@@ -151,7 +158,7 @@ impl Cluster {
                 reply = self.peers.call(member, request) => reply,
                 () = self.liveness.lost(member) => None,
             };
-            reply.unwrap_or_else(|| Err(self.unreachable(member)))
+            reply.unwrap_or_else(|| Err(self.no_answer(member)))
         })
     }
 
@@ -167,11 +174,15 @@ impl Cluster {
             Request::PreVote(vote) => {
                 Reply::Voted(Box::pin(raft.pre_vote(vote)).await.map_err(SqlError::internal)?)
             }
+            Request::Transfer(transfer) => {
+                Reply::Transferred(Box::pin(raft.handle_transfer_leader(transfer)).await.map_err(SqlError::internal)?)
+            }
             Request::InstallState(vote, meta, snapshot) => {
                 let installed =
                     Box::pin(raft.install_full_snapshot(vote, openraft::Snapshot { meta, snapshot })).await;
                 Reply::Installed(installed.map_err(SqlError::internal)?)
             }
+            Request::Ping { report, .. } if self.state().is_removed(report.member.id) => return Err(was_removed()),
             Request::Ping { report, measure_memory } => {
                 self.hear(report);
                 Reply::Pong((
@@ -182,7 +193,7 @@ impl Cluster {
             Request::Propose(record) => Reply::Version(Box::pin(self.append_as_leader(record)).await?),
             Request::ReadIndex => Reply::Version(Box::pin(self.read_index_as_leader()).await?),
             Request::Admit(member) => Box::pin(self.admit(member)).await?,
-            Request::Promote(member) => Box::pin(self.promote(member)).await.map(|()| Reply::Done)?,
+            Request::ChooseVoters => Box::pin(self.choose_voters()).await.map(|()| Reply::Done)?,
             Request::Write(write) => self.write(write).await?,
             Request::Turn(counter, turn) => Reply::Value(Box::pin(self.turn_as_leader(counter, turn)).await?),
             Request::Get { view, table, keys } => Reply::Rows(self.get(view, table, keys).await?),
@@ -213,13 +224,8 @@ impl Cluster {
             }
             Request::Release(transaction) => self.release(transaction).await.map(|()| Reply::Done)?,
             Request::Sizes { view, copies } => Reply::Sizes(self.sizes(view, copies).await?),
-            Request::Page { table, partition, version, start } => {
-                self.wait_applied(version).await?;
-                let store = self.store().clone();
-                Reply::Page(
-                    offload(true, move || store.page(table, partition, version, start.as_deref())).await?,
-                )
-            }
+            Request::Weigh => Reply::Weights(self.primary_bytes()),
+            Request::Page { copy, start, bytes_max } => Reply::Page(Box::pin(self.page(copy, start, bytes_max)).await?),
             Request::SetAside { member, after } => {
                 Reply::Entries(Box::pin(self.entries_for(member, after)).await?)
             }

@@ -167,7 +167,7 @@ impl TableChange {
             return Ok((0, context.execute(&plan)));
         }
         let writer = self.rows.writer(&self.origin, &self.rules.table, Fate::Added).await?;
-        let (mut receipts, mut count) = (context.execute(&plan.with_sinks(&writer.ticket(given)?)?), 0);
+        let (mut receipts, mut count) = (context.execute(&plan.with_sinks(&writer.ticket(given).await?)?), 0);
         while let Some(batch) = receipts.try_next().await? {
             for receipt in batch.column(0).as_binary::<i32>().iter().flatten() {
                 count += writer.add_receipt(receipt)? as usize;

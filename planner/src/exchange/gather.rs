@@ -16,7 +16,7 @@ use datafusion_distributed::{
     RouteTasksEventResponse, Stage,
 };
 use futures::TryStreamExt;
-use kindred_catalog::{MemberId, SqlError, SqlState};
+use kindred_catalog::{MemberId, SqlError};
 use uuid::Uuid;
 
 use super::sink::Sink;
@@ -140,7 +140,6 @@ fn run_on(member: MemberId, mut fragment: Plan, context: &TaskContext) -> Result
 /// An error that the fragment raised passes as it is. Any other means that the member did not answer.
 fn blame(member: &str, error: DataFusionError) -> DataFusionError {
     to_engine_error(carried(&error).unwrap_or_else(|| {
-        SqlError::new(SqlState::SYSTEM_ERROR, format!("could not get rows from member \"{member}\""))
-            .hint("kindred.members shows which members are up.")
+        SqlError::conflict(format!("Member \"{member}\" stopped sending rows."))
     }))
 }

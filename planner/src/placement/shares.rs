@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use kindred_catalog::{MemberId, PartitionId, Placement, SqlError, SqlState, Table};
+use kindred_catalog::{MemberId, PartitionId, Placement, SqlError, Table};
 
 use crate::host::Layout;
 use crate::leaf::{Leaf, Plan};
@@ -64,8 +64,7 @@ fn common_readers(
         common.retain(|member| readers.contains(member));
     }
     if common.is_empty() {
-        let message = format!("no reachable member holds partition {partition} of all the joined tables");
-        return Err(SqlError::new(SqlState::SYSTEM_ERROR, message));
+        return Err(SqlError::conflict(format!("Partition {partition} of the joined tables is being moved.")));
     }
     Ok(common)
 }
