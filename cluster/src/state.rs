@@ -17,8 +17,6 @@ use crate::holdings::{Holding, Holdings};
 use crate::record::{Commit, EVERY_ATTEMPT};
 use crate::roster::{Member, Roster};
 
-const FIRST_USER: &str = "kindred";
-
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ClusterState {
     pub catalog: Arc<Catalog>,
@@ -26,8 +24,6 @@ pub struct ClusterState {
     pub members: Vec<Member>,
     /// Where partitions should be. `holders` says where they are.
     pub partition_map: Arc<PartitionMap>,
-    /// Each user's SCRAM verifier.
-    pub users: BTreeMap<String, String>,
     pub(crate) roster: Arc<Roster>,
     pub(crate) holdings: Arc<Holdings>,
     /// The latest epoch of any partition.
@@ -38,8 +34,8 @@ pub struct ClusterState {
 
 impl ClusterState {
     pub(crate) fn found(&mut self, founder: MemberId, partition_count: u16, verifier: String) {
-        if self.users.is_empty() {
-            self.users.insert(FIRST_USER.to_owned(), verifier);
+        if self.partition_map.partition_count() == 0 {
+            Arc::make_mut(&mut self.catalog).set_first_verifier(verifier);
             self.partition_map = Arc::new(PartitionMap::even(partition_count, &[founder]));
         }
     }

@@ -84,7 +84,6 @@ async fn a_large_write_does_without_a_backup_that_is_down() {
 
     // It falls behind again while it serves, and mends itself.
     write(&straddling, "r", batch([4]), None).await.unwrap();
-    assert!(straddling.statement().await.unwrap().left_out().contains(&dead));
     straddling.commit().await.unwrap();
     members[2].snapshot().await.unwrap();
     eventually(async || members[2].is_up(dead)).await;

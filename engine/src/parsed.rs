@@ -10,6 +10,7 @@ use kindred_wire::Statement;
 
 use crate::control::Control;
 use crate::copy::CopyFrom;
+use crate::procedures::Call;
 use crate::{ddl, dml, key_path};
 
 pub struct Parsed {
@@ -34,6 +35,7 @@ pub enum Work {
     Write(Box<Sql>, &'static str),
     Define(Box<ddl::Definition>),
     Copy(Box<CopyFrom>),
+    Call(Call),
     SetConstraints(dml::SetConstraints),
 }
 
@@ -46,6 +48,8 @@ impl Kind {
             Work::Copy(Box::new(copy))
         } else if let Some(extra) = ddl::parse(parser)? {
             Work::Define(Box::new(extra))
+        } else if let Some(call) = Call::parse(parser)? {
+            Work::Call(call)
         } else if let Some(timing) = dml::SetConstraints::parse(parser)? {
             Work::SetConstraints(timing)
         } else {
@@ -83,6 +87,7 @@ impl Work {
             Self::Read(_) | Self::SetConstraints(_) | Self::Write(_, "LOCK TABLE") => None,
             Self::Write(_, command) => Some(command),
             Self::Define(extra) => Some(extra.command()),
+            Self::Call(_) => Some("CALL"),
             Self::Copy(_) => Some("COPY FROM"),
         }
     }
