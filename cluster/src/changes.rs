@@ -52,7 +52,7 @@ pub(crate) struct Changes {
     /// The writes that the commit record will carry. A large transaction keeps only the unshared ones.
     pub(crate) small_writes: Vec<SmallWrite>,
     /// How many of those the backups have. They need them only if the transaction scans or is staged.
-    shared_writes: usize,
+    pub(crate) shared_writes: usize,
     pub(crate) bytes: usize,
     /// Whether it commits through staged files.
     pub(crate) is_large: bool,
