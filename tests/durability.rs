@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use rustix::process::Signal;
 
-use crate::harness::{Member, cluster, crash_and_restart, eventually, files, sessions};
+use crate::harness::{Member, cluster, crash_and_restart, eventually, files, sessions, settled};
 use crate::session::{COPY_TRADES, Session, trade_lines};
 
 #[tokio::test]
@@ -36,6 +36,7 @@ async fn keeps_acknowledged_rows(members: &mut [Member]) {
         let copies = session.rows(COPIES).await;
 
         crash_and_restart(members).await;
+        settled(&members[0].connect().await, members.len()).await;
         for member in &*members {
             let session = member.connect().await;
             let totals =

@@ -71,6 +71,7 @@ pub struct Member {
     pub name: String,
     pub addresses: Ready,
     pub join: Option<SocketAddr>,
+    variables: Vec<(&'static str, String)>,
     process: Option<MemberProcess>,
     folder: TempDir,
 }
@@ -83,6 +84,7 @@ impl Member {
             name: name.to_owned(),
             addresses: Ready { sql: any_port, peer: any_port, http: any_port },
             join: join.map(|member| member.addresses.peer),
+            variables: Vec::new(),
             process: None,
             folder: TempDir::new().unwrap(),
         }
@@ -105,7 +107,17 @@ impl Member {
             ("KINDRED_CLUSTER_SECRET", "the members' own secret"),
         ]);
         command.envs(self.join.map(|address| ("KINDRED_JOIN", address.to_string())));
+        command.envs(self.variables.iter().cloned());
         command
+    }
+
+    /// Sets a variable for every later start.
+    pub fn set(&mut self, variable: &'static str, value: impl ToString) {
+        self.variables.push((variable, value.to_string()));
+    }
+
+    pub fn process_id(&self) -> u32 {
+        self.process.as_ref().unwrap().child.id()
     }
 
     pub async fn start(&mut self) {
@@ -128,6 +140,10 @@ impl Member {
 
     pub async fn terminate(&mut self) -> ExitStatus {
         self.signal(Signal::TERM);
+        self.exit_status().await
+    }
+
+    pub async fn exit_status(&mut self) -> ExitStatus {
         exit_status(&mut self.process.as_mut().unwrap().child).await
     }
 
@@ -172,6 +188,15 @@ pub async fn cluster<const SIZE: usize>() -> [Member; SIZE] {
 pub async fn sessions<const SIZE: usize>(members: &[Member; SIZE]) -> [Session; SIZE] {
     let sessions = futures::future::join_all(members.iter().map(Member::connect)).await;
     sessions.try_into().ok().unwrap()
+}
+
+/// Waits until so many members are up, and every copy is in its place.
+pub async fn settled(session: &Session, members: usize) {
+    let health = "SELECT members_up, moving_partitions, under_replicated_partitions FROM kindred.health";
+    let is_settled = async || {
+        session.try_run(health).await.is_ok_and(|answer| answer.rows[0].join("|") == format!("{members}|0|0"))
+    };
+    eventually("the cluster settles", is_settled).await;
 }
 
 /// Kills every member with `kill -9`, then starts them all together.

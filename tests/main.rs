@@ -3,12 +3,14 @@
 //! `KINDRED_BINARY` names another binary to test, such as a release build.
 
 mod access;
+mod bank;
 mod cases;
 mod crashes;
 mod definitions;
 mod demo;
 mod durability;
 mod encryption;
+mod faults;
 mod full_disk;
 mod generated;
 mod harness;
@@ -18,6 +20,7 @@ mod keys;
 mod lifecycle;
 mod loading;
 mod locks;
+mod network;
 mod placement;
 mod power;
 #[path = "../server/src/process.rs"]

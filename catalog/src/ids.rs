@@ -44,7 +44,7 @@ id! {
 }
 
 /// A transaction, named by the run of the member that coordinates it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TransactionId {
     pub coordinator: MemberId,
     pub incarnation: u64,

@@ -1,5 +1,6 @@
 //! The shared vocabulary: codecs, numerics, keys and placement.
 
+mod balancing;
 mod codec;
 mod keys;
 mod placement;

@@ -24,6 +24,8 @@ mod oversight;
 mod record;
 mod roster;
 mod routing;
+#[cfg(test)]
+mod simulation;
 mod snapshot;
 mod startup;
 mod state;

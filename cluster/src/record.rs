@@ -56,7 +56,7 @@ pub(crate) enum Command<'a> {
     },
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Commit {
     pub(crate) transaction: TransactionId,
     pub(crate) attempt: u32,

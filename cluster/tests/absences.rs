@@ -5,7 +5,7 @@ use std::path::Path;
 use kindred_catalog::{Placement, SqlState, Table};
 
 use crate::harness::{
-    BULK, LOG_BYTES_MAX, Members, batch, begin, delete, drop_table, eventually, files_in, insert, keyed,
+    BULK, LOG_BYTES_MAX, Members, batch, begin, delete, drop_table, eventually, files_in, insert, keyed, named,
     pending, range, table, write,
 };
 
@@ -56,6 +56,7 @@ async fn a_dead_member_does_not_hold_the_log_and_loses_nothing() {
         assert!(set_aside_bytes > 0 && bytes_in(&set_aside) == set_aside_bytes);
 
         members.restart(&[2]).await;
+        members.settle().await;
         insert(&members[2], "new", first..first + 100).await.unwrap();
         for _ in 0..2 {
             for name in ["lone", "r", "new"] {
@@ -63,6 +64,7 @@ async fn a_dead_member_does_not_hold_the_log_and_loses_nothing() {
             }
             members.crash(2).await;
             members.restart(&[2]).await;
+            members.settle().await;
         }
         eventually(async || files_in(&set_aside).is_empty()).await;
     }
@@ -80,13 +82,15 @@ async fn a_large_write_does_without_a_backup_that_is_down() {
     delete(&members[0], "r", 0..5).await.unwrap();
     let straddling = pending(&members[1], "r", BULK..2 * BULK).await.unwrap();
     members.restart(&[2]).await;
+    members.settle().await;
     assert_eq!(members.ids("r").await, range(5..BULK));
 
     // It falls behind again while it serves, and mends itself.
     write(&straddling, "r", batch([4]), None).await.unwrap();
     straddling.commit().await.unwrap();
-    members[2].snapshot().await.unwrap();
-    eventually(async || members[2].is_up(dead)).await;
+    members.settle().await;
+    let state = members[2].state();
+    assert_eq!(state.held_by(&named(&state, "r").unwrap(), dead).len(), 1);
     assert_eq!(members.ids("r").await, range(4..2 * BULK));
 
     // By then the rows are on its own disk.

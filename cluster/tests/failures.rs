@@ -5,7 +5,7 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use futures::future::join_all;
-use kindred_catalog::{PartitionId, Placement, ReadView, SqlState};
+use kindred_catalog::{PartitionId, Placement, ReadView, SqlState, Table};
 use kindred_cluster::Config;
 
 use crate::harness::{
@@ -38,10 +38,11 @@ async fn acknowledged_rows_outlive_every_member_and_others_do_not() {
 #[tokio::test(flavor = "multi_thread")]
 async fn what_needs_a_dead_member_fails_and_the_rest_goes_on() {
     let mut members = Members::start(3).await;
-    members.create(keyed("t")).await;
+    members.create(Table { backups: 0, ..keyed("t") }).await;
     members.create(table("r", Placement::Replicated)).await;
     let dead = members[2].member_id();
     members.crash(2).await;
+    eventually(async || !members[0].answers(dead)).await;
 
     for ids in [0..100, 0..BULK] {
         let error = insert(&members[0], "t", ids).await.unwrap_err();
@@ -62,7 +63,7 @@ async fn what_needs_a_dead_member_fails_and_the_rest_goes_on() {
         .await;
 
     members.restart(&[1, 2]).await;
-    assert!(members[0].is_up(dead));
+    members.settle().await;
     assert!(members.ids("t").await.is_empty());
     // Whichever way the stranded commit goes, its key ends up there once.
     if let Err(error) = insert(&members[2], "r", [10]).await {

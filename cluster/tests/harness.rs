@@ -139,6 +139,29 @@ impl Members {
         self.ids_at(&begin(self.live().last().unwrap()).statement().await.unwrap(), name).await
     }
 
+    /// Waits until every running member is up, and nothing moves.
+    pub async fn settle(&self) {
+        let is_settled = async |member: &Arc<Cluster>| {
+            let state = member.snapshot().await.unwrap().state;
+            state.moving_partitions().is_empty() && self.live().all(|other| state.is_up(other.member_id()))
+        };
+        for member in self.live() {
+            eventually(async || is_settled(member).await).await;
+        }
+    }
+
+    /// Waits until no member keeps rows of a partition that it does not hold.
+    pub async fn drop_strays(&self) {
+        for member in self.live() {
+            let (state, id) = (member.state(), member.member_id());
+            for table in state.catalog.tables() {
+                for partition in state.partitions(table).filter(|&at| !state.holders(table, at).contains(&id)) {
+                    eventually(async || member.store().copy_bytes(table.id, partition) == Ok(0)).await;
+                }
+            }
+        }
+    }
+
     /// Waits until no member has a row in memory or in a file.
     pub async fn become_empty(&self) {
         eventually(async || {

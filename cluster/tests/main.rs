@@ -4,4 +4,5 @@ mod failures;
 mod harness;
 mod locks;
 mod membership;
+mod moves;
 mod transactions;

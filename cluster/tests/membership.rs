@@ -13,13 +13,15 @@ async fn refusal(config: Config) -> String {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn early_members_share_the_partitions_and_late_ones_hold_none() {
+async fn late_members_take_their_share_and_every_replicated_table() {
     let mut members = Members::start(3).await;
     members.create(keyed("t")).await;
     members.create(table("r", Placement::Replicated)).await;
     insert(&members[0], "t", 0..BULK).await.unwrap();
     insert(&members[0], "r", 0..BULK).await.unwrap();
     members.add(members.next_config()).await;
+    members.settle().await;
+    members.drop_strays().await;
 
     let state = members[3].snapshot().await.unwrap().state;
     let held = |name| {
@@ -28,7 +30,7 @@ async fn early_members_share_the_partitions_and_late_ones_hold_none() {
         };
         members.live().map(count).collect::<Vec<_>>()
     };
-    assert_eq!((held("t"), held("r")), (vec![8, 8, 8, 0], vec![1, 1, 1, 0]));
+    assert_eq!((held("t"), held("r")), (vec![6; 4], vec![1; 4]));
     assert_eq!(state.catalog.role_named("kindred").unwrap().verifier.as_deref(), Some("verifier"));
     for name in ["t", "r"] {
         insert(&members[3], name, BULK..BULK + 9).await.unwrap();
