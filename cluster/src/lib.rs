@@ -15,6 +15,7 @@ mod holdings;
 mod keyed;
 mod leaving;
 mod liveness;
+mod log_files;
 mod log_store;
 mod machine;
 mod maintenance;

@@ -101,7 +101,7 @@ impl Cluster {
             member: self.me.clone(),
             is_ready: *self.ready.borrow(),
             is_stopping: self.is_stepping_aside.load(SeqCst),
-            spare_bytes: self.spare_bytes(),
+            spare_bytes: self.spare_bytes(self.store().table_bytes()),
             room: self.store().disk().room(),
             oldest_snapshot: self.applier.versions.oldest(),
             checkpointed: self.applier.checkpoints.version(),

@@ -33,9 +33,9 @@ const HAND_OVER_PAUSE: Duration = Duration::from_millis(10);
 const WEIGH_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Cluster {
-    /// How many more bytes of copies this member would take on.
-    pub(crate) fn spare_bytes(&self) -> u64 {
-        let memory = (self.memory_bytes_max / 100 * TABLES_PERCENT_MAX).saturating_sub(self.store().table_bytes());
+    /// How many more bytes of copies this member would take on, given the memory that it uses.
+    pub(crate) fn spare_bytes(&self, used_bytes: u64) -> u64 {
+        let memory = (self.memory_bytes_max / 100 * TABLES_PERCENT_MAX).saturating_sub(used_bytes);
         memory.min(self.store().disk().spare_bytes())
     }
 
@@ -46,9 +46,7 @@ impl Cluster {
             if due.is_empty() {
                 return Ok(());
             }
-            // This brings the count of what the tables take up to date.
-            self.compact().await?;
-            let spare_bytes = &AtomicU64::new(self.spare_bytes());
+            let spare_bytes = &AtomicU64::new(self.spare_bytes(self.store().memory_bytes() as u64));
             let started = stream::iter(due).take_while(|_| std::future::ready(Instant::now() < end));
             let fills = started.map(|copy| async move { self.fill(copy, spare_bytes).await.map(|()| copy) });
             let outcomes: Vec<_> = fills.buffer_unordered(FILLS_AT_ONCE).collect().await;

@@ -124,9 +124,8 @@ impl TableWriter {
         Ok(())
     }
 
-    /// Lets other members add rows to insert, with `Cluster::append_for`. For each visible column,
-    /// `columns` says where those rows have it, unless it is NULL.
-    pub async fn ticket(&mut self, columns: Vec<Option<usize>>) -> Result<Vec<u8>> {
+    /// Lets other members add rows to insert, with `Cluster::append_for`.
+    pub async fn ticket(&mut self) -> Result<Vec<u8>> {
         let routes = self.routes().await?;
         let (transaction, table) = (&self.statement.transaction, &self.target.table);
         let state = transaction.cluster.state();
@@ -135,7 +134,6 @@ impl TableWriter {
         incarnations.extend(&transaction.changes.lock().footing.holders);
         let ticket = Ticket {
             table: table.clone(),
-            columns,
             claim: self.statement.claim(self.intent, false),
             load: self.load,
             version: transaction.cluster.applier.versions.latest(),

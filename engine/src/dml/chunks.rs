@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, RecordBatch};
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
-use arrow::compute::FilterBuilder;
 use datafusion::common::HashMap;
 use kindred_catalog::Result;
 use kindred_catalog::keys::KeyBytes;
@@ -30,11 +29,7 @@ pub fn filter(chunk: &Chunk, kept: &BooleanBuffer) -> Result<Chunk> {
     match kept.count_set_bits() {
         0 => Ok(chunk.slice(0, 0)),
         all if all == chunk.rows => Ok(chunk.clone()),
-        rows => {
-            let filter = FilterBuilder::new(&BooleanArray::new(kept.clone(), None)).optimize().build();
-            let columns = chunk.columns.iter().map(|column| filter.filter(column));
-            Ok(Chunk { columns: columns.collect::<Result<_, _>>()?, rows })
-        }
+        _ => chunk.filter(Some(kept.clone())),
     }
 }
 
