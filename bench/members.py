@@ -61,6 +61,15 @@ class Member:
         return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(self.process.pid)]))
 
 
+def add_member(members: list[Member], binary: Path, threads: int, folder: Path, password: str) -> None:
+    join = ["--join", members[0].addresses["peer"]] if members else []
+    command = [str(binary), "serve", "--threads", str(threads), *join]
+    member = Member(command, folder / f"member-{len(members) + 1}", password)
+    member.spawn()
+    members.append(member)
+    member.await_ready()
+
+
 @contextmanager
 def cluster(binary: Path, size: int, threads: int, parent: Path | None = None) -> Iterator[list[Member]]:
     """Runs `size` members with `threads` query threads each, in a temporary folder under `parent`."""
@@ -68,13 +77,8 @@ def cluster(binary: Path, size: int, threads: int, parent: Path | None = None) -
     password = secrets.token_hex(16)
     with tempfile.TemporaryDirectory(prefix="kindred-", dir=parent) as folder:
         try:
-            for index in range(size):
-                join = ["--join", members[0].addresses["peer"]] if members else []
-                command = [str(binary), "serve", "--threads", str(threads), *join]
-                member = Member(command, Path(folder, f"member-{index + 1}"), password)
-                member.spawn()
-                members.append(member)
-                member.await_ready()
+            for _ in range(size):
+                add_member(members, binary, threads, Path(folder), password)
             yield members
         finally:
             for member in members:

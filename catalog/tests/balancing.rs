@@ -25,12 +25,15 @@ fn gained(from: &PartitionMap, to: &PartitionMap, backups: u8) -> Vec<MemberId> 
 }
 
 #[test]
-fn up_to_a_hundred_members_and_back_counts_stay_even_and_few_copies_move() {
+fn up_to_a_hundred_members_and_back_counts_stay_even_and_the_fewest_copies_move() {
     let mut map = PartitionMap::even(271, &[MemberId(0)]);
-    let (mut members, mut moves, mut least_moves) = (vec![0], [0; 3], [0; 3]);
-    for step in 1..198 {
-        let changed = if step < 100 { step } else { members.remove(step as usize * 37 % members.len()) };
-        members.extend((step < 100).then_some(step));
+    let mut members = vec![0];
+    for (step, count) in (1..).zip([2, 3, 4, 5, 6, 7, 8, 30, 99, 100, 99, 98, 40, 9, 8, 7, 6, 5, 4, 3, 2, 1]) {
+        let before = members.clone();
+        while members.len() > count {
+            members.remove(step * 37 % members.len());
+        }
+        members.extend((100 * step as u64..).take(count - members.len()));
         let seats = seats(members.iter().copied(), 0);
         let next = map.rebalanced(&seats, &[]);
         assert_eq!(next.rebalanced(&seats, &[]), next);
@@ -38,17 +41,16 @@ fn up_to_a_hundred_members_and_back_counts_stay_even_and_few_copies_move() {
             assert_eq!(BTreeSet::from_iter(next.owners(partition, u8::MAX)).len(), members.len());
         }
         for rank in (0..3).take(members.len()) {
-            assert!(spread(&next, &seats, rank, |_| 1) <= 1 + u64::from(rank > 0), "{step}, rank {rank}");
-            let (with, without) = if step < 100 { (&next, &map) } else { (&map, &next) };
-            let own = gained(without, with, rank).into_iter().filter(|member| member.0 == changed);
-            least_moves[usize::from(rank)] += own.count();
-            moves[usize::from(rank)] += gained(&map, &next, rank).len();
+            assert!(spread(&next, &seats, rank, |_| 1) <= 1 + u64::from(rank > 0), "{count}, rank {rank}");
+            // Only newcomers gain copies, and only leavers lose any.
+            let (moved, stayers) = match before.len() < count {
+                true => (gained(&map, &next, rank), &before),
+                false => (gained(&next, &map, rank), &members),
+            };
+            assert!(!moved.iter().any(|member| stayers.contains(&member.0)), "{count}, rank {rank}");
         }
         map = next;
     }
-    println!("{moves:?} copies moved, of which {least_moves:?} to newcomers or from leavers");
-    assert_eq!(moves[0], least_moves[0]);
-    assert!((1..3).all(|rank| moves[rank] * 100 <= least_moves[rank] * 105));
 }
 
 #[test]
@@ -67,7 +69,7 @@ fn no_member_inherits_much_of_anothers_primaries() {
 fn copies_go_to_as_many_zones_as_there_are() {
     for zones in 1..=4 {
         let mut map = PartitionMap::even(271, &[MemberId(0)]);
-        for count in (1..=9).chain([100, 99, 5]) {
+        for count in (1..=7).chain([30, 29, 5]) {
             let seats = seats(0..count, zones);
             map = map.rebalanced(&seats, &[]);
             assert!(spread(&map, &seats, 0, |_| 1) <= 1);

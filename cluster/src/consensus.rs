@@ -17,13 +17,15 @@ use tokio::time::{Instant, sleep};
 use crate::record::{Command, Node, Record, Types};
 use crate::roster::Change;
 use crate::state::{Image, name_taken};
-use crate::transport::{self, Peers, Reply, Request, Source};
+use crate::transport::{self, Peers, Reply, Request, SILENCE_MAX, Source};
 use crate::{Cluster, Member};
 
 /// A leader answers reads alone for this long after a majority last answered it. Followers refuse
 /// to replace it for twice as long, which leaves room for clocks that run at different rates.
 const READ_LEASE: Duration = Duration::from_millis(500);
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(15);
+/// Longer than any election takes.
+const ONE_WAY_SILENCE: Duration = Duration::from_secs(6);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const MAJORITY_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -73,7 +75,10 @@ impl Cluster {
             loop {
                 sleep(MAJORITY_CHECK_INTERVAL).await;
                 let voters: Vec<_> = self.raft.voter_ids().map(MemberId).collect();
-                let lost = voters.iter().filter(|&&voter| self.liveness.lost_for(voter).is_some()).count();
+                let is_lost = |&&voter: &&MemberId| {
+                    self.liveness.lost_for(voter).is_some() || self.liveness.unanswered_for(voter) > Some(SILENCE_MAX)
+                };
+                let lost = voters.iter().filter(is_lost).count();
                 if *self.stopping.borrow() {
                     return SqlError::new(SqlState::ADMIN_SHUTDOWN, "the member is stopping");
                 } else if lost > 0 && 2 * lost >= voters.len() {
@@ -82,7 +87,7 @@ impl Cluster {
                         "could not reach a majority of the members",
                     )
                     .detail(format!("{lost} of the {} that vote do not answer.", voters.len()));
-                } else if started.elapsed() > limit {
+                } else if started.elapsed() > limit || started.elapsed() > ONE_WAY_SILENCE && self.is_cut_from_leader() {
                     return SqlError::new(
                         SqlState::SYSTEM_ERROR,
                         "could not get an answer from the leader in time",
@@ -95,6 +100,11 @@ impl Cluster {
             done = work => Ok(done),
             error = give_up => Err(error),
         }
+    }
+
+    /// Whether the leader cannot reach this member, though this member may reach it.
+    fn is_cut_from_leader(&self) -> bool {
+        self.metrics(|metrics| metrics.last_leader_contact.is_some_and(|at| openraft::Instant::elapsed(&*at) > ONE_WAY_SILENCE))
     }
 
     /// A version at or after every commit acknowledged before this call.
