@@ -136,9 +136,7 @@ def main() -> None:
             pauses = [time_kill(members, of_leader=of_leader) for _ in range(arguments.kills)]
             print(f"| {title} | {statistics.median(pauses):.2f} | {max(pauses):.2f} |", flush=True)
     time_join(binary, Dataset(cache, arguments.trades, arguments.buyers))
-    print(
-        "\n| members | idle leader's core | idle member's core | resident MiB | CPU ms per commit, all members |"
-    )
+    print("\n| members | idle leader's core | idle member's core | resident MiB | CPU ms per commit |")
     print("| --- | --- | --- | --- | --- |")
     for size in arguments.idle:
         print(measure_idle(binary, size, cache), flush=True)

@@ -44,6 +44,8 @@ pub(crate) enum Action {
     },
     /// To a backup: small writes that their primaries have granted.
     Copy(Vec<(Claim, Vec<Row>)>),
+    /// To a primary, with its partitions: do not hand them over while this large write lasts.
+    Expect(LoadId, Vec<PartitionId>),
     Append(LoadId, Rows),
     /// With the partitions of which the holder is the primary, ascending.
     Sort(LoadId, Vec<PartitionId>),
@@ -67,7 +69,7 @@ impl Write {
         match &self.action {
             Action::Claim { rows, .. } => rows.len() > LIGHT_ROWS_MAX,
             Action::Copy(writes) => writes.iter().map(|(_, rows)| rows.len()).sum::<usize>() > LIGHT_ROWS_MAX,
-            Action::Append(..) | Action::Sort(..) | Action::ClaimLoad(_) => true,
+            Action::Expect(..) | Action::Append(..) | Action::Sort(..) | Action::ClaimLoad(_) => true,
         }
     }
 }
@@ -129,6 +131,9 @@ impl Cluster {
                     writes.iter().try_for_each(|(claim, rows)| store.copy_rows(claim, table, rows))
                 })
                 .await?;
+            }
+            Action::Expect(load, partitions) => {
+                return offload(true, move || store.expect_load(&claim, load, table, &partitions).map(Reply::Open)).await;
             }
             Action::Append(load, rows) => offload(true, move || store.append(&claim, load, rows)).await?,
             Action::Sort(load, primaries) => {

@@ -13,14 +13,11 @@ use kindred_storage::{Chunk, Claim, Found, Intent, LockMode, Row};
 
 use crate::changes::Target;
 use crate::holder::Action;
-use crate::routing::FAILOVER_POLL;
+use crate::routing::{DETOURS_MAX, FAILOVER_POLL};
 use crate::state::moved;
 use crate::transport::Request;
 use crate::waiting::Waiting;
 use crate::{ClusterState, Statement, Wait};
-
-/// How many times a claim looks for the next primary of a copy that is being handed over.
-const DETOURS_MAX: u32 = 2000;
 
 /// The rows that some keys have.
 pub struct Fetched {

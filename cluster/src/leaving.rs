@@ -10,7 +10,7 @@ use crate::roster::{Change, Status};
 use crate::{Cluster, ClusterState};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(5);
+const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(7);
 /// How long the statements and transactions that use a stopping member get to end.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -66,7 +66,7 @@ impl Cluster {
     }
 
     /// Passes leadership and primaries on, and lets the others finish what they were doing here, so that
-    /// `shutdown` fails none of their statements. It takes at most 7 s.
+    /// `shutdown` fails none of their statements. It takes at most 9 s.
     pub async fn step_aside(&self) {
         self.is_stepping_aside.store(true, SeqCst);
         let me = self.me.id;

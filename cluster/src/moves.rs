@@ -28,7 +28,7 @@ const TABLES_PERCENT_MAX: u64 = 80;
 const NO_ROOM_PAUSE: Duration = Duration::from_secs(2);
 /// How long transactions may put a hand-over off. After that they fail with 40001.
 const PATIENCE: Duration = Duration::from_secs(10);
-const PATIENCE_WHEN_STOPPING: Duration = Duration::from_secs(3);
+const PATIENCE_WHEN_STOPPING: Duration = Duration::from_secs(5);
 const HAND_OVER_PAUSE: Duration = Duration::from_millis(10);
 const WEIGH_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -140,10 +140,13 @@ impl Cluster {
                 if state.has_status(self.me.id, Status::Stopping) { PATIENCE_WHEN_STOPPING } else { PATIENCE };
             let mut closed: Vec<_> = due_since.iter().map(|(&copy, since)| (copy, since.elapsed() > patience)).collect();
             let closed: Vec<CopyAt> = offload(true, move || {
-                let has_loads = store.has_loads();
+                let had_loads = store.has_loads();
                 closed.retain(|&((table, partition, _), insists)| {
-                    (insists || !has_loads) && store.close(table, partition, insists).unwrap_or(false)
+                    (insists || !had_loads) && store.close(table, partition, insists).unwrap_or(false)
                 });
+                if store.has_loads() {
+                    closed.retain(|&((table, partition, _), insists)| insists || store.reopen(table, partition).is_err());
+                }
                 Ok(closed.into_iter().map(|(copy, _)| copy).collect())
             })
             .await?;

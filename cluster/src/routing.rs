@@ -7,10 +7,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::try_join_all;
 use kindred_catalog::{MemberId, PartitionId, Result, SqlError, SqlState, Table};
+use kindred_storage::{Claim, LoadId};
 use tokio::time::sleep;
 
 use crate::changes::{Shared, Target};
+use crate::holder::Action;
 use crate::holdings::Holding;
 use crate::roster::Status;
 use crate::state::moved;
@@ -18,6 +21,8 @@ use crate::{Cluster, ClusterState, Statement};
 
 const FAILOVER_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) const FAILOVER_POLL: Duration = Duration::from_millis(5);
+/// How many times a write looks for the next primary of a copy that is being handed over.
+pub(crate) const DETOURS_MAX: u32 = 2000;
 const PLACEMENT_WAIT: Duration = Duration::from_secs(1);
 
 /// By partition.
@@ -26,6 +31,11 @@ pub(crate) type Routes = Arc<[Arc<Holding>]>;
 /// The members that get a transaction's rows by `route`. Its primary is never left out.
 pub(crate) fn reached(route: &Holding, left_out: &BTreeSet<MemberId>) -> impl Iterator<Item = MemberId> {
     route.recipients().filter(|member| *member == route.primary() || !left_out.contains(member))
+}
+
+/// The partitions of which `member` is the primary, ascending.
+pub(crate) fn led_by(routes: &[Arc<Holding>], member: MemberId) -> Vec<PartitionId> {
+    (0..).zip(routes).filter(|(_, route)| route.primary() == member).map(|(at, _)| PartitionId(at)).collect()
 }
 
 impl Cluster {
@@ -105,11 +115,20 @@ impl Shared {
         if pinned.epoch == route.epoch { Ok(pinned.clone()) } else { Err(moved()) }
     }
 
-    /// For a large write, whose rows may go anywhere.
-    pub(crate) async fn pin_all(&self, target: &Target) -> Result<Routes> {
+    /// For a large write, whose rows may go anywhere. The primaries are told, so that they put off moving.
+    pub(crate) async fn pin_all(&self, target: &Target, claim: Claim, load: LoadId) -> Result<Routes> {
         let partitions: Vec<_> = target.state.partitions(&target.table).collect();
-        let routes = self.routes(target, &partitions, true).await?;
-        partitions.into_iter().zip(&routes).map(|(at, route)| self.pin(&target.table, at, route)).collect()
+        for _ in 0..DETOURS_MAX {
+            let routes = self.routes(target, &partitions, true).await?;
+            let primaries: BTreeSet<_> = routes.iter().map(|route| route.primary()).collect();
+            let tell = |member| self.send(target, member, claim, Action::Expect(load, led_by(&routes, member)), Duration::ZERO);
+            let replies = try_join_all(primaries.into_iter().filter(|&at| self.cluster.answers(at)).map(tell)).await?;
+            if replies.into_iter().all(|reply| reply.is_open() == Ok(true)) {
+                return partitions.into_iter().zip(&routes).map(|(at, route)| self.pin(&target.table, at, route)).collect();
+            }
+            sleep(FAILOVER_POLL).await;
+        }
+        Err(moved())
     }
 }
 

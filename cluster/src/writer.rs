@@ -12,7 +12,7 @@ use arrow::array::UInt64Array;
 use futures::future::try_join_all;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{MemberId, PartitionId, Result, SqlError, Table};
-use kindred_storage::{Chunk, Duplicate, Intent, LoadId, LoadOutcome, Room, Rows};
+use kindred_storage::{Chunk, Duplicate, Intent, LoadId, LoadOutcome, LockMode, Room, Rows};
 use tokio::task::JoinSet;
 
 use crate::changes::{SmallWrite, Target};
@@ -20,7 +20,7 @@ use crate::commit::RECORD_BYTES_MAX;
 use crate::delegation::{Receipt, Ticket};
 use crate::holder::{Action, LIGHT_ROWS_MAX};
 use crate::keyed::{encode, place};
-use crate::routing::{Routes, reached};
+use crate::routing::{Routes, led_by, reached};
 use crate::waiting::Waiting;
 use crate::{Statement, Wait, offload, violations};
 
@@ -146,10 +146,12 @@ impl TableWriter {
     }
 
     async fn routes(&mut self) -> Result<Routes> {
-        Ok(match &self.routes {
-            Some(routes) => routes.clone(),
-            None => self.routes.insert(self.statement.transaction.pin_all(&self.target).await?).clone(),
-        })
+        if let Some(routes) = &self.routes {
+            return Ok(routes.clone());
+        }
+        let claim = self.statement.claim(Intent::Lock(LockMode::KeyShare), false);
+        let routes = self.statement.transaction.pin_all(&self.target, claim, self.load).await?;
+        Ok(self.routes.insert(routes).clone())
     }
 
     /// Takes over the rows that a member has added, and returns their number.
@@ -221,10 +223,7 @@ impl TableWriter {
         transaction.share_with_backups().await?;
         let claim = self.statement.claim(self.intent, self.acts_on_snapshot);
         let send = |member, action, patience| transaction.send(&self.target, member, claim, action, patience);
-        let sort = |&member| {
-            let led = (0..).map(PartitionId).zip(&*routes).filter(|(_, route)| route.primary() == member);
-            send(member, Action::Sort(self.load, led.map(|(partition, _)| partition).collect()), Duration::ZERO)
-        };
+        let sort = |&member| send(member, Action::Sort(self.load, led_by(&routes, member)), Duration::ZERO);
         try_join_all(self.holders.iter().map(sort)).await?;
 
         // After one member finds a duplicate, the rest are asked only whether they have an earlier one.
