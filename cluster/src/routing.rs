@@ -68,7 +68,7 @@ impl Cluster {
 
 impl Shared {
     /// The routes of `partitions`, once none is about to fail over. A large write also lets a member
-    /// that is stopping hand over first, since it could not follow later.
+    /// that is stopping hand over first, if it has nothing there yet.
     pub(crate) async fn routes(
         &self,
         target: &Target,
@@ -87,7 +87,8 @@ impl Shared {
             };
             let routes: Vec<_> = partitions.iter().copied().map(route).collect();
             let is_going = |member| {
-                !cluster.answers(member) || is_large && !is_new && latest.has_status(member, Status::Stopping)
+                let is_unused = !changes.footing.holders.contains_key(&member);
+                !cluster.answers(member) || is_large && !is_new && is_unused && latest.has_status(member, Status::Stopping)
             };
             let awaits_heir = |route: &Arc<Holding>| {
                 is_going(route.primary()) && (is_new || route.holders[1..].iter().any(|&heir| cluster.is_up(heir)))
