@@ -114,7 +114,9 @@ impl Bank {
                     let Err(error) = self.act(kind, &session, &mut rng).await else { continue };
                     let state = error.code().map_or("", |state| state.code());
                     if state != "40P01" {
-                        self.failures.borrow_mut().push((member.clone(), format!("{kind:?}: {}", describe(&error))));
+                        self.failures
+                            .borrow_mut()
+                            .push((member.clone(), format!("{kind:?}: {}", describe(&error))));
                     }
                     if !state.starts_with("40") || session.try_run("ROLLBACK").await.is_err() {
                         break;
@@ -129,7 +131,9 @@ impl Bank {
     pub async fn must_serve(&self, session: &Session) {
         let mut rng = StdRng::from_os_rng();
         for kind in [Kind::Insert, Kind::Upsert, Kind::Audit, Kind::Recall, Kind::Insert] {
-            self.act(kind, session, &mut rng).await.unwrap_or_else(|error| panic!("{kind:?}: {}", describe(&error)));
+            self.act(kind, session, &mut rng)
+                .await
+                .unwrap_or_else(|error| panic!("{kind:?}: {}", describe(&error)));
         }
     }
 

@@ -16,7 +16,11 @@ use crate::process::MemberProcess;
 async fn survive_crashes(size: usize, power: Option<Power>) {
     let command = |member: &Member| {
         let mut command = member.command();
-        command.envs([("KINDRED_PARTITIONS", "13"), ("KINDRED_LOG_MIB", "1"), ("KINDRED_REBUILD_AFTER", "2s")]);
+        command.envs([
+            ("KINDRED_PARTITIONS", "13"),
+            ("KINDRED_LOG_MIB", "1"),
+            ("KINDRED_REBUILD_AFTER", "2s"),
+        ]);
         power.iter().for_each(|power| power.watch(member, &mut command));
         command
     };

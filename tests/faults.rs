@@ -45,7 +45,9 @@ async fn leader(members: &[Member], session: &Session) -> usize {
 
 /// Rows that no client touches, so that a move takes a while and a copy left behind shows.
 async fn add_ballast(session: &Session) {
-    session.run("CREATE TABLE ballast AS SELECT n, repeat('x', 500) AS text FROM generate_series(1, 23000) n").await;
+    session
+        .run("CREATE TABLE ballast AS SELECT n, repeat('x', 500) AS text FROM generate_series(1, 23000) n")
+        .await;
 }
 
 /// Checks the books, that primaries are even and copies agree, and that nobody keeps one besides.
@@ -53,9 +55,11 @@ async fn check(bank: &Bank, members: &[Member]) {
     let session = members[0].connect().await;
     settled(&session, members.len()).await;
     bank.check(&session).await;
-    let spread = "SELECT count(*), max(primary_partitions) - min(primary_partitions) <= 1 FROM kindred.members";
+    let spread =
+        "SELECT count(*), max(primary_partitions) - min(primary_partitions) <= 1 FROM kindred.members";
     assert_eq!(session.row(spread).await, format!("{}|t", members.len()));
-    let unlike = "SELECT table_name, partition FROM kindred.partitions GROUP BY 1, 2 HAVING min(rows) <> max(rows)";
+    let unlike =
+        "SELECT table_name, partition FROM kindred.partitions GROUP BY 1, 2 HAVING min(rows) <> max(rows)";
     assert_eq!(session.rows(unlike).await, [""; 0]);
     let hoarders = "SELECT name FROM kindred.members
         WHERE memory_bytes > 300000 + (SELECT sum(bytes) FROM kindred.partitions WHERE member = name)";
@@ -135,7 +139,8 @@ async fn a_member_that_is_cut_off_either_way_serves_nothing_stale_and_catches_up
     bank.endure(async {
         for (offset, calls) in [(0, Calls::All), (0, Calls::Outgoing), (1, Calls::Incoming)] {
             let victim = (leader(&members, &members[0].connect().await).await + offset) % 3;
-            let (lonely, session) = (members[victim].connect().await, members[(victim + 1) % 3].connect().await);
+            let (lonely, session) =
+                (members[victim].connect().await, members[(victim + 1) % 3].connect().await);
             network.cut(&members[victim], calls);
             for _ in 0..3 {
                 bank.must_serve(&session).await;
@@ -172,8 +177,10 @@ async fn three_grow_to_five_and_back_while_sources_targets_and_leaders_are_kille
         // First the leader leaves, and is killed as the source. Then a follower, and a target is killed.
         for offset in [0, 1] {
             let count = members.len();
-            let mut leaver = members.remove((leader(&members, &members[0].connect().await).await + offset) % count);
-            let (session, call) = (members[0].connect().await, format!("CALL kindred.remove_member('{}')", leaver.name));
+            let mut leaver =
+                members.remove((leader(&members, &members[0].connect().await).await + offset) % count);
+            let (session, call) =
+                (members[0].connect().await, format!("CALL kindred.remove_member('{}')", leaver.name));
             let kill = async {
                 some_time(&mut rng, 400).await;
                 if offset == 0 {
@@ -223,7 +230,8 @@ async fn a_member_that_starts_with_an_empty_folder_takes_its_old_place() {
         members[0].kill();
         std::fs::remove_dir_all(members[0].data()).unwrap();
         let mut init = crate::harness::kindred();
-        init.args(["init", "--peer-listen", &members[0].addresses.peer.to_string(), "--data"]).arg(members[0].data());
+        init.args(["init", "--peer-listen", &members[0].addresses.peer.to_string(), "--data"])
+            .arg(members[0].data());
         init.envs(members[0].command().get_envs().filter_map(|(name, value)| Some((name, value?))));
         let refusal = tokio::task::spawn_blocking(move || init.output().unwrap()).await.unwrap();
         assert!(String::from_utf8_lossy(&refusal.stderr).contains("cannot create a cluster"), "{refusal:?}");
@@ -231,7 +239,8 @@ async fn a_member_that_starts_with_an_empty_folder_takes_its_old_place() {
         members[0].join = Some(members[1].addresses.peer);
         members[0].start().await;
         let session = members[0].connect().await;
-        let names = async || session.rows("SELECT name FROM kindred.members ORDER BY 1").await == ["a", "b", "c"];
+        let names =
+            async || session.rows("SELECT name FROM kindred.members ORDER BY 1").await == ["a", "b", "c"];
         eventually("its earlier self is removed", names).await;
     })
     .await;
@@ -265,7 +274,8 @@ async fn a_rebuild_stops_short_of_the_memory_that_writes_need() {
     eventually("the warning comes", async || !survives().await).await;
 
     members[2].kill();
-    let gives_up = async || members[..2].iter().all(|member| member.output().contains("could not take on more copies"));
+    let gives_up =
+        async || members[..2].iter().all(|member| member.output().contains("could not take on more copies"));
     eventually("the rebuild stops", gives_up).await;
     assert_eq!(session.row("SELECT max(memory_bytes) < 0.8 * 11e6 FROM kindred.members").await, "t");
     let health = "SELECT under_replicated_partitions > 0, unavailable_partitions FROM kindred.health";

@@ -49,7 +49,11 @@ impl Network {
     }
 
     pub fn cut(&self, member: &Member, calls: Calls) {
-        self.0.send_replace(Some(Cut { process: member.process_id(), address: member.addresses.peer, calls }));
+        self.0.send_replace(Some(Cut {
+            process: member.process_id(),
+            address: member.addresses.peer,
+            calls,
+        }));
     }
 
     pub fn heal(&self) {
@@ -64,7 +68,8 @@ async fn forward(
     mut cut: watch::Receiver<Option<Cut>>,
 ) {
     let is_severed = |Cut { process, address, calls }| {
-        calls != Calls::Outgoing && address == to || calls != Calls::Incoming && has_socket(process, [from, to])
+        calls != Calls::Outgoing && address == to
+            || calls != Calls::Incoming && has_socket(process, [from, to])
     };
     let mut buffer = vec![0; 64 << 10];
     cut.mark_changed();
@@ -85,11 +90,13 @@ fn has_socket(process: u32, ends: [SocketAddr; 2]) -> bool {
     let [local, remote] = ends.map(|end| format!(":{:04X}", end.port()));
     let inode = sockets.lines().find_map(|line| {
         let fields: Vec<_> = line.split_whitespace().collect();
-        (fields[1].ends_with(&local) && fields[2].ends_with(&remote)).then(|| format!("socket:[{}]", fields[9]))
+        (fields[1].ends_with(&local) && fields[2].ends_with(&remote))
+            .then(|| format!("socket:[{}]", fields[9]))
     });
     let mut files = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
     // A socket that nobody owns was closed while it was cut off.
     inode.is_some_and(|inode| {
-        inode == "socket:[0]" || files.any(|file| fs::read_link(file.path()).is_ok_and(|to| to.as_os_str() == &*inode))
+        inode == "socket:[0]"
+            || files.any(|file| fs::read_link(file.path()).is_ok_and(|to| to.as_os_str() == &*inode))
     })
 }

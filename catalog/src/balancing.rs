@@ -90,7 +90,8 @@ impl<'a> Rank<'a> {
         let (zones, members) = (&draft.zones, draft.zones.len());
         let allowed = |list: &Vec<usize>| {
             let crowding = |member: usize| {
-                (!list.contains(&member)).then(|| list.iter().filter(|&&at| zones[at] == zones[member]).count())
+                (!list.contains(&member))
+                    .then(|| list.iter().filter(|&&at| zones[at] == zones[member]).count())
             };
             let least = (0..members).filter_map(crowding).min();
             (0..members).map(|member| crowding(member) == least).collect()

@@ -28,7 +28,8 @@ impl PartitionMap {
 
     /// The same order, with only the members that are `kept`.
     pub fn restricted(&self, kept: &[MemberId]) -> Self {
-        let restrict = |owners: &Vec<_>| owners.iter().copied().filter(|owner| kept.contains(owner)).collect();
+        let restrict =
+            |owners: &Vec<_>| owners.iter().copied().filter(|owner| kept.contains(owner)).collect();
         Self { owners: self.owners.iter().map(restrict).collect() }
     }
 

@@ -20,7 +20,8 @@ fn spread(map: &PartitionMap, seats: &[Seat], rank: u8, figure: impl Fn(usize) -
 
 /// The copies of a table with so many backups that `to` has and `from` lacks.
 fn gained(from: &PartitionMap, to: &PartitionMap, backups: u8) -> Vec<MemberId> {
-    let gained = |at| to.owners(at, backups).iter().filter(move |new| !from.owners(at, backups).contains(new));
+    let gained =
+        |at| to.owners(at, backups).iter().filter(move |new| !from.owners(at, backups).contains(new));
     to.partitions().flat_map(gained).copied().collect()
 }
 
@@ -28,7 +29,8 @@ fn gained(from: &PartitionMap, to: &PartitionMap, backups: u8) -> Vec<MemberId> 
 fn up_to_a_hundred_members_and_back_counts_stay_even_and_the_fewest_copies_move() {
     let mut map = PartitionMap::even(271, &[MemberId(0)]);
     let mut members = vec![0];
-    for (step, count) in (1..).zip([2, 3, 4, 5, 6, 7, 8, 30, 99, 100, 99, 98, 40, 9, 8, 7, 6, 5, 4, 3, 2, 1]) {
+    for (step, count) in (1..).zip([2, 3, 4, 5, 6, 7, 8, 30, 99, 100, 99, 98, 40, 9, 8, 7, 6, 5, 4, 3, 2, 1])
+    {
         let before = members.clone();
         while members.len() > count {
             members.remove(step * 37 % members.len());
@@ -75,7 +77,10 @@ fn copies_go_to_as_many_zones_as_there_are() {
             assert!(spread(&map, &seats, 0, |_| 1) <= 1);
             for partition in map.partitions() {
                 let owners = map.owners(partition, zones as u8 - 1);
-                assert_eq!(BTreeSet::from_iter(owners.iter().map(|owner| owner.0 % zones)).len(), owners.len());
+                assert_eq!(
+                    BTreeSet::from_iter(owners.iter().map(|owner| owner.0 % zones)).len(),
+                    owners.len()
+                );
             }
         }
     }

@@ -78,7 +78,11 @@ impl Cluster {
         // Commits that were refused in the part of the log that this member skipped have no outcome here.
         let transactions = self.applier.awaited();
         if !transactions.is_empty() {
-            self.propose_until_applied(Record::encode(&Command::Void { transactions, attempt: EVERY_ATTEMPT })?).await;
+            self.propose_until_applied(Record::encode(&Command::Void {
+                transactions,
+                attempt: EVERY_ATTEMPT,
+            })?)
+            .await;
         }
         self.checkpoint().await?;
         self.log_change(Change::Back(self.me.id, self.applier.checkpoints.version())).await

@@ -99,7 +99,8 @@ impl Shared {
     pub(crate) fn enlist(&self, member: MemberId) -> u64 {
         let me = &self.cluster.me;
         let of = |member: &Member| member.incarnation;
-        let current = if member == me.id { of(me) } else { self.cluster.state().member(member).map_or(0, of) };
+        let current =
+            if member == me.id { of(me) } else { self.cluster.state().member(member).map_or(0, of) };
         *self.changes.lock().footing.holders.entry(member).or_insert(current)
     }
 
@@ -130,14 +131,18 @@ impl Shared {
         }
         let (incarnation, version) = (self.enlist(member), self.cluster.applier.versions.latest());
         let write = Write::new(target, incarnation, version, claim, action, patience);
-        self.cluster.ask(member, Request::Write(write)).await.map_err(|error| self.cluster.blame(error, &target.table, member))
+        self.cluster
+            .ask(member, Request::Write(write))
+            .await
+            .map_err(|error| self.cluster.blame(error, &target.table, member))
     }
 
     pub(crate) async fn share_with_backups(&self) -> Result<()> {
         let unshared = {
             let changes = &mut *self.changes.lock();
             let unshared = changes.small_writes[changes.shared_writes..].iter();
-            let has_backups = changes.footing.routes.values().any(|route| route.recipients().nth(1).is_some());
+            let has_backups =
+                changes.footing.routes.values().any(|route| route.recipients().nth(1).is_some());
             let unshared: Vec<_> = unshared.take_while(|_| has_backups).cloned().collect();
             if changes.is_large {
                 changes.small_writes.clear();
@@ -154,11 +159,15 @@ impl Shared {
             for SmallWrite { claim, rows, .. } in stretch {
                 let (changes, mut by_member) = (self.changes.lock(), BTreeMap::<_, Vec<Row>>::new());
                 for row in rows {
-                    for backup in reached(&changes.footing.routes[&(target.table.id, row.partition)], &left_out).skip(1) {
+                    for backup in
+                        reached(&changes.footing.routes[&(target.table.id, row.partition)], &left_out).skip(1)
+                    {
                         by_member.entry(backup).or_default().push(row.clone());
                     }
                 }
-                by_member.into_iter().for_each(|(member, rows)| shares.entry(member).or_default().push((*claim, rows)));
+                by_member
+                    .into_iter()
+                    .for_each(|(member, rows)| shares.entry(member).or_default().push((*claim, rows)));
             }
             let send = |(member, writes)| {
                 self.send(target, member, stretch[0].claim, Action::Copy(writes), Duration::ZERO)

@@ -77,7 +77,11 @@ impl Checkpoints {
     }
 
     pub(crate) fn absences(&self) -> BTreeMap<MemberId, Absence> {
-        self.saved.lock().as_ref().map(|saved| saved.snapshot.state.roster.absences.clone()).unwrap_or_default()
+        self.saved
+            .lock()
+            .as_ref()
+            .map(|saved| saved.snapshot.state.roster.absences.clone())
+            .unwrap_or_default()
     }
 
     /// Keeps checkpoints, and the next owner of the folder, out.

@@ -84,13 +84,16 @@ impl Shared {
                 lasts(table).then_some(RowsWritten { table, is_deleted, rows })
             };
             let staged = changes.written.iter().filter(|(table, _)| is_large && lasts(**table));
-            let routes = changes.footing.routes.iter().filter(|((table, _), _)| {
-                is_large && changes.written.contains_key(table) && lasts(*table)
-            });
+            let routes =
+                changes.footing.routes.iter().filter(|((table, _), _)| {
+                    is_large && changes.written.contains_key(table) && lasts(*table)
+                });
             let staged = Staged {
                 tables: staged.clone().map(|(&table, _)| table).collect(),
                 on: staged.flat_map(|(_, members)| members).copied().collect(),
-                reached: routes.map(|(&(table, at), route)| (table, at, reached(route, &changes.left_out).collect())).collect(),
+                reached: routes
+                    .map(|(&(table, at), route)| (table, at, reached(route, &changes.left_out).collect()))
+                    .collect(),
                 left_out: changes.left_out.clone(),
             };
             let locked = changes.locked.iter().map(|(&table, &(version, _))| (table, version));

@@ -7,11 +7,12 @@ use kindred_catalog::{CommitVersion, MemberId, Result, SqlError, SqlState};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
-use openraft::raft::{AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse};
-use openraft::type_config::alias::{SnapshotOf, VoteOf};
-use openraft::{
-    LinearizerOption, RaftMetrics, RaftNetworkFactory, RaftNetworkV2, SnapshotPolicy,
+use openraft::raft::{
+    AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
+    VoteRequest, VoteResponse,
 };
+use openraft::type_config::alias::{SnapshotOf, VoteOf};
+use openraft::{LinearizerOption, RaftMetrics, RaftNetworkFactory, RaftNetworkV2, SnapshotPolicy};
 use tokio::time::{Instant, sleep};
 
 use crate::record::{Command, Node, Record, Types};
@@ -76,7 +77,8 @@ impl Cluster {
                 sleep(MAJORITY_CHECK_INTERVAL).await;
                 let voters: Vec<_> = self.raft.voter_ids().map(MemberId).collect();
                 let is_lost = |&&voter: &&MemberId| {
-                    self.liveness.lost_for(voter).is_some() || self.liveness.unanswered_for(voter) > Some(SILENCE_MAX)
+                    self.liveness.lost_for(voter).is_some()
+                        || self.liveness.unanswered_for(voter) > Some(SILENCE_MAX)
                 };
                 let lost = voters.iter().filter(is_lost).count();
                 if *self.stopping.borrow() {
@@ -87,7 +89,9 @@ impl Cluster {
                         "could not reach a majority of the members",
                     )
                     .detail(format!("{lost} of the {} that vote do not answer.", voters.len()));
-                } else if started.elapsed() > limit || started.elapsed() > ONE_WAY_SILENCE && self.is_cut_from_leader() {
+                } else if started.elapsed() > limit
+                    || started.elapsed() > ONE_WAY_SILENCE && self.is_cut_from_leader()
+                {
                     return SqlError::new(
                         SqlState::SYSTEM_ERROR,
                         "could not get an answer from the leader in time",
@@ -104,7 +108,9 @@ impl Cluster {
 
     /// Whether the leader cannot reach this member, though this member may reach it.
     fn is_cut_from_leader(&self) -> bool {
-        self.metrics(|metrics| metrics.last_leader_contact.is_some_and(|at| openraft::Instant::elapsed(&*at) > ONE_WAY_SILENCE))
+        self.metrics(|metrics| {
+            metrics.last_leader_contact.is_some_and(|at| openraft::Instant::elapsed(&*at) > ONE_WAY_SILENCE)
+        })
     }
 
     /// A version at or after every commit acknowledged before this call.
@@ -187,7 +193,8 @@ impl Cluster {
         }
         let state = self.state();
         for (other, node) in self.nodes() {
-            let known = state.member(other).map_or((&node.name, &node.address), |now| (&now.name, &now.address));
+            let known =
+                state.member(other).map_or((&node.name, &node.address), |now| (&now.name, &now.address));
             // At the same address it is that member with an empty folder, as the ping below shows.
             if other != id && !state.is_removed(other) && *known.0 == name && *known.1 != address {
                 return Err(name_taken(&name));
@@ -204,7 +211,6 @@ impl Cluster {
             Err(_) => Reply::NotAdmitted(None),
         })
     }
-
 }
 
 pub(crate) struct Network(pub(crate) Arc<Peers>);

@@ -133,7 +133,10 @@ impl Cluster {
                 .await?;
             }
             Action::Expect(load, partitions) => {
-                return offload(true, move || store.expect_load(&claim, load, table, &partitions).map(Reply::Open)).await;
+                return offload(true, move || {
+                    store.expect_load(&claim, load, table, &partitions).map(Reply::Open)
+                })
+                .await;
             }
             Action::Append(load, rows) => offload(true, move || store.append(&claim, load, rows)).await?,
             Action::Sort(load, primaries) => {

@@ -61,7 +61,9 @@ impl Holding {
         match self.holders.iter().position(|&holder| holder == member) {
             Some(0) => Some(Role::Primary),
             Some(_) => Some(Role::Backup),
-            None => self.incoming.iter().find(|incoming| incoming.0 == member).map(|own| Role::Incoming(own.1)),
+            None => {
+                self.incoming.iter().find(|incoming| incoming.0 == member).map(|own| Role::Incoming(own.1))
+            }
         }
     }
 
@@ -96,8 +98,11 @@ pub(crate) fn new_roles(
     let mut changed = Vec::new();
     for (&id, table) in after {
         let earlier = before.get(&id);
-        for (partition, holding) in table.each().take_while(|_| earlier.is_none_or(|it| !Arc::ptr_eq(it, table))) {
-            let old_role = |earlier: &Arc<TableHoldings>| earlier.partitions[usize::from(partition.0)].role_of(member);
+        for (partition, holding) in
+            table.each().take_while(|_| earlier.is_none_or(|it| !Arc::ptr_eq(it, table)))
+        {
+            let old_role =
+                |earlier: &Arc<TableHoldings>| earlier.partitions[usize::from(partition.0)].role_of(member);
             let (old, new) = (earlier.map_or(Some(Role::Backup), old_role), holding.role_of(member));
             changed.extend((old != new).then_some((id, partition, new)));
         }
@@ -123,7 +128,8 @@ impl ClusterState {
     }
 
     pub fn holding(&self, table: &Table, partition: PartitionId) -> Arc<Holding> {
-        let new = || Arc::new(Holding { holders: self.holders(table, partition).to_vec(), ..Holding::default() });
+        let new =
+            || Arc::new(Holding { holders: self.holders(table, partition).to_vec(), ..Holding::default() });
         self.logged_holding(table.id, partition).map_or_else(new, Arc::clone)
     }
 
@@ -141,7 +147,11 @@ impl ClusterState {
     }
 
     fn targets(&self, table: &TableHoldings, partition: PartitionId) -> &[MemberId] {
-        if table.is_replicated { &self.roster.seated } else { self.partition_map.owners(partition, table.backups) }
+        if table.is_replicated {
+            &self.roster.seated
+        } else {
+            self.partition_map.owners(partition, table.backups)
+        }
     }
 
     /// The holder that should take over as primary, if one should and can.
@@ -163,16 +173,19 @@ impl ClusterState {
     /// The partitions that are not where the map wants them, each with the members that it wants.
     fn unsettled(&self) -> impl Iterator<Item = (TableId, PartitionId, &Holding, &[MemberId])> {
         self.holdings.iter().filter(|(_, table)| !table.is_settled).flat_map(move |(&id, table)| {
-            table.each().map(move |(partition, holding)| (id, partition, &**holding, self.targets(table, partition)))
+            table
+                .each()
+                .map(move |(partition, holding)| (id, partition, &**holding, self.targets(table, partition)))
         })
     }
 
     /// The copies that `member` is to fill. Replicated tables come first, since joins need them.
     pub(crate) fn due_to_fill(&self, member: MemberId) -> Vec<CopyAt> {
-        let due = self.unsettled().filter_map(|(table, partition, holding, _)| match holding.role_of(member)? {
-            Role::Incoming(since) => Some((table, partition, since)),
-            Role::Primary | Role::Backup => None,
-        });
+        let due =
+            self.unsettled().filter_map(|(table, partition, holding, _)| match holding.role_of(member)? {
+                Role::Incoming(since) => Some((table, partition, since)),
+                Role::Primary | Role::Backup => None,
+            });
         let mut due: Vec<_> = due.collect();
         due.sort_by_key(|&(table, partition, _)| (!self.holdings[&table].is_replicated, partition));
         due
@@ -201,7 +214,8 @@ impl ClusterState {
             let table = &self.holdings[&table];
             let copies = targets.iter().filter(|target| holding.holders.contains(target)).count();
             let is_short = copies < targets.len().min(usize::from(table.backups) + 1);
-            holding.holders.contains(&member) && (!table.is_replicated || is_short || holding.primary() == member)
+            holding.holders.contains(&member)
+                && (!table.is_replicated || is_short || holding.primary() == member)
         };
         self.is_leaving(member) && !self.roster.seated.contains(&member) && !self.unsettled().any(needs_it)
     }
@@ -237,7 +251,8 @@ impl ClusterState {
     pub(crate) fn hand_over(&mut self, copies: &[CopyAt], version: CommitVersion) {
         for &(table, partition, epoch) in copies {
             if let Some(holding) = self.logged_holding(table, partition).filter(|now| now.epoch == epoch)
-                && let Some(successor) = self.successor(holding, self.targets(&self.holdings[&table], partition))
+                && let Some(successor) =
+                    self.successor(holding, self.targets(&self.holdings[&table], partition))
             {
                 self.edit_holding(table, partition, |holding| holding.promote(successor, version));
                 self.last_epoch = version;

@@ -137,13 +137,15 @@ impl Statement {
             let partition_of = |&at: &usize| rows[at].partition;
             let partitions: Vec<_> = unclaimed.iter().map(partition_of).collect();
             let routes = transaction.routes(target, &partitions, false).await?;
-            let order = in_order(rows, routes.iter().map(|route| route.primary()).zip(unclaimed.iter().copied()));
+            let order =
+                in_order(rows, routes.iter().map(|route| route.primary()).zip(unclaimed.iter().copied()));
             let mut rest = &order[..];
             while let Some(&(member, _)) = rest.first() {
                 let share = rest.iter().take_while(|next| next.0 == member);
                 let sent: Vec<_> = share.map(|&(_, at)| rows[at].clone()).collect();
                 let (count, action) = (sent.len(), Action::Claim { rows: sent, wants_values });
-                let progress = transaction.send(target, member, claim, action, waiting.patience()).await?.progress()?;
+                let progress =
+                    transaction.send(target, member, claim, action, waiting.patience()).await?.progress()?;
                 let is_short = progress.found.len() < count;
                 for (answer, &(_, at)) in progress.found.into_iter().zip(rest) {
                     let route = &routes[unclaimed.partition_point(|&other| other < at)];

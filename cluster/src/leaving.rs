@@ -18,9 +18,13 @@ impl Cluster {
     /// Moves a member's partitions to the others and removes it. Once begun, that goes on without the caller.
     pub async fn remove_member(&self, name: &str) -> Result<()> {
         let state = self.snapshot().await?.state;
-        let Some(member) = state.members.iter().find(|member| member.name == name).map(|member| member.id) else {
-            return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, format!("member \"{name}\" does not exist"))
-                .hint("kindred.members lists the members."));
+        let Some(member) = state.members.iter().find(|member| member.name == name).map(|member| member.id)
+        else {
+            return Err(SqlError::new(
+                SqlState::UNDEFINED_OBJECT,
+                format!("member \"{name}\" does not exist"),
+            )
+            .hint("kindred.members lists the members."));
         };
         self.check_removable(&state, member)?;
         let leave = async {
@@ -47,7 +51,8 @@ impl Cluster {
             return Err(refusal("It is the last member.".to_owned()));
         }
         let is_stranded = |holders: &[MemberId]| {
-            holders.contains(&member) && !holders.iter().any(|&holder| self.answers(holder) || state.serves(holder))
+            holders.contains(&member)
+                && !holders.iter().any(|&holder| self.answers(holder) || state.serves(holder))
         };
         let mut tables = state.catalog.tables().filter(|_| !state.serves(member));
         match tables.find(|table| state.partitions(table).any(|at| is_stranded(state.holders(table, at)))) {
@@ -70,7 +75,9 @@ impl Cluster {
     pub async fn step_aside(&self) {
         self.is_stepping_aside.store(true, SeqCst);
         let me = self.me.id;
-        if *self.removed.borrow() || !self.state().members.iter().any(|other| other.id != me && self.is_up(other.id)) {
+        if *self.removed.borrow()
+            || !self.state().members.iter().any(|other| other.id != me && self.is_up(other.id))
+        {
             return;
         }
         let mark = async |status| match self.state().presence(me) {
@@ -93,7 +100,9 @@ impl Cluster {
             self.is_up(member) && self.report_of(member).is_some_and(|report| report.oldest_snapshot < down)
         };
         let drained = async {
-            while !self.store().transactions().is_empty() || state.members.iter().any(|other| reads_here(other.id)) {
+            while !self.store().transactions().is_empty()
+                || state.members.iter().any(|other| reads_here(other.id))
+            {
                 sleep(POLL_INTERVAL).await;
             }
         };

@@ -115,7 +115,13 @@ impl Cluster {
     /// a crash, and by 2.5 s after a silence. `members` asks afresh.
     pub fn answers(&self, member: MemberId) -> bool {
         member == self.me.id
-            || self.liveness.0.lock().get(&member).and_then(Contact::current_report).is_some_and(|report| report.is_ready)
+            || self
+                .liveness
+                .0
+                .lock()
+                .get(&member)
+                .and_then(Contact::current_report)
+                .is_some_and(|report| report.is_ready)
     }
 
     /// Whether it answers, and the log has it as up too.

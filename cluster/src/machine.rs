@@ -119,7 +119,9 @@ impl Applier {
             match role {
                 None => self.store.retire(table, partition, version)?,
                 // A manifest knows which incoming copies had been filled.
-                Some(Role::Incoming(_)) if manifest.is_none() => self.store.fall_behind(table, partition, version)?,
+                Some(Role::Incoming(_)) if manifest.is_none() => {
+                    self.store.fall_behind(table, partition, version)?
+                }
                 Some(_) => self.store.reopen(table, partition)?,
             }
         }
@@ -135,14 +137,16 @@ impl Applier {
         if Arc::ptr_eq(before, &state.holdings) {
             return Ok(());
         }
-        new_roles(before, &state.holdings, self.me).into_iter().try_for_each(|(table, partition, role)| match role {
-            None => self.store.retire(table, partition, version),
-            Some(Role::Incoming(_)) => self.store.fall_behind(table, partition, version),
-            Some(_) if !self.store.is_whole(table, partition) => Err(SqlError::internal(format_args!(
-                "the log counts on a copy of partition {partition} that this member does not have"
-            ))),
-            Some(Role::Primary) => self.store.reopen(table, partition),
-            Some(Role::Backup) => Ok(()),
+        new_roles(before, &state.holdings, self.me).into_iter().try_for_each(|(table, partition, role)| {
+            match role {
+                None => self.store.retire(table, partition, version),
+                Some(Role::Incoming(_)) => self.store.fall_behind(table, partition, version),
+                Some(_) if !self.store.is_whole(table, partition) => Err(SqlError::internal(format_args!(
+                    "the log counts on a copy of partition {partition} that this member does not have"
+                ))),
+                Some(Role::Primary) => self.store.reopen(table, partition),
+                Some(Role::Backup) => Ok(()),
+            }
         })
     }
 
@@ -220,7 +224,13 @@ impl Applier {
         Ok(())
     }
 
-    fn carry_out(&self, commit: &Commit, before: &Arc<Holdings>, state: &ClusterState, version: CommitVersion) -> Result<()> {
+    fn carry_out(
+        &self,
+        commit: &Commit,
+        before: &Arc<Holdings>,
+        state: &ClusterState,
+        version: CommitVersion,
+    ) -> Result<()> {
         for table in commit.created() {
             self.store.create_table(table, state.partitions(table).len());
         }

@@ -72,7 +72,11 @@ impl Cluster {
         self.repeat_every(CHORE_INTERVAL, chore);
     }
 
-    fn repeat_every<F: Future<Output = Result<()>> + Send + 'static>(self: &Arc<Self>, pause: Duration, chore: fn(Arc<Self>) -> F) {
+    fn repeat_every<F: Future<Output = Result<()>> + Send + 'static>(
+        self: &Arc<Self>,
+        pause: Duration,
+        chore: fn(Arc<Self>) -> F,
+    ) {
         let cluster = self.clone();
         self.run_until_stopped(async move {
             let mut last_error = None;
@@ -117,7 +121,9 @@ impl Cluster {
             if has_ended || state.is_aborted(transaction) {
                 self.release(transaction).await?;
             } else if self.liveness.lost_for(coordinator).is_some_and(|lost| lost > TRANSACTION_GRACE)
-                || coordinator != self.me.id && state.presence(coordinator).is_some() && !state.serves(coordinator)
+                || coordinator != self.me.id
+                    && state.presence(coordinator).is_some()
+                    && !state.serves(coordinator)
             {
                 orphans.push(transaction);
             }

@@ -165,7 +165,8 @@ impl Cluster {
                 is_up: memory_bytes.is_some() && state.is_up(member.id),
                 is_leader: self.leader() == Some(member.id),
                 is_voter: self.raft.voter_ids().any(|voter| voter == member.id.0),
-                is_leaving: state.is_leaving(member.id) || report.as_ref().is_some_and(|report| report.is_stopping),
+                is_leaving: state.is_leaving(member.id)
+                    || report.as_ref().is_some_and(|report| report.is_stopping),
                 memory_bytes,
                 spare_bytes: report.map_or(0, |report| report.spare_bytes),
             }

@@ -132,20 +132,27 @@ impl Cluster {
         loop {
             let (state, store) = (self.state(), self.store().clone());
             let due = state.due_to_hand_over(self.me.id).into_iter();
-            due_since = due.map(|copy| (copy, due_since.get(&copy).copied().unwrap_or_else(Instant::now))).collect();
+            due_since =
+                due.map(|copy| (copy, due_since.get(&copy).copied().unwrap_or_else(Instant::now))).collect();
             if due_since.is_empty() {
                 return Ok(());
             }
-            let patience =
-                if state.has_status(self.me.id, Status::Stopping) { PATIENCE_WHEN_STOPPING } else { PATIENCE };
-            let mut closed: Vec<_> = due_since.iter().map(|(&copy, since)| (copy, since.elapsed() > patience)).collect();
+            let patience = if state.has_status(self.me.id, Status::Stopping) {
+                PATIENCE_WHEN_STOPPING
+            } else {
+                PATIENCE
+            };
+            let mut closed: Vec<_> =
+                due_since.iter().map(|(&copy, since)| (copy, since.elapsed() > patience)).collect();
             let closed: Vec<CopyAt> = offload(true, move || {
                 let had_loads = store.has_loads();
                 closed.retain(|&((table, partition, _), insists)| {
                     (insists || !had_loads) && store.close(table, partition, insists).unwrap_or(false)
                 });
                 if store.has_loads() {
-                    closed.retain(|&((table, partition, _), insists)| insists || store.reopen(table, partition).is_err());
+                    closed.retain(|&((table, partition, _), insists)| {
+                        insists || store.reopen(table, partition).is_err()
+                    });
                 }
                 Ok(closed.into_iter().map(|(copy, _)| copy).collect())
             })
@@ -193,5 +200,8 @@ impl Cluster {
 }
 
 fn no_room() -> SqlError {
-    SqlError::new(SqlState::OUT_OF_MEMORY, "could not take on more copies: the member's memory or disk is too full")
+    SqlError::new(
+        SqlState::OUT_OF_MEMORY,
+        "could not take on more copies: the member's memory or disk is too full",
+    )
 }

@@ -52,8 +52,10 @@ impl Cluster {
     fn due_status(&self, member: &Member, Presence { status, since, .. }: Presence) -> Option<Status> {
         let (silence, report) = (self.liveness.unanswered_for(member.id), self.report_of(member.id));
         // A member that is starting again logs its own return.
-        let is_starting = report.as_ref().is_some_and(|report| report.member.incarnation > member.incarnation);
-        let is_fit = report.is_some_and(|report| report.is_ready && !report.is_stopping && report.applied >= since);
+        let is_starting =
+            report.as_ref().is_some_and(|report| report.member.incarnation > member.incarnation);
+        let is_fit =
+            report.is_some_and(|report| report.is_ready && !report.is_stopping && report.applied >= since);
         match status {
             Status::Up | Status::Stopping if is_starting || silence > Some(DOWN_AFTER) => Some(Status::Down),
             Status::Down if silence > Some(self.rebuild_after) => Some(Status::Lost),
@@ -112,7 +114,8 @@ impl Cluster {
         let heirs = self.raft.voter_ids().filter(|&voter| {
             voter != self.me.id.0 && self.is_up(MemberId(voter)) && !state.is_leaving(MemberId(voter))
         });
-        if let Some(heir) = heirs.max_by_key(|heir| progress.as_ref().and_then(|all| all.get(heir).copied())) {
+        if let Some(heir) = heirs.max_by_key(|heir| progress.as_ref().and_then(|all| all.get(heir).copied()))
+        {
             self.raft.trigger().transfer_leader(heir).await.map_err(SqlError::internal)?;
             let passed = async {
                 while self.leader().is_none_or(|leader| leader == self.me.id) {
@@ -133,15 +136,19 @@ fn wanted_voters(state: &ClusterState, voters: &BTreeSet<MemberId>) -> BTreeSet<
         (true, _) => Some(0),
         (false, _) => (state.is_up(member) && !state.is_leaving(member)).then_some(1),
     };
-    let mut ranked: Vec<_> = state.members.iter().filter_map(|member| Some((claim(member.id)?, member))).collect();
+    let mut ranked: Vec<_> =
+        state.members.iter().filter_map(|member| Some((claim(member.id)?, member))).collect();
     let mut wanted = Vec::<&Member>::new();
     while wanted.len() < VOTERS_MAX {
         // Of those with an equal claim, one from the zone with the fewest votes.
         let crowding = |member: &Member| wanted.iter().filter(|voter| voter.zone == member.zone).count();
-        let Some(best) = (0..ranked.len()).min_by_key(|&at| (ranked[at].0, crowding(ranked[at].1))) else { break };
+        let Some(best) = (0..ranked.len()).min_by_key(|&at| (ranked[at].0, crowding(ranked[at].1))) else {
+            break;
+        };
         wanted.push(ranked.remove(best).1);
     }
     // A voter that this state does not know yet has only just joined.
-    let unknown = voters.iter().copied().filter(|&voter| state.member(voter).is_none() && !state.is_removed(voter));
+    let unknown =
+        voters.iter().copied().filter(|&voter| state.member(voter).is_none() && !state.is_removed(voter));
     wanted.into_iter().map(|member| member.id).chain(unknown).collect()
 }

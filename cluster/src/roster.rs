@@ -174,7 +174,9 @@ impl ClusterState {
         if self.is_removed(member.id) || known >= Some(member.incarnation) {
             return;
         }
-        if let Some(other) = self.members.iter_mut().find(|other| other.id != member.id && other.name == member.name) {
+        if let Some(other) =
+            self.members.iter_mut().find(|other| other.id != member.id && other.name == member.name)
+        {
             if known.is_some() || other.address != member.address {
                 return;
             }
@@ -183,7 +185,8 @@ impl ClusterState {
             Arc::make_mut(&mut self.roster).presence.insert(other.id, gone);
         }
         self.voided.retain(|transaction, _| transaction.coordinator != member.id);
-        let presence = Presence { status: Status::Up, since: version, is_leaving: self.is_leaving(member.id) };
+        let presence =
+            Presence { status: Status::Up, since: version, is_leaving: self.is_leaving(member.id) };
         Arc::make_mut(&mut self.roster).presence.insert(member.id, presence);
         match self.members.iter_mut().find(|known| known.id == member.id) {
             Some(known) => *known = member,
@@ -202,7 +205,8 @@ impl ClusterState {
 
     fn remap(&mut self) {
         let staying = self.members.iter().filter(|member| !self.is_leaving(member.id));
-        let all: Vec<_> = staying.map(|member| Seat { member: member.id, zone: member.zone.clone() }).collect();
+        let all: Vec<_> =
+            staying.map(|member| Seat { member: member.id, zone: member.zone.clone() }).collect();
         let is_lost = |seat: &&Seat| self.presence(seat.member).is_some_and(|now| now.status == Status::Lost);
         let seats: Vec<_> = all.iter().filter(|seat| !is_lost(seat)).cloned().collect();
         if seats.is_empty() || seats == self.roster.seats {
@@ -212,9 +216,10 @@ impl ClusterState {
         roster.seated = seats.iter().map(|seat| seat.member).collect();
         self.partition_map = match &roster.home {
             Some((home_seats, home)) if *home_seats == seats => home.clone(),
-            _ if self.holdings.is_empty() => {
-                Arc::new(PartitionMap::even(self.partition_map.partition_count(), &roster.seated).rebalanced(&seats, &[]))
-            }
+            _ if self.holdings.is_empty() => Arc::new(
+                PartitionMap::even(self.partition_map.partition_count(), &roster.seated)
+                    .rebalanced(&seats, &[]),
+            ),
             _ => Arc::new(self.partition_map.rebalanced(&seats, &roster.bytes)),
         };
         if seats == all {

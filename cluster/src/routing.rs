@@ -41,7 +41,8 @@ pub(crate) fn led_by(routes: &[Arc<Holding>], member: MemberId) -> Vec<Partition
 impl Cluster {
     /// The error for a partition of which no holder answers.
     pub(crate) fn unavailable(&self, table: &Table, partition: PartitionId, primary: MemberId) -> SqlError {
-        self.unreachable(primary).detail(format!("No other member has partition {partition} of table \"{}\".", table.name))
+        self.unreachable(primary)
+            .detail(format!("No other member has partition {partition} of table \"{}\".", table.name))
     }
 
     /// A request that `member` did not answer is worth another try, unless nobody can stand in for it.
@@ -88,10 +89,12 @@ impl Shared {
             let routes: Vec<_> = partitions.iter().copied().map(route).collect();
             let is_going = |member| {
                 let is_unused = !changes.footing.holders.contains_key(&member);
-                !cluster.answers(member) || is_large && !is_new && is_unused && latest.has_status(member, Status::Stopping)
+                !cluster.answers(member)
+                    || is_large && !is_new && is_unused && latest.has_status(member, Status::Stopping)
             };
             let awaits_heir = |route: &Arc<Holding>| {
-                is_going(route.primary()) && (is_new || route.holders[1..].iter().any(|&heir| cluster.is_up(heir)))
+                is_going(route.primary())
+                    && (is_new || route.holders[1..].iter().any(|&heir| cluster.is_up(heir)))
             };
             Ok((!routes.iter().any(awaits_heir)).then_some(routes))
         };
@@ -110,7 +113,12 @@ impl Shared {
     }
 
     /// Commits the transaction to a route, and returns the one that it may have had already.
-    pub(crate) fn pin(&self, table: &Table, partition: PartitionId, route: &Arc<Holding>) -> Result<Arc<Holding>> {
+    pub(crate) fn pin(
+        &self,
+        table: &Table,
+        partition: PartitionId,
+        route: &Arc<Holding>,
+    ) -> Result<Arc<Holding>> {
         let footing = &mut self.changes.lock().footing;
         let pinned = footing.routes.entry((table.id, partition)).or_insert_with(|| route.clone());
         if pinned.epoch == route.epoch { Ok(pinned.clone()) } else { Err(moved()) }
@@ -122,10 +130,23 @@ impl Shared {
         for _ in 0..DETOURS_MAX {
             let routes = self.routes(target, &partitions, true).await?;
             let primaries: BTreeSet<_> = routes.iter().map(|route| route.primary()).collect();
-            let tell = |member| self.send(target, member, claim, Action::Expect(load, led_by(&routes, member)), Duration::ZERO);
-            let replies = try_join_all(primaries.into_iter().filter(|&at| self.cluster.answers(at)).map(tell)).await?;
+            let tell = |member| {
+                self.send(
+                    target,
+                    member,
+                    claim,
+                    Action::Expect(load, led_by(&routes, member)),
+                    Duration::ZERO,
+                )
+            };
+            let replies =
+                try_join_all(primaries.into_iter().filter(|&at| self.cluster.answers(at)).map(tell)).await?;
             if replies.into_iter().all(|reply| reply.is_open() == Ok(true)) {
-                return partitions.into_iter().zip(&routes).map(|(at, route)| self.pin(&target.table, at, route)).collect();
+                return partitions
+                    .into_iter()
+                    .zip(&routes)
+                    .map(|(at, route)| self.pin(&target.table, at, route))
+                    .collect();
             }
             sleep(FAILOVER_POLL).await;
         }
@@ -145,7 +166,8 @@ impl Readers<'_> {
     pub fn of(&self, table: &Table, partition: PartitionId) -> Result<Vec<MemberId>> {
         let Statement { transaction, snapshot, view } = self.statement;
         let answers = |holder: &MemberId| !self.silent.contains(holder);
-        let mut readers: Vec<_> = snapshot.state.holders(table, partition).iter().copied().filter(answers).collect();
+        let mut readers: Vec<_> =
+            snapshot.state.holders(table, partition).iter().copied().filter(answers).collect();
         if view.own_writes.is_some() {
             let changes = transaction.changes.lock();
             if let Some(route) = changes.footing.routes.get(&(table.id, partition)) {
@@ -186,7 +208,9 @@ impl Statement {
         match self.state().holders(table, partition) {
             holders if holders.contains(&cluster.me.id) => cluster.me.id,
             holders => {
-                let first = |is_fit: fn(&Cluster, MemberId) -> bool| holders.iter().copied().find(|&at| is_fit(cluster, at));
+                let first = |is_fit: fn(&Cluster, MemberId) -> bool| {
+                    holders.iter().copied().find(|&at| is_fit(cluster, at))
+                };
                 first(Cluster::is_up).or_else(|| first(Cluster::answers)).unwrap_or(holders[0])
             }
         }

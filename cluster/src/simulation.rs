@@ -81,17 +81,24 @@ impl World {
         let first = Entry { state: Arc::new(state), counters: BTreeMap::new(), raised: None, decided: None };
         let (tallies, in_flight, processes, open, committed, events) = Default::default();
         let rng = StdRng::seed_from_u64(seed);
-        let mut world = Self { rng, log: vec![first], tallies, in_flight, processes, open, committed, events };
+        let mut world =
+            Self { rng, log: vec![first], tallies, in_flight, processes, open, committed, events };
         for _ in 0..3 {
             world.join();
             world.deliver_all();
         }
         let table = |(id, (placement, backups))| {
             let (object, schema, name) = (ObjectId(id), ObjectId::FIRST_SCHEMA, id.to_string());
-            let table = Table { object, schema, name, id: TableId(id), placement, backups, ..Table::default() };
+            let table =
+                Table { object, schema, name, id: TableId(id), placement, backups, ..Table::default() };
             Edit { before: None, after: Some(Object::Table(Arc::new(table))) }
         };
-        let kinds = [(Placement::Spread, 0), (Placement::Spread, 1), (Placement::Spread, 2), (Placement::Replicated, 1)];
+        let kinds = [
+            (Placement::Spread, 0),
+            (Placement::Spread, 1),
+            (Placement::Spread, 2),
+            (Placement::Replicated, 1),
+        ];
         let creator = TransactionId { coordinator: MemberId(0), incarnation: 1, sequence: 0 };
         let commit = Commit { edits: (1 << 20..).zip(kinds).map(table).collect(), ..empty_commit(creator) };
         world.append(Proposal::Commit(Box::new(commit), (TableId(0), PartitionId(0)), 0));
@@ -112,7 +119,8 @@ impl World {
 
     fn join(&mut self) {
         let id = MemberId(self.processes.len() as u64);
-        let zone = [None, Some("x".to_owned()), Some("y".to_owned())].choose(&mut self.rng).cloned().flatten();
+        let zone =
+            [None, Some("x".to_owned()), Some("y".to_owned())].choose(&mut self.rng).cloned().flatten();
         let me = Member { id, name: id.to_string(), address: id.to_string(), zone, incarnation: 1 };
         self.propose(Change::Start(me.clone()));
         self.processes.push(Process { me, applied: 0, copies: BTreeMap::new(), locks: BTreeMap::new() });
@@ -120,7 +128,12 @@ impl World {
 
     fn append(&mut self, proposal: Proposal) {
         let (before, version) = (self.latest().state.clone(), CommitVersion(self.log.len() as u64));
-        let mut entry = Entry { state: before.clone(), counters: self.latest().counters.clone(), raised: None, decided: None };
+        let mut entry = Entry {
+            state: before.clone(),
+            counters: self.latest().counters.clone(),
+            raised: None,
+            decided: None,
+        };
         match proposal {
             Proposal::Change(change) => Arc::make_mut(&mut entry.state).change(change, version),
             Proposal::Void(transaction, attempt) => {
@@ -137,17 +150,24 @@ impl World {
                     let counter = entry.counters.entry(key).or_default();
                     assert_eq!(std::mem::replace(counter, read + 1), read, "an update was lost");
                     let reached = commit.staged.reached.first().map(|staged| staged.2.clone());
-                    let counted = holding.holders.iter().filter(|holder| !commit.staged.left_out.contains(holder));
+                    let counted =
+                        holding.holders.iter().filter(|holder| !commit.staged.left_out.contains(holder));
                     let backups = before.catalog.table(ObjectId(key.0.0)).unwrap().backups;
                     let copies = entry.state.logged_holding(key.0, key.1).unwrap().holders.len();
-                    assert!(copies >= counted.count().min(usize::from(backups) + 1), "a write has too few copies");
+                    assert!(
+                        copies >= counted.count().min(usize::from(backups) + 1),
+                        "a write has too few copies"
+                    );
                     self.note(if reached.is_some() { "staged" } else { "logged" });
                     entry.raised = Some((key, reached));
                 }
             }
         }
         for (_, holding) in entry.state.holdings.values().flat_map(|table| table.each()) {
-            assert!(!holding.holders.is_empty() && holding.recipients().all(|at| entry.state.member(at).is_some()));
+            assert!(
+                !holding.holders.is_empty()
+                    && holding.recipients().all(|at| entry.state.member(at).is_some())
+            );
         }
         self.log.push(entry);
     }
@@ -175,7 +195,9 @@ impl World {
         while process.applied < end {
             process.applied += 1;
             let (before, entry) = (&self.log[process.applied - 1].state, &self.log[process.applied]);
-            for (&table, holdings) in entry.state.holdings.iter().filter(|(table, _)| !before.has_table(**table)) {
+            for (&table, holdings) in
+                entry.state.holdings.iter().filter(|(table, _)| !before.has_table(**table))
+            {
                 process.copies.extend(holdings.each().map(|(partition, _)| ((table, partition), 0)));
             }
             for (table, partition, role) in new_roles(&before.holdings, &entry.state.holdings, id) {
@@ -193,7 +215,11 @@ impl World {
             for (&table, holdings) in entry.state.holdings.iter() {
                 for (partition, _) in holdings.each().filter(|(_, holding)| holding.holders.contains(&id)) {
                     let expected = entry.counters.get(&(table, partition)).unwrap_or(&0);
-                    assert_eq!(process.copies.get(&(table, partition)), Some(expected), "a holder is out of sync");
+                    assert_eq!(
+                        process.copies.get(&(table, partition)),
+                        Some(expected),
+                        "a holder is out of sync"
+                    );
                 }
             }
             self.open.retain(|open| {
@@ -208,7 +234,10 @@ impl World {
         let (me, Entry { state, counters, .. }) = (process.me.clone(), &self.log[process.applied]);
         let (filled, handed) = (state.due_to_fill(me.id), state.due_to_hand_over(me.id));
         for &(table, partition, _) in &filled {
-            process.copies.entry((table, partition)).or_insert(counters.get(&(table, partition)).copied().unwrap_or(0));
+            process
+                .copies
+                .entry((table, partition))
+                .or_insert(counters.get(&(table, partition)).copied().unwrap_or(0));
         }
         let changes = [
             (state.member(me.id) != Some(&me) && !state.is_removed(me.id)).then(|| Change::Start(me.clone())),
@@ -234,7 +263,8 @@ impl World {
         self.apply(primary.0 as usize, applied);
         let holder = &mut self.processes[primary.0 as usize];
         let has_started = self.log[holder.applied].state.member(primary) == Some(&holder.me);
-        let is_free = has_started && state.member(primary) == Some(&holder.me) && !holder.locks.contains_key(&key);
+        let is_free =
+            has_started && state.member(primary) == Some(&holder.me) && !holder.locks.contains_key(&key);
         let Some(&read) = holder.copies.get(&key).filter(|_| is_free) else { return };
         holder.locks.insert(key, transaction);
         let footing = Footing {
@@ -324,7 +354,10 @@ impl World {
                     _ => state.partition_map.owners(partition, table.backups),
                 };
                 let holders = state.holders(table, partition);
-                assert_eq!((holders[0], BTreeSet::from_iter(holders)), (wanted[0], BTreeSet::from_iter(wanted)));
+                assert_eq!(
+                    (holders[0], BTreeSet::from_iter(holders)),
+                    (wanted[0], BTreeSet::from_iter(wanted))
+                );
                 copies += holders.len();
             }
         }

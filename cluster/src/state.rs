@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kindred_catalog::{
-    Catalog, CommitVersion, MemberId, Object, ObjectId, PartitionId, PartitionMap, Result, SqlError, SqlState,
-    TableId, TransactionId,
+    Catalog, CommitVersion, MemberId, Object, ObjectId, PartitionId, PartitionMap, Result, SqlError,
+    SqlState, TableId, TransactionId,
 };
 use serde::{Deserialize, Serialize};
 
@@ -91,7 +91,9 @@ impl ClusterState {
 
     pub(crate) fn check_placement(&self, footing: &Footing) -> Result<()> {
         if footing.hosts_epoch.is_some_and(|epoch| epoch != self.roster.hosts_epoch) {
-            return Err(SqlError::conflict("A member came or went while the transaction was filling a new table."));
+            return Err(SqlError::conflict(
+                "A member came or went while the transaction was filling a new table.",
+            ));
         }
         if self.last_epoch <= footing.began && self.roster.absences.is_empty() {
             return Ok(());
@@ -157,7 +159,8 @@ impl ClusterState {
                 }
             }
         }
-        let has_missed = !commit.staged.reached.is_empty() && Arc::make_mut(self).drop_unreached(&commit.staged);
+        let has_missed =
+            !commit.staged.reached.is_empty() && Arc::make_mut(self).drop_unreached(&commit.staged);
         if has_missed || commit.created().chain(commit.dropped()).next().is_some() {
             Arc::make_mut(self).settle(version);
         }

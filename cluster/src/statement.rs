@@ -151,8 +151,7 @@ impl Statement {
     pub async fn lock_table_name(&self, table: &Table, is_exclusive: bool, wait: Wait) -> Result<()> {
         let cluster = &self.transaction.cluster;
         // Writers lock where they are coordinated. Should one be out of reach, the log refuses it or us.
-        let is_needed =
-            |member| member == cluster.me.id || is_exclusive && cluster.is_up(member);
+        let is_needed = |member| member == cluster.me.id || is_exclusive && cluster.is_up(member);
         for member in cluster.state().members.iter().filter(|member| is_needed(member.id)) {
             self.lock_name(member.id, LockName::Table(table.object), is_exclusive, wait).await?;
         }
@@ -174,8 +173,7 @@ impl Statement {
         wait: Wait,
     ) -> Result<bool> {
         let Shared { cluster, id: transaction, changes, .. } = &*self.transaction;
-        let (incarnation, statement) =
-            (self.transaction.enlist(member), changes.lock().statement);
+        let (incarnation, statement) = (self.transaction.enlist(member), changes.lock().statement);
         let mut waiting = Waiting::new(&self.transaction, wait);
         loop {
             let (transaction, version, patience) = (*transaction, self.view.version, waiting.patience());

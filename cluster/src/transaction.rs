@@ -102,7 +102,13 @@ impl Transaction {
         let request = || Request::RollBack { transaction: *id, kept, last, keeps_locks };
         // A member that was removed has handed all that mattered over, or else the commit is refused.
         let state = cluster.state();
-        try_join_all(holders.into_keys().filter(|&member| !state.is_removed(member)).map(|member| cluster.ask(member, request()))).await?;
+        try_join_all(
+            holders
+                .into_keys()
+                .filter(|&member| !state.is_removed(member))
+                .map(|member| cluster.ask(member, request())),
+        )
+        .await?;
         let mut changes = changes.lock();
         changes.unfinished_steps -= 1;
         if changes.unfinished_steps > 0 {

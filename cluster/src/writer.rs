@@ -317,7 +317,8 @@ impl Split {
         let (rows, mut shares) = (Rows::split(chunk, &partitions)?, Vec::new());
         // Backups take no part in locks.
         let copies = if matches!(intent, Intent::Lock(_)) { 1 } else { usize::MAX };
-        let recipients: Vec<Vec<_>> = routes.iter().map(|route| reached(route, &left_out).take(copies).collect()).collect();
+        let recipients: Vec<Vec<_>> =
+            routes.iter().map(|route| reached(route, &left_out).take(copies).collect()).collect();
         for &member in recipients.iter().flatten().collect::<BTreeSet<_>>() {
             let holds = |partition: PartitionId| recipients[usize::from(partition.0)].contains(&member);
             shares.extend(rows.select(holds)?.map(|share| (member, share)));

@@ -5,8 +5,8 @@ use std::path::Path;
 use kindred_catalog::{Placement, SqlState, Table};
 
 use crate::harness::{
-    BULK, LOG_BYTES_MAX, Members, batch, begin, delete, drop_table, eventually, files_in, insert, keyed, named,
-    pending, range, table, write,
+    BULK, LOG_BYTES_MAX, Members, batch, begin, delete, drop_table, eventually, files_in, insert, keyed,
+    named, pending, range, table, write,
 };
 
 fn bytes_in(folder: &Path) -> u64 {

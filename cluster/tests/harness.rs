@@ -155,7 +155,8 @@ impl Members {
         for member in self.live() {
             let (state, id) = (member.state(), member.member_id());
             for table in state.catalog.tables() {
-                for partition in state.partitions(table).filter(|&at| !state.holders(table, at).contains(&id)) {
+                for partition in state.partitions(table).filter(|&at| !state.holders(table, at).contains(&id))
+                {
                     eventually(async || member.store().copy_bytes(table.id, partition) == Ok(0)).await;
                 }
             }

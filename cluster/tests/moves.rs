@@ -7,8 +7,8 @@ use kindred_cluster::{Config, Isolation, Wait};
 use kindred_storage::{LockMode, LockName};
 
 use crate::harness::{
-    BULK, Members, batch, begin, delete, erase, eventually, files_in, insert, keyed, keys, named, pending, range,
-    table, write,
+    BULK, Members, batch, begin, delete, erase, eventually, files_in, insert, keyed, keys, named, pending,
+    range, table, write,
 };
 
 /// Three members, and a replicated table `r` whose primary is the first.
@@ -35,7 +35,9 @@ async fn the_locks_of_a_deposed_primary_count_for_nothing() {
     for transaction in [small, large] {
         assert_eq!(transaction.unwrap().commit().await.unwrap_err().state, SqlState::SERIALIZATION_FAILURE);
     }
-    assert!(begin(&members[2]).statement().await.unwrap().lock_advisory(name, true, Wait::Skip).await.unwrap());
+    assert!(
+        begin(&members[2]).statement().await.unwrap().lock_advisory(name, true, Wait::Skip).await.unwrap()
+    );
     advisory.check().unwrap_err();
     assert_eq!(members.ids("r").await, [-1]);
 }
@@ -191,7 +193,8 @@ async fn removal_spares_last_copies_and_the_last_member_and_leaves_no_file() {
 
     // What it then gives to a newcomer leaves its disk too.
     let rows = members.configs[1].data.join("rows");
-    let on_disk = || files_in(&rows).iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum::<u64>();
+    let on_disk =
+        || files_in(&rows).iter().filter_map(|file| file.metadata().ok()).map(|file| file.len()).sum::<u64>();
     let before = on_disk();
     for _ in 0..3 {
         let join = vec![members.configs[1].peer_listen.to_string()];

@@ -27,7 +27,8 @@ impl Call {
         }
         let name = parser.parse_object_name(false).map_err(parse_error)?;
         parser.expect_token(&Token::LParen).map_err(parse_error)?;
-        let arguments = parser.parse_comma_separated0(Parser::parse_expr, Token::RParen).map_err(parse_error)?;
+        let arguments =
+            parser.parse_comma_separated0(Parser::parse_expr, Token::RParen).map_err(parse_error)?;
         parser.expect_token(&Token::RParen).map_err(parse_error)?;
         let path: Vec<_> = name.0.iter().filter_map(|part| part.as_ident()).map(identifier).collect();
         if path != [SYSTEM_SCHEMA, "remove_member"] || arguments.len() != 1 {
@@ -51,14 +52,23 @@ impl Call {
 
     pub async fn run(&self, context: &Context<'_>, parameters: &mut Parameters) -> Result<()> {
         if !context.is_superuser() {
-            return Err(SqlError::new(SqlState::INSUFFICIENT_PRIVILEGE, "must be superuser to remove a member"));
+            return Err(SqlError::new(
+                SqlState::INSUFFICIENT_PRIVILEGE,
+                "must be superuser to remove a member",
+            ));
         }
         let query = context.bind(&self.argument, parameters, None)?;
         let batches: Vec<_> = context.run(&query).await?.try_collect().await?;
-        let names: Vec<_> = batches.iter().flat_map(|batch| batch.column(0).as_string_opt::<i32>()).flatten().collect();
+        let names: Vec<_> =
+            batches.iter().flat_map(|batch| batch.column(0).as_string_opt::<i32>()).flatten().collect();
         match names[..] {
             [Some(name)] => context.engine.cluster.remove_member(name).await?,
-            _ => return Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "a member's name must be one value, not null")),
+            _ => {
+                return Err(SqlError::new(
+                    SqlState::NULL_VALUE_NOT_ALLOWED,
+                    "a member's name must be one value, not null",
+                ));
+            }
         }
         crate::ddl::sweep_temporary(context.engine.cluster.clone()).await;
         Ok(())

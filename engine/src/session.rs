@@ -211,7 +211,9 @@ impl Connection {
         let text_column = |name: &str| Some(vec![(name.to_owned(), SqlType::Text)]);
         Ok(match kind {
             Kind::Work(Work::Write(sql, _)) => dml::describe(&self.start().await?.0, sql, parameters)?,
-            Kind::Work(Work::Call(call)) => call.describe(&self.start().await?.0, parameters).map(|()| None)?,
+            Kind::Work(Work::Call(call)) => {
+                call.describe(&self.start().await?.0, parameters).map(|()| None)?
+            }
             Kind::Work(Work::Define(definition)) if let Some(query) = definition.query() => {
                 self.start().await?.0.bind(query, parameters, None).map(|_| None)?
             }

@@ -12,7 +12,8 @@ const LIMIT_FILES: [&str; 2] = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/mem
 
 pub fn size(text: &str) -> Result<u64> {
     let units = [("b", 1), ("kib", 1 << 10), ("mib", 1 << 20), ("gib", 1 << 30), ("tib", 1 << 40)];
-    let decimal = [("kb", 1_000), ("mb", 1_000_000), ("gb", 1_000_000_000), ("tb", 1_000_000_000_000), ("", 1)];
+    let decimal =
+        [("kb", 1_000), ("mb", 1_000_000), ("gb", 1_000_000_000), ("tb", 1_000_000_000_000), ("", 1)];
     quantity(text, &[units, decimal].concat()).context("expected a size such as 512MiB or 2GiB")
 }
 

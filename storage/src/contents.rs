@@ -253,7 +253,10 @@ pub(crate) struct Checker<'a> {
 impl Checker<'_> {
     /// Whether every key is absent and free.
     pub(crate) fn finds_nothing(&self) -> bool {
-        self.rivals.is_empty() && self.own.is_none() && !self.lacks_history && self.committed.layers.is_empty()
+        self.rivals.is_empty()
+            && self.own.is_none()
+            && !self.lacks_history
+            && self.committed.layers.is_empty()
     }
 
     /// Fails with a transaction that must end first.
@@ -269,11 +272,15 @@ impl Checker<'_> {
                 return Ok(Found { row: own_row, is_changed: false });
             }
         }
-        let Some(place) = self.committed.newest(key) else { return Ok(Found { row: None, is_changed: self.lacks_history }) };
+        let Some(place) = self.committed.newest(key) else {
+            return Ok(Found { row: None, is_changed: self.lacks_history });
+        };
         let committed = self.committed.layers;
         let row = self.committed.row(place, wants_values);
         let is_changed = self.since.is_some_and(|CommitVersion(since)| {
-            self.lacks_history || committed.inserted(place) > since || row.is_none() && committed.lasts(place, since)
+            self.lacks_history
+                || committed.inserted(place) > since
+                || row.is_none() && committed.lasts(place, since)
         });
         Ok(Found { row, is_changed })
     }

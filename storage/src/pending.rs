@@ -121,7 +121,13 @@ impl Store {
 
     /// Notes that a large write is coming, and says whether these copies are still open to it. To be sure
     /// that none is coming, call `has_loads` after `close`.
-    pub fn expect_load(&self, claim: &Claim, load: LoadId, table: TableId, partitions: &[PartitionId]) -> Result<bool> {
+    pub fn expect_load(
+        &self,
+        claim: &Claim,
+        load: LoadId,
+        table: TableId,
+        partitions: &[PartitionId],
+    ) -> Result<bool> {
         let (copies, slot) = (self.table(table)?, self.slot(claim.transaction));
         slot.open(claim.statement)?.loads.entry(load).or_default();
         partitions.iter().try_fold(true, |are_open, &at| Ok(are_open && !copies.copy(at)?.lock().is_closed))

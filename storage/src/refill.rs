@@ -85,7 +85,9 @@ impl Contents {
     pub(crate) fn free_if_retired(&mut self, horizon: u64) -> bool {
         match &self.standing {
             Standing::Retired(versions) if versions.end > horizon => return false,
-            Standing::Retired(_) => (self.committed, self.standing) = (Layers::default(), Standing::Retired(0..0)),
+            Standing::Retired(_) => {
+                (self.committed, self.standing) = (Layers::default(), Standing::Retired(0..0))
+            }
             _ => {}
         }
         true

@@ -8,7 +8,10 @@ use kindred_catalog::{
     CommitVersion, MemberId, PartitionId, ReadView, Result, SqlError, TableId, TransactionId,
 };
 use kindred_storage::{LoadOutcome, LockName, Page, Progress, Row};
-use openraft::raft::{AppendEntriesRequest, SnapshotResponse, StreamAppendResult, TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse};
+use openraft::raft::{
+    AppendEntriesRequest, SnapshotResponse, StreamAppendResult, TransferLeaderRequest,
+    TransferLeaderResponse, VoteRequest, VoteResponse,
+};
 use openraft::type_config::alias::{EntryOf, SnapshotMetaOf, VoteOf};
 use serde::{Deserialize, Serialize};
 
@@ -176,15 +179,17 @@ impl Cluster {
             Request::PreVote(vote) => {
                 Reply::Voted(Box::pin(raft.pre_vote(vote)).await.map_err(SqlError::internal)?)
             }
-            Request::Transfer(transfer) => {
-                Reply::Transferred(Box::pin(raft.handle_transfer_leader(transfer)).await.map_err(SqlError::internal)?)
-            }
+            Request::Transfer(transfer) => Reply::Transferred(
+                Box::pin(raft.handle_transfer_leader(transfer)).await.map_err(SqlError::internal)?,
+            ),
             Request::InstallState(vote, meta, snapshot) => {
                 let installed =
                     Box::pin(raft.install_full_snapshot(vote, openraft::Snapshot { meta, snapshot })).await;
                 Reply::Installed(installed.map_err(SqlError::internal)?)
             }
-            Request::Ping { report, .. } if self.state().is_removed(report.member.id) => return Err(was_removed()),
+            Request::Ping { report, .. } if self.state().is_removed(report.member.id) => {
+                return Err(was_removed());
+            }
             Request::Ping { report, measure_memory } => {
                 self.hear(report);
                 Reply::Pong((
@@ -227,7 +232,9 @@ impl Cluster {
             Request::Release(transaction) => self.release(transaction).await.map(|()| Reply::Done)?,
             Request::Sizes { view, copies } => Reply::Sizes(self.sizes(view, copies).await?),
             Request::Weigh => Reply::Weights(self.primary_bytes()),
-            Request::Page { copy, start, bytes_max } => Reply::Page(Box::pin(self.page(copy, start, bytes_max)).await?),
+            Request::Page { copy, start, bytes_max } => {
+                Reply::Page(Box::pin(self.page(copy, start, bytes_max)).await?)
+            }
             Request::SetAside { member, after } => {
                 Reply::Entries(Box::pin(self.entries_for(member, after)).await?)
             }

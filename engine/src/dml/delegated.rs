@@ -41,7 +41,8 @@ pub(super) async fn ticket(
     now: i64,
 ) -> Result<Vec<u8>> {
     let (table, tests) = (rules.table.clone(), rules.row_tests.clone());
-    let ticket = Ticket { for_writer: writer.ticket().await?, table, sources, tests, zone: zone.to_string(), now };
+    let ticket =
+        Ticket { for_writer: writer.ticket().await?, table, sources, tests, zone: zone.to_string(), now };
     postcard::to_stdvec(&ticket).map_err(SqlError::internal)
 }
 

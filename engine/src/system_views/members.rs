@@ -84,8 +84,11 @@ async fn members(View { cluster, statement, .. }: &View) -> Result<Vec<Row>> {
 async fn health(View { cluster, statement, .. }: &View) -> Result<Vec<Row>> {
     let (state, members) = (statement.state(), cluster.members().await);
     let up: Vec<_> = members.iter().filter(|status| status.is_up).collect();
-    let answering: HashSet<_> =
-        members.iter().filter(|status| status.memory_bytes.is_some()).map(|status| status.member.id).collect();
+    let answering: HashSet<_> = members
+        .iter()
+        .filter(|status| status.memory_bytes.is_some())
+        .map(|status| status.member.id)
+        .collect();
     let partition_count = usize::from(state.partition_map.partition_count());
     let (mut short, mut fewest_copies) = (vec![false; partition_count], vec![usize::MAX; partition_count]);
     for table in state.catalog.tables() {
@@ -94,7 +97,8 @@ async fn health(View { cluster, statement, .. }: &View) -> Result<Vec<Row>> {
             _ => usize::from(table.backups) + 1,
         };
         for partition in state.partitions(table) {
-            let live = state.holders(table, partition).iter().filter(|holder| answering.contains(holder)).count();
+            let live =
+                state.holders(table, partition).iter().filter(|holder| answering.contains(holder)).count();
             let at = usize::from(partition.0);
             short[at] |= live < wanted && members.len() > 1;
             fewest_copies[at] = fewest_copies[at].min(live);
@@ -107,7 +111,8 @@ async fn health(View { cluster, statement, .. }: &View) -> Result<Vec<Row>> {
         let share = lost.memory_bytes.unwrap_or(0) / (up.len() as u64 - 1).max(1);
         up.iter().all(|heir| heir.member.id == lost.member.id || heir.spare_bytes >= share)
     };
-    let survives = keeps_majority && fewest_copies.iter().all(|&copies| copies > 1) && up.iter().all(could_be_rebuilt);
+    let survives =
+        keeps_majority && fewest_copies.iter().all(|&copies| copies > 1) && up.iter().all(could_be_rebuilt);
     Ok(vec![vec![
         integer(up.len()),
         integer(state.moving_partitions().len()),

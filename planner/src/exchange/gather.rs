@@ -139,7 +139,8 @@ fn run_on(member: MemberId, mut fragment: Plan, context: &TaskContext) -> Result
 
 /// An error that the fragment raised passes as it is. Any other means that the member did not answer.
 fn blame(member: &str, error: DataFusionError) -> DataFusionError {
-    to_engine_error(carried(&error).unwrap_or_else(|| {
-        SqlError::conflict(format!("Member \"{member}\" stopped sending rows."))
-    }))
+    to_engine_error(
+        carried(&error)
+            .unwrap_or_else(|| SqlError::conflict(format!("Member \"{member}\" stopped sending rows."))),
+    )
 }

@@ -64,7 +64,9 @@ fn common_readers(
         common.retain(|member| readers.contains(member));
     }
     if common.is_empty() {
-        return Err(SqlError::conflict(format!("Partition {partition} of the joined tables is being moved.")));
+        return Err(SqlError::conflict(format!(
+            "Partition {partition} of the joined tables is being moved."
+        )));
     }
     Ok(common)
 }
