@@ -74,6 +74,10 @@ impl Layout for ClusterLayout<'_> {
         self.readers.of(table, partition)
     }
 
+    fn member_count(&self) -> usize {
+        self.state.members.len()
+    }
+
     fn member_name(&self, member: MemberId) -> String {
         self.state.name_of(member)
     }

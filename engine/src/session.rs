@@ -7,17 +7,20 @@ use std::time::Duration;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use async_trait::async_trait;
 use datafusion::common::ScalarValue;
-use datafusion::sql::sqlparser::ast::{DiscardObject, Statement as Sql};
+use datafusion::sql::sqlparser::ast::Statement as Sql;
 use futures::StreamExt;
 use kindred_catalog::codec::Zone;
-use kindred_catalog::{ObjectId, Result, SqlError, SqlState, SqlType};
+use kindred_catalog::{Catalog, ObjectId, Result, SqlError, SqlState, SqlType};
+use kindred_cluster::{Activity, SessionStatus};
 use kindred_planner::semantics::to_sql_error;
-use kindred_planner::sql::{self, Parameters, identifier};
+use kindred_planner::sql::{self, Parameters};
 use kindred_wire::{
-    Description, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup, Statement, TransactionStatus,
+    Description, Listing, Mailbox, Notice, Outcome, Parameter, Rows, Savepoints, Session, Startup, Statement,
+    TransactionStatus, in_failed_transaction,
 };
 use parking_lot::Mutex;
 
+use crate::activity::Presence;
 use crate::block::Block;
 use crate::calls::SessionState;
 use crate::context::Context;
@@ -26,12 +29,15 @@ use crate::deadline::Deadline;
 use crate::dml::{self, Deferred};
 use crate::explain::{self, Explain};
 use crate::identity::Identity;
+use crate::listening::Listener;
 use crate::parsed::{Kind, Parsed, Work};
 use crate::settings::Settings;
-use crate::{Engine, copy_in, key_path, set};
+use crate::{Engine, copy_in, copy_out, key_path};
 
 /// Parsing a longer text would hold up the other connections of its thread.
 const LONG_TEXT_BYTES: usize = 64 << 10;
+/// How much of a query's text the system views show.
+const SHOWN_TEXT_BYTES: usize = 16 << 10;
 /// Each try keeps the locks of those before it, so the second nearly always succeeds.
 const REDOS_MAX: usize = 1000;
 
@@ -50,6 +56,11 @@ pub struct Connection {
     pub deadline: Deadline,
     attempt: Attempt,
     pub notices: Vec<Notice>,
+    /// That of the last statement, which names what its error is about.
+    catalog: Arc<Catalog>,
+    pub listener: Listener,
+    /// Last, so that whoever waits for the session to go finds its transaction gone too.
+    pub presence: Presence,
 }
 
 /// Whether the last statement can be tried again in a new transaction.
@@ -68,9 +79,16 @@ impl Connection {
         let mut identity = Identity::sign_in(&catalog, &engine.logins, &startup.user, database)?;
         let settings = Settings::new(&identity.first_settings(&catalog, &startup.settings))?;
         identity.refresh(&catalog, &settings)?;
+        let state = Arc::new(SessionState::new(startup.process_id, startup.interrupt));
+        let (role, client) = (catalog.role_named(&startup.user)?.object, Some(startup.client));
+        let activity =
+            Activity { process_id: startup.process_id, role, database, client, ..Activity::default() };
         Ok(Self {
             settings,
-            state: Arc::new(SessionState::new(startup.process_id, startup.interrupt)),
+            catalog,
+            listener: Listener::new(engine.sessions.channels.clone(), database, &state),
+            presence: engine.sessions.enter(activity, state.interrupt.clone()),
+            state,
             temporary: TemporarySchema::new(engine.cluster.clone()),
             engine,
             identity,
@@ -84,11 +102,18 @@ impl Connection {
         })
     }
 
+    pub fn set_deadline(&mut self, deadline: Deadline) {
+        (self.deadline, *self.state.deadline.lock()) = (deadline, deadline);
+    }
+
     /// Takes the statement's snapshot.
     pub async fn start(&mut self) -> Result<(Context<'_>, &mut Vec<Notice>)> {
         let block = self.block.as_mut().ok_or_else(|| SqlError::internal("no transaction is open"))?;
         let statement = block.statement(&self.settings).await?;
         self.identity.refresh(statement.catalog(), &self.settings)?;
+        if !Arc::ptr_eq(&self.catalog, statement.catalog()) {
+            self.catalog = statement.catalog().clone();
+        }
         let context = Context {
             engine: &self.engine,
             statement,
@@ -140,7 +165,7 @@ impl Connection {
         }
     }
 
-    async fn work(
+    pub async fn work(
         &mut self,
         work: &Work,
         cache: &key_path::Cache,
@@ -156,73 +181,24 @@ impl Connection {
         }
     }
 
-    /// Statements that read no table.
-    async fn run_on_session(&mut self, sql: &Sql) -> Result<Outcome> {
-        let tag = match sql {
-            Sql::Set(assignment) => {
-                if set::is_local(assignment) {
-                    self.warn_outside_block("SET LOCAL");
-                }
-                self.change_settings(|settings| set::set(settings, assignment)).map(|()| "SET")?
-            }
-            Sql::Reset(statement) => set::reset(&mut self.settings, &statement.reset).map(|()| "RESET")?,
-            Sql::ShowVariable { variable } => {
-                let name = set::shown(variable)?;
-                let (name, value) = self.settings.show(&name)?;
-                return text_rows(name, vec![value.to_owned()], "SHOW");
-            }
-            Sql::Deallocate { name, .. } => {
-                let is_all = name.quote_style.is_none() && identifier(name) == "all";
-                return Ok(Outcome::Deallocate((!is_all).then(|| identifier(name))));
-            }
-            Sql::Discard { object_type: DiscardObject::ALL } if self.is_in_block() => {
-                return Err(runs_alone("DISCARD ALL"));
-            }
-            Sql::Discard { object_type: DiscardObject::ALL } => {
-                self.discard_temporary().await?;
-                self.settings.reset_all();
-                self.state.discard().await;
-                return Ok(Outcome::DiscardAll);
-            }
-            Sql::Discard { object_type: DiscardObject::SEQUENCES } => {
-                self.state.sequences.forget();
-                "DISCARD SEQUENCES"
-            }
-            Sql::Discard { object_type: DiscardObject::TEMP } => {
-                self.discard_temporary().await.map(|()| "DISCARD TEMP")?
-            }
-            // None of these can change an answer.
-            Sql::Discard { object_type: DiscardObject::PLANS } => "DISCARD PLANS",
-            Sql::Analyze(_) => "ANALYZE",
-            Sql::Vacuum(_) => "VACUUM",
-            _ => return Err(unbuilt(sql)),
-        };
-        Ok(done(tag))
-    }
-
-    async fn discard_temporary(&mut self) -> Result<()> {
-        if self.temporary.is_used() {
-            ddl::discard_temporary(&mut self.start().await?.0);
-        }
-        Ok(())
-    }
-
-    async fn columns_of(&mut self, kind: &Kind, parameters: &mut Parameters) -> Result<Option<Columns>> {
-        let text_column = |name: &str| Some(vec![(name.to_owned(), SqlType::Text)]);
-        Ok(match kind {
-            Kind::Work(Work::Write(sql, _)) => dml::describe(&self.start().await?.0, sql, parameters)?,
-            Kind::Work(Work::Call(call)) => {
-                call.describe(&self.start().await?.0, parameters).map(|()| None)?
-            }
-            Kind::Work(Work::Define(definition)) if let Some(query) = definition.query() => {
+    pub async fn columns_of_work(
+        &mut self,
+        work: &Work,
+        parameters: &mut Parameters,
+    ) -> Result<Option<Columns>> {
+        Ok(match work {
+            Work::Write(sql, _) => dml::describe(&self.start().await?.0, sql, parameters)?,
+            Work::Define(definition) if let Some(query) = definition.query() => {
                 self.start().await?.0.bind(query, parameters, None).map(|_| None)?
             }
-            Kind::Work(Work::Read(sql)) | Kind::Other(sql) => match &**sql {
+            Work::CopyTo(copy) => {
+                Box::pin(self.columns_of_work(&copy.query, parameters)).await.map(|_| None)?
+            }
+            Work::Read(sql) => match &**sql {
                 Sql::Query(query) => Some(self.start().await?.0.bind(query, parameters, None)?.columns),
-                Sql::ShowVariable { variable } => text_column(self.settings.show(&set::shown(variable)?)?.0),
                 sql if let Some(explain) = Explain::of(sql)? => {
                     self.start().await?.0.bind(explain.query, parameters, None)?;
-                    text_column(explain::COLUMN)
+                    Some(vec![(explain::COLUMN.to_owned(), SqlType::Text)])
                 }
                 _ => None,
             },
@@ -231,7 +207,7 @@ impl Connection {
     }
 }
 
-type Columns = Vec<(String, SqlType)>;
+pub type Columns = Vec<(String, SqlType)>;
 
 /// Something to do on one snapshot.
 #[derive(Clone, Copy)]
@@ -251,6 +227,7 @@ async fn run(
     parameters: &[Parameter],
     notices: &mut Vec<Notice>,
 ) -> Result<Outcome> {
+    let given = parameters;
     let values = parameters.iter().map(|parameter| ScalarValue::try_from_array(&parameter.value, 0));
     let parameters = &mut Parameters {
         types: parameters.iter().map(|parameter| Some(parameter.sql_type)).collect(),
@@ -259,11 +236,12 @@ async fn run(
     match work {
         Work::Read(sql) => match (&**sql, Explain::of(sql)?) {
             (_, Some(explain)) => {
-                text_rows(explain::COLUMN, explain.lines(context, parameters).await?, "EXPLAIN")
+                let lines = explain.lines(context, parameters).await?;
+                text_rows([(explain::COLUMN, lines.iter().map(String::as_str).collect())], "EXPLAIN")
             }
             (Sql::Query(query), None) => {
                 let bound = context.bind(query, parameters, None)?;
-                let batches = context.deadline.bound_stream(context.run(&bound).await?);
+                let batches = context.session.bound_rows(context.run(&bound).await?);
                 Ok(Outcome::Rows(Rows { columns: bound.columns, batches, tag: None }))
             }
             (sql, None) => Err(unbuilt(sql)),
@@ -277,6 +255,14 @@ async fn run(
         }
         Work::Call(call) => call.run(context, parameters).await.map(|()| done("CALL")),
         Work::Copy(copy) => copy_in::start(context, copy, context.deadline).await,
+        Work::CopyTo(copy) => {
+            copy_out::check(context, copy)?;
+            let queried = Box::pin(run(context, &copy.query, given, notices)).await;
+            // A table's query is not the client's text.
+            let queried =
+                queried.map_err(|error| if copy.table.is_some() { error.without_place() } else { error })?;
+            copy_out::start(context, copy, queried).await
+        }
         Work::SetConstraints(timing) => {
             if !context.is_in_block {
                 notices.push(Notice::Warning(crate::block::needs_block("SET CONSTRAINTS")));
@@ -291,23 +277,29 @@ impl Session for Connection {
     async fn parse(&mut self, text: &str) -> Result<Vec<Statement>> {
         let parse = || sql::parse_each(text, Kind::parse);
         let kinds = if text.len() > LONG_TEXT_BYTES { tokio::task::block_in_place(parse) } else { parse() }?;
-        let is_batch = kinds.len() > 1;
-        Ok(kinds.into_iter().map(|kind| kind.into_statement(is_batch)).collect())
+        let (is_batch, shown) =
+            (kinds.len() > 1, Arc::from(&text[..text.floor_char_boundary(SHOWN_TEXT_BYTES)]));
+        Ok(kinds.into_iter().map(|kind| kind.into_statement(is_batch, Arc::clone(&shown))).collect())
     }
 
     async fn describe(&mut self, statement: &Statement, declared: &[Option<SqlType>]) -> Result<Description> {
         self.admit(statement)?;
         let mut parameters = Parameters { types: declared.to_vec(), values: None };
-        let columns = self.columns_of(&Parsed::of(statement)?.kind, &mut parameters).await?;
+        let columns = match &Parsed::of(statement)?.kind {
+            Kind::Work(work) => self.columns_of_work(work, &mut parameters).await?,
+            Kind::Session(command) => self.columns_of_command(command, &mut parameters).await?,
+            _ => None,
+        };
         let parameters = parameters.types.iter().map(|of| of.unwrap_or(SqlType::Text)).collect();
         Ok(Description { parameters, columns })
     }
 
     async fn execute(&mut self, statement: &Statement, parameters: &[Parameter]) -> Result<Outcome> {
-        if std::mem::replace(&mut self.attempt, Attempt::Final) != Attempt::Repeating {
-            self.deadline = Deadline::after(self.settings.statement_timeout());
-        }
+        let is_repeat = std::mem::replace(&mut self.attempt, Attempt::Final) == Attempt::Repeating;
         self.admit(statement)?;
+        if !is_repeat {
+            self.set_deadline(Deadline::after(self.settings.statement_timeout()));
+        }
         let parsed = Parsed::of(statement)?;
         let is_first = self.block.as_mut().is_some_and(|block| block.note_statement(parsed.is_in_batch));
         match &parsed.kind {
@@ -318,8 +310,51 @@ impl Session for Connection {
                 self.deadline.bound(self.work(work, &parsed.key_plan, parameters)).await
             }
             Kind::Control(control) => Box::pin(self.control(control)).await.map(done),
-            Kind::Other(sql) => Box::pin(self.run_on_session(sql)).await,
+            Kind::Session(command) => Box::pin(self.obey(command, &parsed.key_plan, parameters)).await,
+            Kind::Other(sql) => Err(unbuilt(sql)),
         }
+    }
+
+    async fn arguments(&mut self, execute: &Statement, types: &[SqlType]) -> Result<Vec<Parameter>> {
+        self.admit(execute)?;
+        let Parsed { kind: Kind::Session(command), is_in_batch, .. } = Parsed::of(execute)? else {
+            return Ok(Vec::new());
+        };
+        self.block()?.is_shared |= is_in_batch;
+        if self.attempt != Attempt::Repeating {
+            self.attempt = Attempt::Final;
+            self.set_deadline(Deadline::after(self.settings.statement_timeout()));
+        }
+        self.deadline.bound(self.arguments_of(command, types)).await
+    }
+
+    fn resume(&mut self) -> Result<()> {
+        self.set_deadline(Deadline::after(self.settings.statement_timeout()));
+        self.presence.work(&Arc::default(), self.block.as_ref().map(|block| block.began));
+        if self.status == TransactionStatus::Failed { Err(in_failed_transaction()) } else { Ok(()) }
+    }
+
+    fn rest(&mut self) {
+        if let Err(error) = self.settle_settings() {
+            self.notices.push(Notice::Warning(error));
+        }
+        self.presence.rest(match self.status {
+            TransactionStatus::Idle => SessionStatus::Idle,
+            TransactionStatus::Open => SessionStatus::IdleInTransaction,
+            TransactionStatus::Failed => SessionStatus::IdleInFailedTransaction,
+        });
+    }
+
+    fn mailbox(&self) -> Option<Arc<Mailbox>> {
+        self.listener.mailbox.clone()
+    }
+
+    fn listing(&self) -> Listing {
+        self.state.listing.clone()
+    }
+
+    fn schema_name(&self, schema: ObjectId) -> Option<String> {
+        self.catalog.get(schema).map(|schema| schema.name().to_owned())
     }
 
     async fn commit_implicit(&mut self) -> Result<()> {
@@ -350,7 +385,7 @@ impl Session for Connection {
     }
 
     fn idle_timeout(&self) -> Option<Duration> {
-        self.settings.idle_in_transaction_timeout().filter(|_| self.status != TransactionStatus::Idle)
+        self.settings.idle_timeout(self.status != TransactionStatus::Idle)
     }
 
     fn zone(&self) -> Zone {
@@ -359,17 +394,19 @@ impl Session for Connection {
 
     fn take_notices(&mut self) -> Vec<Notice> {
         let mut notices = std::mem::take(&mut self.notices);
+        notices.append(&mut self.state.take_notices());
         notices.retain(|notice| {
             self.settings.wants(if matches!(notice, Notice::Notice(_)) { "notice" } else { "warning" })
         });
-        if self.state.is_used() && self.settings.wants("warning") {
-            notices.extend(self.state.take_warnings().into_iter().map(Notice::Warning));
-        }
         notices
     }
 
     fn take_changed_settings(&mut self) -> Vec<(String, String)> {
-        self.settings.take_changed()
+        let changed = self.settings.take_changed();
+        if let Some((_, application)) = changed.iter().find(|(name, _)| name == "application_name") {
+            self.presence.rename(application);
+        }
+        changed
     }
 }
 
@@ -384,25 +421,25 @@ pub fn read_only(command: &str) -> SqlError {
     SqlError::new(SqlState::READ_ONLY_SQL_TRANSACTION, message)
 }
 
-fn runs_alone(command: &str) -> SqlError {
+pub fn runs_alone(command: &str) -> SqlError {
     SqlError::new(
         SqlState::ACTIVE_SQL_TRANSACTION,
         format!("{command} cannot run inside a transaction block"),
     )
 }
 
-fn done(tag: &str) -> Outcome {
+pub fn done(tag: &str) -> Outcome {
     Outcome::Done(tag.to_owned())
 }
 
-fn text_rows(column: &str, values: Vec<String>, tag: &'static str) -> Result<Outcome> {
-    let batch = RecordBatch::try_from_iter([(column, Arc::new(StringArray::from(values)) as ArrayRef)])?;
+/// A result from each column's name and values.
+pub fn text_rows<const N: usize>(columns: [(&str, Vec<&str>); N], tag: &'static str) -> Result<Outcome> {
+    let named = columns.iter().map(|(name, _)| ((*name).to_owned(), SqlType::Text)).collect();
+    let batch = RecordBatch::try_from_iter(
+        columns.map(|(name, values)| (name, Arc::new(StringArray::from(values)) as ArrayRef)),
+    )?;
     let batches = futures::stream::iter([Ok(batch)]).boxed();
-    Ok(Outcome::Rows(Rows {
-        columns: vec![(column.to_owned(), SqlType::Text)],
-        batches,
-        tag: Some(tag.to_owned()),
-    }))
+    Ok(Outcome::Rows(Rows { columns: named, batches, tag: Some(tag.to_owned()) }))
 }
 
 /// Names a statement by its leading keywords.
