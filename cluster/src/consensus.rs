@@ -108,9 +108,9 @@ impl Cluster {
 
     /// Whether the leader cannot reach this member, though this member may reach it.
     fn is_cut_from_leader(&self) -> bool {
-        self.metrics(|metrics| {
-            metrics.last_leader_contact.is_some_and(|at| openraft::Instant::elapsed(&*at) > ONE_WAY_SILENCE)
-        })
+        let contact = self.metrics(|metrics| metrics.last_leader_contact);
+        contact.is_some_and(|at| openraft::Instant::elapsed(&*at) > ONE_WAY_SILENCE)
+            && self.leader().is_some_and(|leader| self.liveness.unanswered_for(leader).is_none())
     }
 
     /// A version at or after every commit acknowledged before this call.

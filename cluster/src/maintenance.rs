@@ -36,8 +36,9 @@ impl Cluster {
                     let pinger = cluster.clone();
                     cluster.run_until_stopped(async move {
                         while !pinger.state().is_removed(member) {
-                            pinger.ping(member, false).await;
-                            sleep(PING_INTERVAL).await;
+                            // The leader acts on a short silence, so one lost ping must not make one.
+                            let is_in_doubt = pinger.ping(member, false).await.is_none() && pinger.state().serves(member);
+                            sleep(if is_in_doubt { URGENT_INTERVAL } else { PING_INTERVAL }).await;
                         }
                         pinger.liveness.give_up_on(member);
                     });

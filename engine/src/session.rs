@@ -188,6 +188,7 @@ impl Connection {
     ) -> Result<Option<Columns>> {
         Ok(match work {
             Work::Write(sql, _) => dml::describe(&self.start().await?.0, sql, parameters)?,
+            Work::Call(call) => call.describe(&self.start().await?.0, parameters).map(|()| None)?,
             Work::Define(definition) if let Some(query) = definition.query() => {
                 self.start().await?.0.bind(query, parameters, None).map(|_| None)?
             }

@@ -15,7 +15,7 @@ use datafusion_distributed::{
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
-use kindred_catalog::{MemberId, SqlError, SqlState};
+use kindred_catalog::{MemberId, SqlError};
 use serde::{Deserialize, Serialize};
 use url::Url;
 use uuid::Uuid;

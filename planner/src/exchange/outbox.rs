@@ -12,7 +12,7 @@ use datafusion::common::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::{StreamExt, TryStreamExt};
 use kindred_catalog::affinity::partitions_of;
-use kindred_catalog::{MemberId, SqlError, SqlState};
+use kindred_catalog::{MemberId, SqlError};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
