@@ -4,6 +4,7 @@
 
 mod access;
 mod bank;
+mod affinity;
 mod cases;
 mod crashes;
 mod definitions;
@@ -26,6 +27,7 @@ mod power;
 #[path = "../server/src/process.rs"]
 mod process;
 mod protocol;
+mod roles;
 mod schedules;
 mod sequences;
 mod session;

@@ -34,6 +34,8 @@ pub async fn start(context: &Context<'_>, copy: &CopyFrom, deadline: Deadline) -
     }
     let table = context.table(&copy.table)?;
     let (splitter, parser) = copy.open(&table, context.settings.zone(), context.now)?;
+    let loaded = table.visible_columns().iter().enumerate().filter(|(at, _)| parser.reads(*at));
+    context.require_loading(&table, &Vec::from_iter(loaded.map(|(_, column)| column.id)))?;
     let (columns, rules) = (parser.column_count(), TableRules::new(context, &table)?);
     // The client sends its rows only once, so this is the last moment at which the statement can be redone.
     rules.keep_definitions(&context.statement).await?;
@@ -76,7 +78,7 @@ async fn load_file(path: &std::path::Path, mut sink: Box<Sink>) -> Result<u64> {
 }
 
 /// A statement's context, kept beyond the call that began the statement.
-struct KeptContext {
+pub struct KeptContext {
     engine: Arc<Engine>,
     statement: Statement,
     settings: Settings,
@@ -93,7 +95,7 @@ struct KeptContext {
 }
 
 impl KeptContext {
-    fn new(context: &Context<'_>) -> Self {
+    pub fn new(context: &Context<'_>) -> Self {
         Self {
             engine: context.engine.clone(),
             statement: context.statement.clone(),
@@ -110,7 +112,7 @@ impl KeptContext {
         }
     }
 
-    fn get(&self) -> Context<'_> {
+    pub fn get(&self) -> Context<'_> {
         Context {
             engine: &self.engine,
             statement: self.statement.clone(),
@@ -231,6 +233,9 @@ impl CopySink for Sink {
             let rows = if self.skipped == 1 { "row was" } else { "rows were" };
             self.tell(format!("{} {rows} skipped due to data type incompatibility", self.skipped));
         }
-        deadline.bound(self.change.finish(&self.context.get())).await.map(|()| self.rows)
+        let context = &self.context.get();
+        deadline.bound(self.change.finish(context)).await?;
+        crate::system_views::tell_of_skew(context, &self.rules.table, self.rows as usize).await;
+        Ok(self.rows)
     }
 }

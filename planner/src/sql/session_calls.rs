@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, new_empty_array};
 use arrow::datatypes::DataType;
+use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
@@ -16,7 +17,7 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
-use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, SqlType};
+use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, SqlType, Table};
 
 use super::binder::{Binder, Typed};
 use super::calls::{Call, no_function, wrong_object};
@@ -67,6 +68,8 @@ pub trait SessionScope {
 
     fn function(&self, call: SessionCall) -> SessionFunction;
 
+    /// The rows of `kindred.advise_affinity`, which has none for NULL.
+    fn affinity_advice(&self, table: Option<Arc<Table>>) -> Result<Arc<dyn TableProvider>>;
     /// Whether a function bound so far may change a setting while the statement runs.
     fn changes_settings(&self) -> bool;
 
@@ -129,7 +132,7 @@ fn by_name(name: &str) -> Option<(SessionCall, SqlType)> {
 }
 
 /// Looks through `::regclass`, which tools write after the name of a sequence.
-fn without_regclass(expr: &ast::Expr) -> &ast::Expr {
+pub(super) fn without_regclass(expr: &ast::Expr) -> &ast::Expr {
     match expr {
         ast::Expr::Cast { expr, data_type, .. }
             if matches!(
@@ -144,7 +147,7 @@ fn without_regclass(expr: &ast::Expr) -> &ast::Expr {
 }
 
 /// The table or sequence that a text names.
-fn find(relations: &dyn Relations, text: &str) -> Result<Object> {
+pub(super) fn find(relations: &dyn Relations, text: &str) -> Result<Object> {
     let parts = name_parts(text)?;
     let found = match parts.as_slice() {
         [name] => relations.find(None, name),
@@ -192,19 +195,20 @@ impl<'a> Binder<'a> {
         self.typed_session_call(name, exprs).map(Some)
     }
 
-    /// Folded, so that it can fix an affinity, and so that members need not ask for it.
-    fn constant_setting(&self, arguments: &[Expr]) -> Result<Typed> {
+    /// Folded, so that it can fix an affinity, and so that members need not ask for it. One that is not
+    /// set fails only when it is read, so that a policy or a default can be written beforehand.
+    fn constant_setting(&self, arguments: &[Expr]) -> Result<Option<Typed>> {
         let missing_is_null = arguments.get(1).map_or(Ok(false.into()), plans::evaluate)?;
         let value = match (plans::evaluate(&arguments[0])?, missing_is_null) {
             (ScalarValue::Utf8(Some(name)), ScalarValue::Boolean(Some(missing_is_null))) => {
                 match (self.scope.setting)(&name.to_lowercase()) {
-                    None if !missing_is_null => return Err(unrecognized_setting(&name)),
+                    None if !missing_is_null => return Ok(None),
                     value => value,
                 }
             }
             _ => None,
         };
-        Ok(Typed::literal(ScalarValue::Utf8(value), SqlType::Text))
+        Ok(Some(Typed::literal(ScalarValue::Utf8(value), SqlType::Text)))
     }
 
     fn typed_session_call(&self, name: &str, mut exprs: Vec<Expr>) -> Result<Typed> {
@@ -215,9 +219,11 @@ impl<'a> Binder<'a> {
         };
         let (call, result) = match (name, by_name(name)) {
             ("current_setting", _)
-                if !session.changes_settings() && !exprs.iter().any(plans::reads_columns) =>
+                if !session.changes_settings()
+                    && !exprs.iter().any(plans::reads_columns)
+                    && let Some(value) = self.constant_setting(&exprs)? =>
             {
-                return self.constant_setting(&exprs);
+                return Ok(value);
             }
             (_, Some(known)) => known,
             ("pg_backend_pid", _) => {
