@@ -155,6 +155,24 @@ async fn a_member_that_is_cut_off_either_way_serves_nothing_stale_and_catches_up
     check(&bank, &members).await;
 }
 
+/// The table has no key, so nothing but the commit protocol keeps the row from doubling.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_commit_that_arrives_after_its_coordinator_gave_up_on_it_counts_once_at_most() {
+    let network = Network::default();
+    let members = start(&["a", "b", "c"], async |member| network.add(member).await).await;
+    let follower = &members[(leader(&members, &members[0].connect().await).await + 1) % 3];
+    let session = follower.connect().await;
+    session.run("CREATE TABLE note (n BIGINT)").await;
+    session.run("BEGIN; INSERT INTO note VALUES (1)").await;
+    network.cut(follower, Calls::Outgoing);
+    assert_eq!(session.failure("COMMIT").await, "08007");
+    network.heal();
+    // A coordinator's commits are decided in turn.
+    eventually("a later one commits", async || session.try_run("INSERT INTO note VALUES (2)").await.is_ok()).await;
+    assert_eq!(session.row("SELECT count(*) <= 1 FROM note WHERE n = 1").await, "t");
+}
+
 #[tokio::test]
 async fn three_grow_to_five_and_back_while_sources_targets_and_leaders_are_killed() {
     let (mut members, mut rng) = (three().await, seeded());

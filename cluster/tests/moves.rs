@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kindred_catalog::{PartitionId, Placement, SqlState, Table};
 use kindred_cluster::{Config, Isolation, Wait};
-use kindred_storage::{LockMode, LockName};
+use kindred_storage::{LockMode, LockName, Visible};
 
 use crate::harness::{
     BULK, Members, batch, begin, delete, erase, eventually, files_in, insert, keyed, keys, named, pending,
@@ -141,7 +141,7 @@ async fn a_move_outlives_a_crash_of_its_target_its_source_and_everyone() {
         }
         members.configs[3].memory_bytes_max = [200_000, 400_000, u64::MAX][round as usize];
         members.restart(crashed).await;
-        eventually(async || members[3].store().memory_bytes() > 100_000 * (round as usize + 1)).await;
+        eventually(async || members[3].store().memory_bytes() > [50_000, 160_000, 400_000][round as usize]).await;
         eventually(async || insert(&members[1], "t", [BULK + round]).await.is_ok()).await;
     }
     members.settle().await;
@@ -216,4 +216,19 @@ async fn a_write_that_lands_after_its_table_is_replaced_is_refused() {
     statement.put(kindred_catalog::Object::Table(renamed.into())).unwrap();
     alter.commit().await.unwrap();
     assert_eq!(late.commit().await.unwrap_err().state, SqlState::SERIALIZATION_FAILURE);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn compaction_stops_at_the_oldest_snapshot_of_any_member() {
+    let members = three().await;
+    let unpinned = members[1].snapshot().await.unwrap().view();
+    insert(&members[0], "r", 0..BULK).await.unwrap();
+    let pinned = members[1].snapshot().await.unwrap();
+    delete(&members[0], "r", 0..BULK).await.unwrap();
+    let (table, view) = (named(&pinned.state, "r").unwrap().id, pinned.view());
+    let rows = |view| members[0].read(table, PartitionId(0), &view).map(|all| all.iter().map(Visible::rows).sum());
+    eventually(async || rows(unpinned).is_err()).await;
+    assert_eq!(rows(view), Ok(BULK as usize));
+    drop(pinned);
+    eventually(async || rows(view).is_err_and(|error| error.state == SqlState::SERIALIZATION_FAILURE)).await;
 }

@@ -139,6 +139,8 @@ impl Peers {
         // The connector decides where to go, so the URI is only a label.
         Endpoint::from_static("http://member")
             .http2_keep_alive_interval(KEEPALIVE_INTERVAL)
+            // Or else a query would wait out a whole silence on a member that pings have given up on.
+            .keep_alive_while_idle(true)
             .keep_alive_timeout(SILENCE_MAX)
             .initial_stream_window_size(STREAM_WINDOW_BYTES)
             .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
