@@ -71,14 +71,16 @@ def add_member(members: list[Member], binary: Path, threads: int, folder: Path, 
 
 
 @contextmanager
-def cluster(binary: Path, size: int, threads: int, parent: Path | None = None) -> Iterator[list[Member]]:
-    """Runs `size` members with `threads` query threads each, in a temporary folder under `parent`."""
+def cluster(
+    binary: Path, size: int, threads: int | list[int], parent: Path | None = None
+) -> Iterator[list[Member]]:
+    """Runs `size` members in a temporary folder under `parent`. A list gives each its own `threads`."""
     members: list[Member] = []
     password = secrets.token_hex(16)
     with tempfile.TemporaryDirectory(prefix="kindred-", dir=parent) as folder:
         try:
-            for _ in range(size):
-                add_member(members, binary, threads, Path(folder), password)
+            for own_threads in threads if isinstance(threads, list) else [threads] * size:
+                add_member(members, binary, own_threads, Path(folder), password)
             yield members
         finally:
             for member in members:

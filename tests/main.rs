@@ -3,8 +3,8 @@
 //! `KINDRED_BINARY` names another binary to test, such as a release build.
 
 mod access;
-mod bank;
 mod affinity;
+mod bank;
 mod cases;
 mod crashes;
 mod definitions;

@@ -6,9 +6,11 @@ pub mod affinity;
 mod balancing;
 mod catalog;
 pub mod codec;
+mod comments;
 mod constraints;
 mod error;
 mod ids;
+pub mod json;
 pub mod keys;
 mod notification;
 pub mod numeric;
@@ -19,8 +21,9 @@ mod types;
 
 pub use balancing::Seat;
 pub use catalog::{Catalog, Edit};
+pub use comments::{Comments, Subject};
 pub use constraints::{
-    Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, ReferentialAction, UniqueKey,
+    Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, IndexDefinition, IndexItem, IndexValue, ReferentialAction, UniqueKey,
 };
 pub use error::{Result, SqlError, SqlState};
 pub use ids::{ColumnId, CommitVersion, MemberId, ObjectId, PartitionId, ReadView, TableId, TransactionId};
@@ -30,4 +33,4 @@ pub use objects::{
 };
 pub use partition_map::PartitionMap;
 pub use table::{Column, OnCommit, Placement, PrimaryKey, Table};
-pub use types::SqlType;
+pub use types::{Clock, Element, Reg, SqlType};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use arrow::array::RecordBatch;
 use futures::stream::{BoxStream, Fuse, StreamExt};
 use kindred_catalog::codec::{ColumnWriter, Zone};
-use kindred_catalog::{Result, SqlError, SqlState};
+use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use crate::outbox::FLUSH_BYTES;
 use crate::session::Rows;
@@ -45,6 +45,7 @@ pub(crate) struct Cursor {
     tag: Option<String>,
     /// What a tag that counts the rows begins with.
     verb: &'static str,
+    types: Vec<SqlType>,
     formats: Formats,
     zone: Zone,
     /// The columns of the current batch, each with whether it is binary, and the rows still to send.
@@ -54,8 +55,9 @@ pub(crate) struct Cursor {
 
 impl Cursor {
     pub fn new(rows: Rows, formats: Formats, zone: Zone) -> Self {
+        let types = rows.columns.iter().map(|&(_, sql_type)| sql_type).collect();
         let (batches, tag) = (rows.batches.fuse(), rows.tag);
-        Self { batches, tag, verb: "SELECT", formats, zone, columns: Vec::new(), unsent: 0..0 }
+        Self { batches, tag, verb: "SELECT", types, formats, zone, columns: Vec::new(), unsent: 0..0 }
     }
 
     pub fn fetched(rows: Rows, formats: Formats, zone: Zone) -> Self {
@@ -71,9 +73,11 @@ impl Cursor {
         while self.unsent.is_empty() {
             self.columns.clear();
             let Some(batch) = self.batches.next().await.transpose()? else { return Ok(false) };
-            for (index, column) in batch.columns().iter().enumerate() {
-                self.columns
-                    .push((ColumnWriter::new(column, self.zone.clone())?, self.formats.is_binary(index)));
+            for (index, (column, &sql_type)) in batch.columns().iter().zip(&self.types).enumerate() {
+                self.columns.push((
+                    ColumnWriter::typed(column, sql_type, self.zone.clone())?,
+                    self.formats.is_binary(index),
+                ));
             }
             self.unsent = 0..batch.num_rows();
             tokio::task::consume_budget().await;

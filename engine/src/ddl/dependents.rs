@@ -135,7 +135,8 @@ impl Graph {
             | Object::Schema(_)
             | Object::Enum(_)
             | Object::Role(_)
-            | Object::Access(_) => {}
+            | Object::Access(_)
+            | Object::Comments(_) => {}
         }
     }
 

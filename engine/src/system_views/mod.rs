@@ -68,6 +68,11 @@ fn provider(
     Arc::new(View { definition, schema, cluster, statement, database, context, subject })
 }
 
+/// The name and columns of each.
+pub fn shapes() -> impl Iterator<Item = (&'static str, Vec<(&'static str, SqlType)>)> {
+    VIEWS.into_iter().map(|view| (view.name, view.columns.concat()))
+}
+
 fn text(value: &str) -> ScalarValue {
     ScalarValue::Utf8(Some(value.to_owned()))
 }

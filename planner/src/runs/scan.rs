@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, new_empty_array};
 use arrow::compute::interleave;
-use arrow::datatypes::{DataType, Schema};
+use arrow::datatypes::Schema;
 use async_trait::async_trait;
 use datafusion::common::Result;
+use kindred_catalog::keys::has_one_spelling;
 use kindred_catalog::{ColumnId, Placement};
 use kindred_storage::{Segment, Visible};
 
@@ -113,11 +114,6 @@ impl Scan {
     }
 }
 
-/// Whether equal values are identical. Rows of one run may differ as 0 and -0, or 1.0 and 1.00.
-fn has_one_spelling(data_type: &DataType) -> bool {
-    !data_type.is_floating() && *data_type != DataType::LargeBinary
-}
-
 fn pieces(
     Visible { segment, live }: Visible,
     ids: Vec<Option<ColumnId>>,
@@ -125,10 +121,10 @@ fn pieces(
 ) -> Pieces {
     Box::new(piece_ranges(segment.rows()).map(move |rows| {
         let slice = |id| segment.column(id).slice(rows.start, rows.len());
-        let columns = ids.iter().map(|id| id.map(slice)).collect();
+        let columns = ids.iter().map(|id| id.map(slice).map(Into::into)).collect();
         let piece = Piece { runs: runs(&segment, rows.clone()), columns };
         match &live {
-            Some(live) => piece.retain_rows(&live.slice(rows.start, rows.len())),
+            Some(live) => Ok(piece.retain_rows(&live.slice(rows.start, rows.len()))),
             None => Ok(piece),
         }
     }))

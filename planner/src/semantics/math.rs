@@ -1,5 +1,7 @@
 //! Mathematical functions and bit operators.
 
+use std::cmp::Ordering;
+
 use bigdecimal::num_bigint::Sign;
 use bigdecimal::{BigDecimal, RoundingMode, ToPrimitive, Zero};
 use kindred_catalog::numeric::Numeric::{self as Number, Finite};
@@ -11,6 +13,9 @@ use super::decimal;
 use super::kinds::{BigInt, Double, Integer, Numeric, SmallInt, Uuid};
 use super::overloads::{Overload, overloads};
 use super::powers::{self, check_logarithm, check_power, check_root};
+
+/// The greatest number whose factorial fits a `NUMERIC`.
+const FACTORIAL_MAX: i64 = 32_177;
 
 pub(super) static OVERLOADS: &[Overload] = overloads! {
     total "round"(x: Double) -> Double = x.round_ties_even();
@@ -27,6 +32,7 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     total "sign"(x: Numeric) -> Numeric =
         if x == Number::NaN { x } else { Finite((x.cmp(&Finite(BigDecimal::zero())) as i8).into()) };
     "div"(x: Numeric, y: Numeric) -> Numeric = whole_quotient(&x, &y)?;
+    "last step"(start: Numeric, end: Numeric, step: Numeric) -> BigInt = last_step(&start, &end, &step)?;
     total "scale"(x: Numeric) -> Integer => scale(&x);
     total "min_scale"(x: Numeric) -> Integer => scale(&trim_scale(x));
     total "trim_scale"(x: Numeric) -> Numeric = trim_scale(x);
@@ -34,6 +40,8 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     "gcd"(x: BigInt, y: BigInt) -> BigInt = fit(gcd(x, y), SqlType::BigInt)?;
     "lcm"(x: Integer, y: Integer) -> Integer = fit(lcm(x.into(), y.into()), SqlType::Integer)?;
     "lcm"(x: BigInt, y: BigInt) -> BigInt = fit(lcm(x, y), SqlType::BigInt)?;
+    "gcd"(x: Numeric, y: Numeric) -> Numeric = common_measure(x, y, false);
+    "lcm"(x: Numeric, y: Numeric) -> Numeric = common_measure(x, y, true);
     "width_bucket"(x: Double, low: Double, high: Double, count: Integer) -> Integer = {
         let place = || {
             let share = if (high - low).is_finite() {
@@ -72,20 +80,10 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     };
     "power"(x: Numeric, y: Numeric) -> Numeric = powers::power(x, y)?;
 
-    total "pi"() -> Double = std::f64::consts::PI;
-    "degrees"(x: Double) -> Double = in_range(x / 1_f64.to_radians(), x.is_finite(), false)?;
-    "radians"(x: Double) -> Double = in_range(x.to_radians(), false, x != 0.0)?;
-    "sin"(x: Double) -> Double = defined(x, x.sin())?;
-    "cos"(x: Double) -> Double = defined(x, x.cos())?;
-    "tan"(x: Double) -> Double = defined(x, x.tan())?;
-    "cot"(x: Double) -> Double = defined(x, 1.0 / x.tan())?;
-    "asin"(x: Double) -> Double = defined(x, x.asin())?;
-    "acos"(x: Double) -> Double = defined(x, x.acos())?;
-    total "atan"(x: Double) -> Double = x.atan();
-    total "atan2"(y: Double, x: Double) -> Double = y.atan2(x);
-    total "sinh"(x: Double) -> Double = x.sinh();
-    total "cosh"(x: Double) -> Double = x.cosh();
-    total "tanh"(x: Double) -> Double = x.tanh();
+    "factorial"(x: BigInt) -> Numeric = match x {
+        0..=FACTORIAL_MAX => Finite((1..=x).product::<bigdecimal::num_bigint::BigInt>().into()),
+        _ => return Err(out_of_range(SqlType::Numeric(None))),
+    };
 
     total "&"(x: SmallInt, y: SmallInt) -> SmallInt = x & y;
     total "&"(x: Integer, y: Integer) -> Integer = x & y;
@@ -109,6 +107,9 @@ pub(super) static OVERLOADS: &[Overload] = overloads! {
     volatile "random"() -> Double = rand::random::<f64>();
     volatile "random"(low: Integer, high: Integer) -> Integer = random_between(low.into(), high.into())? as i32;
     volatile "random"(low: BigInt, high: BigInt) -> BigInt = random_between(low, high)?;
+    volatile "random_normal"() -> Double = random_normal();
+    volatile "random_normal"(mean: Double) -> Double = mean + random_normal();
+    volatile "random_normal"(mean: Double, spread: Double) -> Double = mean + spread * random_normal();
     volatile "gen_random_uuid"() -> Uuid = uuid::Builder::from_random_bytes(rand::random()).into_uuid();
 };
 
@@ -126,6 +127,33 @@ fn whole_quotient(dividend: &Number, divisor: &Number) -> Result<Number> {
         }
         _ => decimal::divide(dividend, divisor),
     }
+}
+
+/// How many whole steps of a series lie between its ends, or -1 if they lead away from the last.
+fn last_step(start: &Number, end: &Number, step: &Number) -> Result<i64> {
+    let (Finite(_), Finite(_), Finite(size)) = (start, end, step) else {
+        return Err(SqlError::new(SqlState::INVALID_PARAMETER_VALUE, "the bounds of a series must be finite"));
+    };
+    match (size.sign(), start.cmp(end)) {
+        (Sign::NoSign, _) => Err(super::series::zero_step()),
+        (Sign::Plus, Ordering::Greater) | (Sign::Minus, Ordering::Less) => Ok(-1),
+        _ => match whole_quotient(&decimal::subtract(end, start)?, step)? {
+            Finite(steps) if let Some(steps) = steps.to_i64() => Ok(steps),
+            _ => Err(out_of_range(SqlType::BigInt)),
+        },
+    }
+}
+
+/// The greatest common divisor, or the least common multiple.
+fn common_measure(x: Number, y: Number, is_multiple: bool) -> Number {
+    let (Finite(x), Finite(y)) = (x, y) else { return Number::NaN };
+    let scale = x.fractional_digit_count().max(y.fractional_digit_count());
+    let [x, y] = [x, y].map(|value| value.abs().with_scale(scale).into_bigint_and_scale().0);
+    let (mut divisor, mut rest) = (x.clone(), y.clone());
+    while !rest.is_zero() {
+        (rest, divisor) = (divisor % &rest, rest);
+    }
+    Finite(BigDecimal::new(if is_multiple && !divisor.is_zero() { x / divisor * y } else { divisor }, scale))
 }
 
 fn scale(value: &Number) -> Option<i32> {
@@ -181,7 +209,7 @@ fn bucket<T: PartialOrd>(
     Err(SqlError::new(SqlState::INVALID_ARGUMENT_FOR_WIDTH_BUCKET, fault))
 }
 
-fn in_range(result: f64, must_be_finite: bool, must_not_be_zero: bool) -> Result<f64> {
+pub(super) fn in_range(result: f64, must_be_finite: bool, must_not_be_zero: bool) -> Result<f64> {
     let fault = match result {
         _ if must_be_finite && result.is_infinite() => "overflow",
         0.0 if must_not_be_zero => "underflow",
@@ -190,11 +218,17 @@ fn in_range(result: f64, must_be_finite: bool, must_not_be_zero: bool) -> Result
     Err(SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, format!("value out of range: {fault}")))
 }
 
-fn defined(input: f64, result: f64) -> Result<f64> {
+pub(super) fn defined(input: f64, result: f64) -> Result<f64> {
     if result.is_nan() && !input.is_nan() {
         return Err(SqlError::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "input is out of range"));
     }
     Ok(result)
+}
+
+/// By the Box-Muller transform.
+fn random_normal() -> f64 {
+    let (radius, angle) = (1.0 - rand::random::<f64>(), std::f64::consts::TAU * rand::random::<f64>());
+    (-2.0 * radius.ln()).sqrt() * angle.sin()
 }
 
 fn random_between(low: i64, high: i64) -> Result<i64> {

@@ -7,8 +7,11 @@
 
 pub(crate) mod aggregates;
 pub(crate) mod arithmetic;
+mod arrays;
 mod builtins;
+mod bytes;
 pub(crate) mod casts;
+pub(crate) mod clock;
 pub(crate) mod comparison;
 mod date_format;
 pub(crate) mod datetime;
@@ -19,6 +22,8 @@ mod extract;
 pub(crate) mod fence;
 pub(crate) mod function;
 pub(crate) mod guards;
+mod json;
+mod json_edits;
 mod kinds;
 mod math;
 mod moments;
@@ -28,11 +33,15 @@ pub(crate) mod overloads;
 mod patterns;
 mod powers;
 mod pushdown;
+pub(crate) mod quoting;
+pub(crate) mod recast;
 mod reducers;
+pub(crate) mod regexps;
 pub(crate) mod row_counts;
 pub(crate) mod series;
 mod sliding;
 mod text;
+mod trigonometry;
 
 use std::sync::Arc;
 

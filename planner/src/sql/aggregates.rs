@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use datafusion::common::Column;
+use arrow::array::AsArray;
+use arrow::datatypes::Float64Type;
+use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr::expr::{AggregateFunction, WindowFunction, WindowFunctionParams};
 use datafusion::logical_expr::{AggregateUDF, Case, Expr, SortExpr, lit};
 use datafusion::sql::sqlparser::ast;
@@ -10,16 +12,18 @@ use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use super::binder::{Binder, Clause, Typed};
 use super::calls::{Call, ambiguous_function, no_function, wrong_object};
-use super::coercion::{Category, Context, category, sort_key};
+use super::coercion::{Category, Context, category, is_integer, sort_key};
 use super::plans;
 use crate::semantics::aggregates::{self, sum_type};
 use crate::semantics::arithmetic::Arithmetic;
 use crate::semantics::function::call;
+use crate::semantics::to_sql_error;
 
 /// Sums of wider decimals could pass 38 digits within a few million rows.
 const SUMMED_DIGITS_MAX: u16 = 31;
 
-const PLAIN: &str = "count sum avg min max any_value bool_and bool_or every string_agg";
+const PLAIN: &str = "count sum avg min max any_value bool_and bool_or every string_agg array_agg bit_and bit_or bit_xor \
+    json_agg jsonb_agg json_object_agg jsonb_object_agg";
 const OF_PAIRS: &str = "corr covar_pop covar_samp regr_avgx regr_avgy regr_count regr_intercept regr_r2 regr_slope \
     regr_sxx regr_sxy regr_syy";
 
@@ -68,9 +72,9 @@ pub(super) fn count_rows(filter: Option<Expr>) -> Expr {
 pub(super) struct Input {
     pub filter: Option<Expr>,
     pub window: Option<WindowFunctionParams>,
-    distinct: bool,
-    /// The order in which `string_agg` joins them.
-    order_by: Vec<SortExpr>,
+    pub distinct: bool,
+    /// The order in which `string_agg` and its kin list them.
+    pub order_by: Vec<SortExpr>,
 }
 
 impl Input {
@@ -123,6 +127,9 @@ impl<'a> Binder<'a> {
             return Err(SqlError::new(SqlState::INVALID_COLUMN_REFERENCE, message));
         }
         let mut input = Input { filter, ..Input::default() };
+        if super::hypothetical::is_hypothetical(name) {
+            return self.hypothetical(name, of_group, arguments, call.within_group, input);
+        }
         if let Some(key) = call.within_group.first() {
             return self.ordered_set(
                 name,
@@ -135,7 +142,7 @@ impl<'a> Binder<'a> {
             self.skip_repeats(&arguments, &mut input)?;
             return self.aggregate(name, true, Vec::new(), &input);
         }
-        if name == "string_agg" {
+        if name.ends_with("_agg") {
             input.order_by =
                 if order.is_empty() { self.level().input_order.clone() } else { self.sort_exprs(&order) };
         }
@@ -145,15 +152,15 @@ impl<'a> Binder<'a> {
                 "min" | "max" | "any_value" | "bool_and" | "bool_or" | "every" => {}
                 _ => self.skip_repeats(&arguments, &mut input)?,
             }
-            if name == "string_agg" && order.is_empty() {
-                input.order_by = vec![first.expr.clone().sort(true, false)];
+            if name.ends_with("_agg") && order.is_empty() {
+                input.order_by = vec![self.ordering(first.expr.clone(), first.sql_type).sort(true, false)];
             }
         }
         self.aggregate(name, call.star, arguments, &input)
     }
 
     /// Narrows the input to the first row with each value in its group.
-    fn skip_repeats(&mut self, values: &[Typed], input: &mut Input) -> Result<()> {
+    pub fn skip_repeats(&mut self, values: &[Typed], input: &mut Input) -> Result<()> {
         let keys = values.iter().map(|value| sort_key(value.expr.clone(), value.sql_type));
         let identity: Vec<_> = keys.chain(input.filter.clone()).collect();
         if identity.iter().any(Expr::is_volatile) {
@@ -189,17 +196,38 @@ impl<'a> Binder<'a> {
             ("avg", 1, Some(Category::Number | Category::Interval)) => {
                 self.average(arguments.remove(0), input)
             }
-            ("min" | "max", 1, Some(Category::Boolean | Category::Uuid)) => {
-                Err(no_function(name, &arguments))
+            (
+                "min" | "max",
+                1,
+                Some(
+                    Category::Boolean
+                    | Category::Uuid
+                    | Category::Other(SqlType::Json | SqlType::Jsonb | SqlType::Void),
+                ),
+            ) => Err(no_function(name, &arguments)),
+            ("min" | "max", 1, _) if super::records::is_record(arguments[0].sql_type) => {
+                Err(SqlError::unsupported("comparing records"))
             }
-            ("min" | "max", 1, Some(Category::Enum(_))) => {
+            ("bit_and" | "bit_or" | "bit_xor", 1, _) if is_integer(arguments[0].sql_type) => {
+                let value = arguments.remove(0);
+                Ok(self.reduce(name, value.expr, value.sql_type, input))
+            }
+            ("array_agg", 1, None) => Err(ambiguous_function(name, &arguments)),
+            ("array_agg", 1, _) => self.array_agg(arguments.remove(0), input),
+            _ if let Some(result) = self.json_aggregate(name, &arguments, input)? => Ok(result),
+            ("min" | "max", 1, _) if arguments[0].sql_type.enum_id().is_some() => {
                 let Typed { expr, sql_type, .. } = arguments.remove(0);
                 self.by_position(vec![expr], sql_type, |binder, at| binder.aggregate(name, false, at, input))
             }
             ("min" | "max" | "any_value", 1, _) => {
                 let value = self.settled(arguments.remove(0))?;
-                let is_text = category(value.sql_type) == Category::Text && name != "any_value";
-                Ok(self.reduce(name, value.expr, if is_text { SqlType::Text } else { value.sql_type }, input))
+                let result = match value.sql_type {
+                    own if name == "any_value" => own,
+                    SqlType::Varchar(_) | SqlType::Name | SqlType::InternalChar => SqlType::Text,
+                    SqlType::Reg(_) => SqlType::Oid,
+                    own => own,
+                };
+                Ok(self.reduce(name, value.expr, result, input))
             }
             ("bool_and" | "every" | "bool_or", 1, None | Some(Category::Boolean)) => {
                 let value = self.convert(arguments.remove(0), SqlType::Boolean)?;
@@ -215,6 +243,16 @@ impl<'a> Binder<'a> {
                 if arguments.iter().all(|value| category(value.sql_type) == Category::Text) =>
             {
                 self.string_agg(arguments.remove(0), arguments.remove(0), input)
+            }
+            ("string_agg", 2, Some(Category::Other(SqlType::Bytea))) => {
+                let hex = |value| self.function("encode", vec![value, Typed::text("hex")]);
+                let mut parts = arguments.into_iter().map(hex).collect::<Result<Vec<_>>>()?;
+                let joined = self.string_agg(parts.remove(0), parts.remove(0), input)?;
+                self.function("decode", vec![joined, Typed::text("hex")])
+            }
+            ("sum" | "avg", 1, Some(Category::Other(SqlType::Time))) => {
+                let span = self.cast(arguments.remove(0), SqlType::Interval, Context::Implicit)?;
+                self.aggregate(name, false, vec![span], input)
             }
             (_, 1, None | Some(Category::Number)) if let Some((sample, root)) = spread_of(name) => {
                 self.spread(arguments.remove(0), sample, root, input)
@@ -245,6 +283,12 @@ impl<'a> Binder<'a> {
                     binder.ordered_set(name, [fraction, &at].concat(), is_descending, input)
                 });
             }
+            (_, [.., value]) if matches!(value.sql_type, SqlType::Json | SqlType::Record(_)) => {
+                return Err(no_function(name, &arguments));
+            }
+            ("percentile_cont" | "percentile_disc", [fractions, value]) if fractions.sql_type.element().is_some() => {
+                return self.percentiles(name, fractions, value, is_descending, input);
+            }
             ("mode", [value]) => (None, self.settled(value.clone())?),
             ("percentile_disc", [fraction, value]) if is_number(fraction) => {
                 (Some(fraction), self.settled(value.clone())?)
@@ -264,6 +308,23 @@ impl<'a> Binder<'a> {
         operands
             .extend(fraction.map(|fraction| self.convert(fraction.clone(), SqlType::Double)).transpose()?);
         Ok(Typed::new(call(name, operands), value.sql_type))
+    }
+
+    /// An array with one percentile for each of `fractions`.
+    fn percentiles(&mut self, name: &str, fractions: &Typed, value: &Typed, is_descending: bool, input: &Input) -> Result<Typed> {
+        let fractions = self.cast(fractions.clone(), SqlType::Double.array(), Context::Implicit)?;
+        let fractions = self.constant(&fractions.expr, "an array of percentiles")?.to_array().map_err(to_sql_error)?;
+        let mut items = Vec::new();
+        for fraction in fractions.as_list::<i32>().value(0).as_primitive::<Float64Type>() {
+            let fraction = Typed::literal(ScalarValue::Float64(fraction), SqlType::Double);
+            items.push(self.ordered_set(name, vec![fraction, value.clone()], is_descending, input)?);
+        }
+        if items.is_empty() {
+            return Err(SqlError::unsupported("an empty array of percentiles"));
+        }
+        let count = self.reduce("count", value.expr.clone(), SqlType::BigInt, input).expr;
+        let array = self.array_from(items)?;
+        Ok(Typed { expr: only_when(&count.gt(lit(0_i64)), array.expr), ..array })
     }
 
     fn statistic(&mut self, name: &str, coordinates: Vec<Expr>, input: &Input) -> Typed {
@@ -334,7 +395,22 @@ impl<'a> Binder<'a> {
         Ok(Typed::new(call("exact_spread", operands), SqlType::Numeric(None)))
     }
 
-    fn string_agg(&mut self, value: Typed, separator: Typed, input: &Input) -> Result<Typed> {
+    /// NULL for no rows.
+    pub fn array_agg(&mut self, value: Typed, input: &Input) -> Result<Typed> {
+        let item = value.sql_type.base();
+        let (sql_type, value) = (super::arrays::array_of(item)?, self.convert(value, item)?);
+        // A window's filter makes NULLs of the rows that it rejects, and here NULLs count.
+        let counted = input.filter.clone().filter(|_| input.window.is_some());
+        let mut listed =
+            |expr| Expr::Column(self.result_column(aggregates::named("array_agg"), vec![expr], input));
+        let mut operands = vec![listed(value), counted.map_or(lit(true), |test| listed(test.is_true()))];
+        for key in &input.order_by {
+            operands.extend([listed(key.expr.clone()), lit(!key.asc), lit(key.nulls_first)]);
+        }
+        Ok(Typed::new(call("array_agg", operands), sql_type))
+    }
+
+    pub fn string_agg(&mut self, value: Typed, separator: Typed, input: &Input) -> Result<Typed> {
         let (value, separator) =
             (self.convert(value, SqlType::Text)?, self.convert(separator, SqlType::Text)?);
         let mut listed =

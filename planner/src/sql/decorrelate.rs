@@ -13,7 +13,6 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::DataType;
 use datafusion::catalog::TableProvider;
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::utils::split_conjunction;
@@ -21,6 +20,7 @@ use datafusion::logical_expr::{
     Aggregate, BinaryExpr, Expr, FetchType, Filter, Join, JoinType, Limit, LogicalPlan, Operator, SkipType,
     binary_expr, lit,
 };
+use kindred_catalog::keys::has_one_spelling;
 use kindred_catalog::{Result, SqlError};
 
 use super::binder::Binder;
@@ -52,7 +52,7 @@ pub(super) fn outer_columns(plan: &LogicalPlan, outer: &DFSchema) -> Vec<Column>
 /// Whether equal values of the column can differ, as `1.0` and `1.00` or a day and 24 hours do.
 pub(super) fn has_spellings(schema: &DFSchema, column: &Column) -> bool {
     let field = schema.qualified_field_from_column(column);
-    field.is_ok_and(|(_, field)| matches!(field.data_type(), DataType::LargeBinary | DataType::Interval(_)))
+    field.is_ok_and(|(_, field)| !field.data_type().is_floating() && !has_one_spelling(field.data_type()))
 }
 
 /// The plan without the joins of earlier subqueries, which leave the values of `columns` as they are.
@@ -88,6 +88,18 @@ impl Binder<'_> {
             let message = "the combining JOIN type must be INNER or LEFT for a LATERAL reference";
             return Err(SqlError::new(kindred_catalog::SqlState::INVALID_COLUMN_REFERENCE, message));
         }
+        if kind == JoinType::Inner
+            && let Some(applied) = super::set_functions::applied_to(&left, &right)?
+        {
+            return plans::filter(applied, conditions);
+        }
+        if kind == JoinType::Left
+            && conditions.iter().all(|condition| *condition == lit(true))
+            && let Some(padded) = super::set_functions::never_empty(&right)?
+            && let Some(applied) = super::set_functions::applied_to(&left, &padded)?
+        {
+            return Ok(applied);
+        }
         self.rewritten(left, read, |rewrite| {
             let (right, carried) = rewrite.carry(&right)?;
             let conditions = [&conditions[..], &rewrite.matching(&rewrite.read, &carried)].concat();
@@ -110,6 +122,21 @@ impl Binder<'_> {
         }
         let steady = rewrite.binder.repeatable(left.clone())?;
         join(&mut Rewrite { outer: &steady, uses_domain: false, ..rewrite })
+    }
+
+    /// The distinct combinations of some columns of `plan`, under new names.
+    pub fn distinct_values(&mut self, plan: &LogicalPlan, read: &[Column]) -> Result<Carried> {
+        let carried: Vec<_> = read.iter().map(|column| self.fresh(&column.name)).collect();
+        // A bare affinity column would be grouped by its runs, where 1.0 and 1.00 lie together.
+        let exact = |column: &Column| match has_spellings(plan.schema(), column) {
+            true => call("coalesce", vec![column.clone().into()]),
+            false => column.clone().into(),
+        };
+        let keys: Vec<_> = read.iter().zip(&carried).map(|(outer, carrier)| plans::named(exact(outer), carrier)).collect();
+        if keys.is_empty() {
+            return Ok((plans::one_row(), carried));
+        }
+        Ok((plans::aggregate(self.copy_plan(source_of(plan, read))?, keys, Vec::new())?, carried))
     }
 
     /// Adds to each row of `left` the one row that `aggregates` gives for it.
@@ -179,22 +206,7 @@ impl Rewrite<'_, '_> {
 
     fn domain(&mut self) -> Result<Carried> {
         self.uses_domain = true;
-        let carried = self.fresh_columns();
-        // A bare affinity column would be grouped by its runs, where 1.0 and 1.00 lie together.
-        let exact = |column: &Column| match has_spellings(self.outer.schema(), column) {
-            true => call("coalesce", vec![column.clone().into()]),
-            false => column.clone().into(),
-        };
-        let keys = self
-            .read
-            .iter()
-            .zip(&carried)
-            .map(|(outer, carrier)| plans::named(exact(outer), carrier))
-            .collect();
-        Ok((
-            plans::aggregate(self.binder.copy_plan(source_of(self.outer, &self.read))?, keys, Vec::new())?,
-            carried,
-        ))
+        self.binder.distinct_values(self.outer, &self.read)
     }
 
     /// The rows that `plan` gives for every outer value, each with that value.
@@ -235,11 +247,11 @@ impl Rewrite<'_, '_> {
             }
             LogicalPlan::Unnest(unnest) => {
                 let (input, carried) = self.carry(&unnest.input)?;
-                Ok((plans::unnest(input, unnest.exec_columns[0].clone())?, carried))
+                Ok((plans::unnest(input, unnest.exec_columns.clone(), unnest.options.clone())?, carried))
             }
             LogicalPlan::Sort(sort) => self.carry(&sort.input),
             LogicalPlan::Limit(limit) => self.limited(limit),
-            LogicalPlan::Join(join) if join.join_type != JoinType::Full => self.joined(join),
+            LogicalPlan::Join(join) => self.joined(join),
             LogicalPlan::Union(union) => {
                 let (shared, mut inputs) = (self.fresh_columns(), Vec::new());
                 for input in &union.inputs {
@@ -259,7 +271,7 @@ impl Rewrite<'_, '_> {
             {
                 self.scan_instead(plan, wider.clone())
             }
-            _ => Err(SqlError::unsupported("a FULL JOIN that reads an outer query's columns")),
+            _ => Err(SqlError::unsupported("reading an outer query's columns here")),
         }
     }
 
@@ -377,10 +389,14 @@ impl Rewrite<'_, '_> {
         let keys: Vec<_> = join.on.iter().map(|(left, right)| left.clone().eq(right.clone())).collect();
         let mut conditions = self.localize(keys.iter().chain(&join.filter), &carried)?;
         let mut other = LogicalPlan::clone(other);
-        if self.is_correlated(&other) {
+        if self.is_correlated(&other) || join.join_type == JoinType::Full {
             let also_carried;
             (other, also_carried) = self.carry(&other)?;
             conditions.extend(self.matching(&carried, &also_carried));
+            if join.join_type == JoinType::Full {
+                let either = as_exprs(&carried).zip(as_exprs(&also_carried)).map(|both| call("coalesce", vec![both.0, both.1]));
+                return self.with_columns(&plans::join(kept, other, JoinType::Full, conditions)?, either.collect());
+            }
         }
         let (left, right) = if keeps_right { (other, kept) } else { (kept, other) };
         Ok((plans::join(left, right, join.join_type, conditions)?, carried))

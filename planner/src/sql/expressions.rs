@@ -6,9 +6,10 @@ use datafusion::sql::sqlparser::ast::{self, BinaryOperator, UnaryOperator, Value
 use kindred_catalog::{Result, SqlError, SqlType};
 
 use super::binder::{Binder, Typed};
-use super::coercion::{Category, Context, category, common_base, narrow, sort_key};
-use super::operators::{boolean, comparison_operator, connect, not_if};
-use super::parse::{qualified_name, syntax_error, syntax_error_near};
+use super::coercion::{Context, common_base, narrow, sort_key};
+use super::operators::{boolean, comparison_named, connect, not_if, symbol_of};
+use super::parse::{syntax_error, syntax_error_near};
+use super::records::row_items;
 use super::{identifier, plans, type_named};
 
 pub(super) fn trim_function(side: Option<&ast::TrimWhereField>) -> &'static str {
@@ -76,11 +77,16 @@ impl<'a> Binder<'a> {
             Syntax::BinaryOp { op: BinaryOperator::Or, .. } => {
                 self.chain(expr, &BinaryOperator::Or, Operator::Or)
             }
-            Syntax::BinaryOp { left, op, right } => match (&**left, comparison_operator(op), &**right) {
-                (Syntax::Tuple(left), Some(op), Syntax::Tuple(right)) => self.compare_rows(left, op, right),
-                _ => {
+            Syntax::BinaryOp { left, op: BinaryOperator::Assignment, right } => self.with_item(left, right),
+            Syntax::BinaryOp { left, op, right } => match (row_items(left), symbol_of(op), row_items(right)) {
+                (_, symbol, _) if let Some(op) = comparison_named(&symbol) => self.comparison(left, op, right),
+                (Some(left), _, Some(right)) if *op == BinaryOperator::Overlaps => {
+                    let bounds = self.expressions([left, right].concat())?;
+                    self.function("overlaps", bounds)
+                }
+                (_, symbol, _) => {
                     let (left, right) = (self.expression(left)?, self.expression(right)?);
-                    self.binary(left, op, right)
+                    self.binary(left, &symbol, right)
                 }
             },
             Syntax::UnaryOp { op, expr } => match (op, without_brackets(expr)) {
@@ -97,31 +103,36 @@ impl<'a> Binder<'a> {
                 kind: ast::CastKind::Cast | ast::CastKind::DoubleColon,
                 expr,
                 data_type,
-                array: false,
+                array,
                 format: None,
             } => {
-                let (to, value) = (type_named(self.scope.relations, data_type)?, self.expression(expr)?);
+                let named = type_named(self.scope.relations, data_type)?;
+                let to = if *array { super::type_names::with_brackets(named)? } else { named };
+                let value = match without_brackets(expr) {
+                    Syntax::Array(items) => self.array(items, Some(to))?,
+                    _ => self.expression(expr)?,
+                };
                 self.cast(value, to, Context::Explicit)
             }
             Syntax::TypedString(ast::TypedString { data_type, value, uses_odbc_syntax: false }) => {
                 let text = string_of(&value.value).ok_or_else(|| syntax_error_near(value))?;
-                let to = type_named(self.scope.relations, data_type)?;
+                let to = match data_type {
+                    ast::DataType::Char(None) | ast::DataType::Character(None) => SqlType::Char(None),
+                    _ => type_named(self.scope.relations, data_type)?,
+                };
                 self.cast(Typed::unknown(Some(text.to_owned())), to, Context::Explicit)
             }
             Syntax::Interval(interval) => self.interval(interval),
             Syntax::Case { operand, conditions, else_result, .. } => {
-                self.case(operand.as_deref(), conditions, else_result.as_deref())
+                let sets = self.level().sets.len();
+                let value = self.case(operand.as_deref(), conditions, else_result.as_deref())?;
+                self.refuse_sets_since(sets, "CASE").map(|()| value)
             }
             Syntax::Function(call) => self.call(call),
             Syntax::Subquery(query) => self.scalar_subquery(query),
             Syntax::Collate { expr, collation } => {
-                let (value, name) = (self.expression(expr)?, qualified_name(collation)?.1);
-                let by_bytes = ["default", "pg_c_utf8"].contains(&name.as_str());
-                if by_bytes && category(value.sql_type) == Category::Text {
-                    Ok(value)
-                } else {
-                    Err(SqlError::unsupported(format_args!("collation \"{name}\"")))
-                }
+                let value = self.expression(expr)?;
+                super::type_names::check_collation(collation, value.sql_type).map(|()| value)
             }
             _ => self.predicate(expr),
         }
@@ -130,8 +141,8 @@ impl<'a> Binder<'a> {
     fn predicate(&mut self, expr: &'a ast::Expr) -> Result<Typed> {
         use ast::Expr as Syntax;
         match expr {
-            Syntax::IsNull(operand) => Ok(boolean(self.expression(operand)?.expr.is_null())),
-            Syntax::IsNotNull(operand) => Ok(boolean(self.expression(operand)?.expr.is_not_null())),
+            Syntax::IsNull(operand) => self.null_test(operand, true),
+            Syntax::IsNotNull(operand) => self.null_test(operand, false),
             Syntax::IsTrue(operand) => Ok(boolean(self.condition(operand, "IS TRUE")?.is_true())),
             Syntax::IsNotTrue(operand) => Ok(boolean(self.condition(operand, "IS NOT TRUE")?.is_not_true())),
             Syntax::IsFalse(operand) => Ok(boolean(self.condition(operand, "IS FALSE")?.is_false())),
@@ -147,11 +158,7 @@ impl<'a> Binder<'a> {
                 self.comparison(left, Operator::IsNotDistinctFrom, right)
             }
             Syntax::Between { expr, negated, low, high } => {
-                let value = self.expression(expr)?;
-                let (copy, low, high) = (self.copy(&value)?, self.expression(low)?, self.expression(high)?);
-                let bounds =
-                    [self.compare(copy, Operator::GtEq, low)?, self.compare(value, Operator::LtEq, high)?];
-                Ok(not_if(*negated, connect(Operator::And, bounds.map(|bound| bound.expr).to_vec())))
+                Ok(not_if(*negated, self.between(expr, low, high)?))
             }
             Syntax::InList { expr, list, negated } => Ok(not_if(*negated, self.membership(expr, list)?)),
             Syntax::Like { negated, any: false, expr: text, pattern, escape_char }
@@ -160,32 +167,24 @@ impl<'a> Binder<'a> {
                 let escape = escape_char.as_ref().map(|escape| self.literal(&escape.value)).transpose()?;
                 Ok(not_if(*negated, self.like(text, pattern, escape, matches!(expr, Syntax::ILike { .. }))?))
             }
-            Syntax::Like { negated, any: true, expr: text, pattern, escape_char: None }
-            | Syntax::ILike { negated, any: true, expr: text, pattern, escape_char: None }
-                if let Syntax::Array(array) = without_brackets(pattern) =>
-            {
-                let (text, patterns) = (self.expression(text)?, self.array_items(array)?);
-                self.any_item(&text, patterns, |binder, text, pattern| {
-                    Ok(not_if(
-                        *negated,
-                        binder.like(text, pattern, None, matches!(expr, Syntax::ILike { .. }))?,
-                    ))
-                })
-            }
             Syntax::SimilarTo { negated, expr, pattern, escape_char } => {
                 let (text, pattern) = (self.expression(expr)?, self.expression(pattern)?);
                 let escape = escape_char
                     .as_ref()
                     .map_or(Ok(Typed::text("\\")), |escape| self.literal(&escape.value))?;
                 let pattern = self.function("similar_to_escape", vec![pattern, escape])?;
-                Ok(not_if(*negated, self.operator("~", vec![text, pattern])?))
+                Ok(not_if(*negated, self.regex_match(text, "~", pattern)?))
             }
             Syntax::Exists { subquery, negated } => Ok(not_if(*negated, self.exists_subquery(subquery)?)),
             Syntax::InSubquery { expr, subquery, negated } => {
                 Ok(not_if(*negated, self.any_subquery(expr, Operator::Eq, subquery)?))
             }
-            Syntax::AnyOp { left, compare_op, right, .. } => self.quantified(left, compare_op, right, false),
-            Syntax::AllOp { left, compare_op, right } => self.quantified(left, compare_op, right, true),
+            Syntax::AnyOp { left, compare_op, right, .. } => {
+                self.quantified(left, &symbol_of(compare_op), right, false)
+            }
+            Syntax::AllOp { left, compare_op, right } => {
+                self.quantified(left, &symbol_of(compare_op), right, true)
+            }
             _ => self.keyword_function(expr),
         }
     }
@@ -207,7 +206,7 @@ impl<'a> Binder<'a> {
             }
             Syntax::Ceil { expr, field } if field == whole => ("ceil", vec![self.expression(expr)?]),
             Syntax::Floor { expr, field } if field == whole => ("floor", vec![self.expression(expr)?]),
-            Syntax::Position { expr, r#in } => ("strpos", self.expressions([&**r#in, expr])?),
+            Syntax::Position { expr, r#in } => ("position", self.expressions([&**r#in, expr])?),
             Syntax::Substring { expr, substring_from, substring_for, shorthand, .. } => {
                 let mut arguments = vec![self.expression(expr)?];
                 match substring_from {
@@ -228,11 +227,12 @@ impl<'a> Binder<'a> {
                     [&**expr, overlay_what, overlay_from].into_iter().chain(overlay_for.as_deref());
                 ("overlay", self.expressions(operands)?)
             }
-            Syntax::Tuple(_) => return Err(SqlError::unsupported("a row as a value")),
-            Syntax::Array(_) => return Err(SqlError::unsupported("an array")),
-            Syntax::CompoundFieldAccess { .. } => {
-                return Err(SqlError::unsupported("a subscript or field selection"));
+            Syntax::Tuple(values) => return self.expressions(values).and_then(|values| self.row(values)),
+            Syntax::QualifiedWildcard(name, _) => {
+                return self.whole_row(&super::parse::qualified_name(name)?.1);
             }
+            Syntax::Array(items) => return self.array(items, None),
+            Syntax::CompoundFieldAccess { root, access_chain } => return self.accessed(root, access_chain),
             _ => return Err(SqlError::unsupported(format_args!("the expression {:.60}", expr.to_string()))),
         };
         self.function(name, arguments)
@@ -241,6 +241,9 @@ impl<'a> Binder<'a> {
     pub fn literal(&mut self, value: &Value) -> Result<Typed> {
         match value {
             Value::Null => Ok(Typed::unknown(None)),
+            Value::NationalStringLiteral(text) => {
+                self.cast(Typed::unknown(Some(text.clone())), SqlType::Char(None), Context::Explicit)
+            }
             Value::Boolean(value) => Ok(Typed::new(lit(*value), SqlType::Boolean)),
             Value::Number(digits, _) => self.number(digits),
             Value::Placeholder(name) => match name.strip_prefix('$').map(str::parse::<usize>) {
@@ -299,32 +302,49 @@ impl<'a> Binder<'a> {
     }
 
     fn comparison(&mut self, left: &'a ast::Expr, op: Operator, right: &'a ast::Expr) -> Result<Typed> {
+        if let (Some(left), Some(right)) = (row_items(left), row_items(right)) {
+            return self.compare_rows(&left, op, &right);
+        }
+        if let (Some(left), ast::Expr::Subquery(query)) = (row_items(left), right) {
+            let (right, left) = (self.row_subquery(query, left.len())?, self.expressions(left)?);
+            return self.compare_lists(&left, op, &right);
+        }
         let (left, right) = (self.expression(left)?, self.expression(right)?);
-        self.compare(left, op, right)
+        self.compare_values(left, op, right)
     }
 
-    /// Rows compare by their first unequal pair.
-    fn compare_rows(&mut self, left: &'a [ast::Expr], op: Operator, right: &'a [ast::Expr]) -> Result<Typed> {
-        let mut pairs = left.iter().zip(right);
+    fn compare_rows(&mut self, left: &[&'a ast::Expr], op: Operator, right: &[&'a ast::Expr]) -> Result<Typed> {
         if left.len() != right.len() {
             return Err(syntax_error("unequal number of entries in row expressions"));
         }
-        if matches!(op, Operator::Eq | Operator::NotEq) {
-            let tests = pairs
-                .map(|(left, right)| Ok(self.comparison(left, op, right)?.expr))
-                .collect::<Result<_>>()?;
-            return Ok(connect(if op == Operator::Eq { Operator::And } else { Operator::Or }, tests));
+        let (left, right) = (self.expressions(left.iter().copied())?, self.expressions(right.iter().copied())?);
+        self.compare_lists(&left, op, &right)
+    }
+
+    fn compare_values(&mut self, left: Typed, op: Operator, right: Typed) -> Result<Typed> {
+        match (left.sql_type, right.sql_type) {
+            (SqlType::Record(_), SqlType::Record(_)) => self.compare_records(left, op, right),
+            _ => self.compare(left, op, right),
+        }
+    }
+
+    /// Rows compare by their first unequal pair.
+    pub fn compare_lists(&mut self, left: &[Typed], op: Operator, right: &[Typed]) -> Result<Typed> {
+        let mut pairs = left.iter().cloned().zip(right.iter().cloned());
+        let needs_all = matches!(op, Operator::Eq | Operator::IsNotDistinctFrom);
+        if needs_all || matches!(op, Operator::NotEq | Operator::IsDistinctFrom) {
+            let tests = pairs.map(|(left, right)| Ok(self.compare_values(left, op, right)?.expr)).collect::<Result<_>>()?;
+            return Ok(connect(if needs_all { Operator::And } else { Operator::Or }, tests));
         }
         let Some((first, second)) = pairs.next() else { return Err(syntax_error_near(")")) };
         if left.len() == 1 {
-            return self.comparison(first, op, second);
+            return self.compare(first, op, second);
         }
-        let (first, second) = (self.expression(first)?, self.expression(second)?);
         let strict = if matches!(op, Operator::Lt | Operator::LtEq) { Operator::Lt } else { Operator::Gt };
         let copies = (self.copy(&first)?, self.copy(&second)?);
         let decided = self.compare(copies.0, strict, copies.1)?;
         let tied = self.compare(first, Operator::Eq, second)?;
-        let rest = self.nested(|binder| binder.compare_rows(&left[1..], op, &right[1..]))?;
+        let rest = self.nested(|binder| binder.compare_lists(&left[1..], op, &right[1..]))?;
         let unsure = tied.expr.clone().is_null().and(plans::null(SqlType::Boolean));
         Ok(connect(
             Operator::Or,
@@ -333,65 +353,33 @@ impl<'a> Binder<'a> {
     }
 
     fn membership(&mut self, value: &'a ast::Expr, list: &'a [ast::Expr]) -> Result<Typed> {
-        let ast::Expr::Tuple(row) = value else {
+        if row_items(value).is_none() {
             let (value, items) = (self.expression(value)?, self.expressions(list)?);
             return self.in_list(value, items);
-        };
-        let test = |item: &'a ast::Expr| match item {
-            ast::Expr::Tuple(other) => {
-                let equal = self.compare_rows(row, Operator::Eq, other)?;
-                Ok(self.copy(&equal)?.expr)
-            }
-            _ => Err(SqlError::unsupported("a row as a value")),
+        }
+        let test = |item: &'a ast::Expr| {
+            let equal = self.comparison(value, Operator::Eq, item)?;
+            Ok(self.copy(&equal)?.expr)
         };
         Ok(connect(Operator::Or, list.iter().map(test).collect::<Result<_>>()?))
     }
 
-    /// `x op ALL (...)` is `NOT (x inverse-of-op ANY (...))`.
-    fn quantified(
-        &mut self,
-        left: &'a ast::Expr,
-        op: &BinaryOperator,
-        right: &'a ast::Expr,
-        all: bool,
-    ) -> Result<Typed> {
-        let test = comparison_operator(op).and_then(|op| if all { op.negate() } else { Some(op) });
-        let any = match (test, without_brackets(right)) {
-            (Some(test), ast::Expr::Subquery(query)) => self.any_subquery(left, test, query)?,
-            (Some(test), ast::Expr::Array(array)) if array.named && !array.elem.is_empty() => {
-                let (value, items) = (self.expression(left)?, self.array_items(array)?);
-                match test {
-                    Operator::Eq => self.in_list(value, items)?,
-                    _ => {
-                        self.any_item(&value, items, |binder, value, item| binder.compare(value, test, item))?
-                    }
-                }
-            }
-            _ => return Err(SqlError::unsupported("ANY or ALL over an array")),
+    fn between(&mut self, value: &'a ast::Expr, low: &'a ast::Expr, high: &'a ast::Expr) -> Result<Typed> {
+        let (is_symmetric, low) = match low {
+            ast::Expr::Prefixed { prefix, value } => (identifier(prefix) == "symmetric", &**value),
+            _ => (false, low),
         };
-        Ok(not_if(all, any))
-    }
-
-    fn array_items(&mut self, array: &'a ast::Array) -> Result<Vec<Typed>> {
-        let items = self.expressions(&array.elem)?;
-        let (items, element) = self.unify("ARRAY", items)?;
-        Ok(items.into_iter().map(|item| Typed::new(item, element.sql_type)).collect())
-    }
-
-    fn any_item(
-        &mut self,
-        value: &Typed,
-        items: Vec<Typed>,
-        test: impl Fn(&mut Self, Typed, Typed) -> Result<Typed>,
-    ) -> Result<Typed> {
-        if value.expr.is_volatile() {
-            return Err(SqlError::unsupported("comparing a volatile value with an array's items"));
+        let (value, low, high) = (self.expression(value)?, self.expression(low)?, self.expression(high)?);
+        let mut ranges = Vec::new();
+        for bounds in [[&low, &high], [&high, &low]].into_iter().take(1 + usize::from(is_symmetric)) {
+            let test = |(op, bound)| {
+                let (value, bound) = (self.copy(&value)?, self.copy(bound)?);
+                Ok(self.compare(value, op, bound)?.expr)
+            };
+            let tests = [Operator::GtEq, Operator::LtEq].into_iter().zip(bounds).map(test);
+            ranges.push(connect(Operator::And, tests.collect::<Result<_>>()?).expr);
         }
-        let test_item = |item| {
-            let value = self.copy(value)?;
-            Ok(test(self, value, item)?.expr)
-        };
-        Ok(connect(Operator::Or, items.into_iter().map(test_item).collect::<Result<_>>()?))
+        Ok(connect(Operator::Or, ranges))
     }
 
     fn case(

@@ -8,11 +8,11 @@
 
 use datafusion::common::{Column, TableReference};
 use datafusion::logical_expr::utils::split_conjunction_owned;
-use datafusion::logical_expr::{BinaryExpr, Expr, JoinType, LogicalPlan, Operator, lit};
+use datafusion::logical_expr::{BinaryExpr, Expr, JoinType, LogicalPlan, Operator, binary_expr, lit};
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{Result, SqlError, SqlType};
 
-use super::aggregates::{count_rows, plain_aggregate};
+use super::aggregates::{Input, count_rows, named_calls, plain_aggregate};
 use super::binder::{Binder, Clause, Rows, Typed};
 use super::decorrelate::{has_spellings, outer_columns};
 use super::expressions::choose;
@@ -33,6 +33,12 @@ pub(super) struct Subquery {
 impl Subquery {
     pub fn supplies(&self, column: &Column) -> bool {
         self.mark.as_ref().map_or_else(|| self.plan.schema().has_column(column), |mark| mark == column)
+    }
+
+    /// The columns of `outer` that it reads.
+    fn columns_from(&self, outer: &LogicalPlan) -> Vec<Column> {
+        let tested = self.conditions.iter().flat_map(Expr::column_refs).filter(|column| outer.schema().has_column(column));
+        tested.cloned().chain(outer_columns(&self.plan, outer.schema())).collect()
     }
 }
 
@@ -99,6 +105,10 @@ impl<'a> Binder<'a> {
             self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
             return Ok(Typed { expr: self.as_local(expr)?, ..value });
         }
+        Ok(self.only_row(plan, vec![value])?.remove(0))
+    }
+
+    fn only_row(&mut self, plan: LogicalPlan, mut values: Vec<Typed>) -> Result<Vec<Typed>> {
         let count = self.fresh("count");
         let mut calls = vec![plans::named(count_rows(None), &count)];
         let mut only = |binder: &mut Self, expr: Expr| {
@@ -106,18 +116,41 @@ impl<'a> Binder<'a> {
             calls.push(plans::named(plain_aggregate("any_value", expr, None), &any));
             call("only_row", vec![any.into(), count.clone().into()])
         };
-        let expr = if can_fail(&value.expr) && !value.expr.is_volatile() {
+        for value in &mut values {
+ let expr = std::mem::take(&mut value.expr);
+ value.expr = if can_fail(&expr) && !expr.is_volatile() {
             // The join aggregates rows that no outer row asks for, and those must raise no error.
             let late =
-                plans::replace(value.expr, |node| node.try_as_col().map(|_| only(self, node.clone())))?;
+                plans::replace(expr, |node| node.try_as_col().map(|_| only(self, node.clone())))?;
             let has_row = call("only_row", vec![count.clone().into(), count.clone().into()]).gt(lit(0_i64));
             choose(None, [(has_row, self.as_local(late)?)], plans::null(value.sql_type))
         } else {
-            only(self, value.expr)
-        };
+            only(self, expr)
+        };}
         let plan = plans::aggregate(plan, Vec::new(), calls)?;
         self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
-        Ok(Typed { expr, ..value })
+        Ok(values)
+    }
+
+    /// The `width` values of a subquery's one row, or NULLs if it has none.
+    pub fn row_subquery(&mut self, query: &'a ast::Query, width: usize) -> Result<Vec<Typed>> {
+        let (plan, values) = self.subquery_values(query, width)?;
+        self.only_row(plan, values)
+    }
+
+    /// `ARRAY(SELECT ...)`, which keeps the query's order.
+    pub fn array_subquery(&mut self, query: &'a ast::Query) -> Result<Typed> {
+        self.count_relation()?;
+        let rows = self.query(query)?;
+        let Rows { plan, columns } = self.settle_rows(rows)?;
+        let [column] = &columns[..] else { return Err(syntax_error("subquery must return only one column")) };
+        let input = Input { order_by: plans::order_of(&plan), ..Input::default() };
+        let ((array, calls), _) = self.in_level(Default::default(), Clause::Output, |binder| {
+            Ok((binder.array_agg(column.value.clone(), &input)?, std::mem::take(&mut binder.level().aggregates)))
+        })?;
+        let plan = plans::aggregate(plan, Vec::new(), named_calls(calls))?;
+        self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
+        self.coalesce(vec![array, Typed::unknown(Some("{}".to_owned()))])
     }
 
     pub fn exists_subquery(&mut self, query: &'a ast::Query) -> Result<Typed> {
@@ -145,12 +178,18 @@ impl<'a> Binder<'a> {
         query: &'a ast::Query,
     ) -> Result<Typed> {
         let left = match left {
-            ast::Expr::Tuple(row) if op == Operator::Eq => self.expressions(row)?,
+            ast::Expr::Tuple(row) => self.expressions(row)?,
             _ => vec![self.expression(left)?],
         };
         let (plan, right) = self.subquery_values(query, left.len())?;
         if left.iter().any(|value| value.expr.is_volatile()) {
             return Err(SqlError::unsupported("comparing a volatile value with a subquery's rows"));
+        }
+        if left.len() > 1 && op != Operator::Eq {
+            let (test, copy) = (self.compare_lists(&left, op, &right)?, self.copy_plan(&plan)?);
+            let is_open = self.copy(&test)?.expr.is_null();
+            let unknown = plans::null(SqlType::Boolean).and(self.exists(copy, vec![is_open])?);
+            return Ok(Typed::new(self.exists(plan, vec![test.expr])?.or(unknown), SqlType::Boolean));
         }
         let (mut tests, mut nulls) = (Vec::new(), [Vec::new(), Vec::new()]);
         for (left, right) in left.into_iter().zip(right) {
@@ -265,23 +304,55 @@ impl<'a> Binder<'a> {
         Ok(plan)
     }
 
-    /// Joins each subquery of an outer join's condition to the one side whose columns it reads.
-    pub fn attach_to_sides(&mut self, mut sides: [LogicalPlan; 2]) -> Result<[LogicalPlan; 2]> {
-        for subquery in std::mem::take(&mut self.level().subqueries) {
-            let reads = |side: &LogicalPlan| {
-                let mut tested = subquery.conditions.iter().flat_map(Expr::column_refs);
-                tested.any(|column| side.schema().has_column(column))
-                    || !outer_columns(&subquery.plan, side.schema()).is_empty()
-            };
-            let side = match sides.each_ref().map(reads) {
-                [true, true] => {
-                    return Err(SqlError::unsupported("a subquery that reads both sides of an outer join"));
-                }
-                [is_left, _] => &mut sides[usize::from(!is_left)],
-            };
+    /// An outer join whose `conditions` have subqueries. Each is joined to the one side that it reads.
+    pub fn outer_join(&mut self, mut sides: [LogicalPlan; 2], kind: JoinType, conditions: Vec<Expr>) -> Result<LogicalPlan> {
+        let waiting = &self.level().subqueries;
+        let reads = |subquery: &Subquery| sides.each_ref().map(|side| !subquery.columns_from(side).is_empty());
+        let reading: Vec<_> = waiting.iter().map(reads).collect();
+        let is_chained = waiting.iter().flat_map(|one| one.conditions.iter().flat_map(Expr::column_refs)).any(|column| {
+            waiting.iter().any(|other| other.supplies(column))
+        });
+        if is_chained || reading.contains(&[true, true]) {
+            return self.join_by_pairs(sides, kind, conditions);
+        }
+        for (subquery, [is_left, _]) in std::mem::take(&mut self.level().subqueries).into_iter().zip(reading) {
+            let side = &mut sides[usize::from(!is_left)];
             *side = self.attach(side.clone(), subquery, JoinType::LeftMark)?;
         }
-        Ok(sides)
+        let [left, right] = sides;
+        self.dependent_join(left, right, kind, conditions)
+    }
+
+    /// Finds which pairs of the two sides' values meet `conditions`, and joins the sides through those.
+    fn join_by_pairs(&mut self, sides: [LogicalPlan; 2], kind: JoinType, conditions: Vec<Expr>) -> Result<LogicalPlan> {
+        if !outer_columns(&sides[1], sides[0].schema()).is_empty() || conditions.iter().any(Expr::is_volatile) {
+            return Err(SqlError::unsupported("a subquery that reads both sides of a LATERAL or volatile outer join"));
+        }
+        let is_pair = self.fresh("pair");
+        let (mut outputs, mut parts) = (vec![plans::named(lit(true), &is_pair)], Vec::new());
+        for side in sides {
+            let side = self.repeatable(side)?;
+            let tested = conditions.iter().flat_map(Expr::column_refs).filter(|column| side.schema().has_column(column));
+            let mut read: Vec<Column> = tested.cloned().collect();
+            read.extend(self.level().subqueries.iter().flat_map(|subquery| subquery.columns_from(&side)));
+            read.sort();
+            read.dedup();
+            let (values, carried) = self.distinct_values(&side, &read)?;
+            let restored = carried.iter().zip(&read).map(|(carrier, column)| plans::named(carrier.clone().into(), column));
+            let values = plans::project(values, restored.collect())?;
+            let mut matching = Vec::new();
+            for column in read {
+                let copy = self.fresh(&column.name);
+                outputs.push(plans::named(column.clone().into(), &copy));
+                matching.push(binary_expr(column.into(), Operator::IsNotDistinctFrom, copy.into()));
+            }
+            parts.push((side, values, matching));
+        }
+        let ((right, right_values, on_right), (left, left_values, mut on_left)) = (parts.remove(1), parts.remove(0));
+        let pairs = plans::join(left_values, right_values, JoinType::Inner, Vec::new())?;
+        let pairs = plans::project(self.filter(pairs, connect(Operator::And, conditions).expr)?, outputs)?;
+        on_left.push(is_pair.into());
+        plans::join(left, plans::join(right, pairs, JoinType::Left, on_right)?, kind, on_left)
     }
 
     fn attach(&mut self, plan: LogicalPlan, subquery: Subquery, kind: JoinType) -> Result<LogicalPlan> {

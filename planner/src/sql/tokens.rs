@@ -15,8 +15,8 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
     check_spelling(&given)?;
     let mut tokens = Vec::with_capacity(given.len());
     // The last three tokens that are not white space, latest first.
-    let mut recent = [Recent::Other; 3];
-    for TokenWithSpan { mut token, span } in given {
+    let mut recent = [Recent::Open, Recent::Other, Recent::Other];
+    for TokenWithSpan { mut token, span } in with_array_brackets(given) {
         let mut push = |token| tokens.push(TokenWithSpan { token, span });
         let current = match &token {
             Token::Whitespace(_) => {
@@ -24,7 +24,7 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
                 continue;
             }
             Token::Word(word) => Recent::Word(word.keyword),
-            Token::LParen => Recent::Open,
+            Token::LParen | Token::SemiColon => Recent::Open,
             _ => Recent::Other,
         };
         match (&mut token, recent) {
@@ -41,6 +41,14 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
             {
                 push(Token::make_keyword("IS"));
                 token = Token::make_keyword("NULL");
+            }
+            // `TABLE t` is `SELECT * FROM t`.
+            (Token::Word(word), [Recent::Open | Recent::Word(Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT), ..])
+            | (Token::Word(word), [Recent::Word(Keyword::ALL), Recent::Word(Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT), _])
+                if word.keyword == Keyword::TABLE =>
+            {
+                [Token::make_keyword("SELECT"), Token::Mul].into_iter().for_each(&mut push);
+                token = Token::make_keyword("FROM");
             }
             // `TRIM(LEADING FROM text)` trims spaces.
             (Token::Word(word), [Recent::Open, Recent::Word(Keyword::TRIM), _])
@@ -63,12 +71,35 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
         push(token);
         recent = [current, recent[0], recent[1]];
     }
-    Ok(tokens)
+    Ok(super::respelling::respell(tokens))
+}
+
+/// Respells the standard's `integer ARRAY` as `integer[]`.
+fn with_array_brackets(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let is_word = |token: &Token, keyword| matches!(token, Token::Word(word) if word.keyword == keyword);
+    if !tokens.iter().any(|own| is_word(&own.token, Keyword::ARRAY)) {
+        return tokens;
+    }
+    let mut respelt = Vec::with_capacity(tokens.len());
+    let (mut rest, mut follows_type) = (tokens.drain(..), false);
+    while let Some(TokenWithSpan { token, span }) = rest.next() {
+        let next = || rest.as_slice().iter().map(|own| &own.token).find(|own| !matches!(own, Token::Whitespace(_)));
+        if follows_type && is_word(&token, Keyword::ARRAY) && !matches!(next(), Some(Token::LBracket | Token::LParen)) {
+            respelt.extend([Token::LBracket, Token::RBracket].map(|token| TokenWithSpan { token, span }));
+            continue;
+        }
+        if !matches!(token, Token::Whitespace(_)) {
+            follows_type = matches!(token, Token::Word(_) | Token::RParen) && !is_word(&token, Keyword::AS);
+        }
+        respelt.push(TokenWithSpan { token, span });
+    }
+    respelt
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Recent {
     Word(Keyword),
+    /// A bracket, or the start of a statement.
     Open,
     Other,
 }
@@ -87,9 +118,9 @@ fn is_unbuilt(first: Keyword, second: Keyword) -> bool {
     use Keyword::*;
     matches!(
         (first, second),
-        (BETWEEN, SYMMETRIC | ASYMMETRIC)
-            | (ROW | PRECEDING | FOLLOWING, EXCLUDE)
+        (ROW | PRECEDING | FOLLOWING, EXCLUDE)
             | (AT, LOCAL)
+            | (IS, JSON)
             | (BY, DISTINCT | ALL)
             | (JOIN, ONLY)
             | (FROM, ONLY)
