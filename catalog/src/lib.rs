@@ -3,6 +3,7 @@
 
 pub mod access;
 pub mod affinity;
+mod balancing;
 mod catalog;
 pub mod codec;
 mod comments;
@@ -18,6 +19,7 @@ mod partition_map;
 mod table;
 mod types;
 
+pub use balancing::Seat;
 pub use catalog::{Catalog, Edit};
 pub use comments::{Comments, Subject};
 pub use constraints::{

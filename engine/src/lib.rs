@@ -25,6 +25,7 @@ mod names;
 mod obey;
 mod parsed;
 mod pg_catalog;
+mod procedures;
 mod read_files;
 mod sequences;
 mod session;

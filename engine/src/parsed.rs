@@ -12,6 +12,7 @@ use crate::command::SessionCommand;
 use crate::control::Control;
 use crate::copy::{CopyFrom, CopyTo};
 use crate::names::syntax_error;
+use crate::procedures::Call;
 use crate::{ddl, dml, key_path};
 
 pub struct Parsed {
@@ -37,6 +38,7 @@ pub enum Work {
     Write(Box<Sql>, &'static str),
     Define(Box<ddl::Definition>),
     Copy(Box<CopyFrom>),
+    Call(Call),
     CopyTo(Box<CopyTo>),
     SetConstraints(dml::SetConstraints),
 }
@@ -52,6 +54,8 @@ impl Kind {
             Work::Copy(Box::new(copy))
         } else if let Some(extra) = ddl::parse(parser)? {
             Work::Define(Box::new(extra))
+        } else if let Some(call) = Call::parse(parser)? {
+            Work::Call(call)
         } else if let Some(timing) = dml::SetConstraints::parse(parser)? {
             Work::SetConstraints(timing)
         } else if let Some(command) = SessionCommand::parse(parser)? {
@@ -107,6 +111,7 @@ impl Work {
             Self::Read(_) | Self::SetConstraints(_) | Self::Write(_, "LOCK TABLE") => None,
             Self::Write(_, command) => Some(command),
             Self::Define(extra) => Some(extra.command()),
+            Self::Call(_) => Some("CALL"),
             Self::Copy(_) => Some("COPY FROM"),
             Self::CopyTo(copy) => copy.query.writing_command(),
         }

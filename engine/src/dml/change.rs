@@ -180,7 +180,7 @@ impl TableChange {
             return Ok((0, context.execute(&plan)));
         }
         let writer = self.rows.writer(&self.origin, &self.rules.table, Fate::Added).await?;
-        let ticket = delegated::ticket(writer, &self.rules, sources, &self.origin.zone, self.now)?;
+        let ticket = delegated::ticket(writer, &self.rules, sources, &self.origin.zone, self.now).await?;
         let (mut receipts, mut count) = (context.execute(&plan.with_sinks(&ticket)?), 0);
         while let Some(batch) = receipts.try_next().await? {
             for receipt in batch.column(0).as_binary::<i32>().iter().flatten() {
