@@ -15,6 +15,7 @@ TIMES = [
     "infinity",
     "-infinity",
 ]
+UNITS = "microseconds second minute hour day week month quarter year century epoch dow isoyear timezone what"
 DOCUMENTS = [
     "null",
     "true",
@@ -122,7 +123,7 @@ BY_ROLE = {
     "step": ("interval", ["0", "1 day", "1 mon", "-7 days", "36 hours"]),
     "unit": (
         "text",
-        "microseconds second minute hour day week month quarter year century epoch dow isoyear timezone what".split(),
+        UNITS.split(),
     ),
     "zone": ("text", ["UTC", "America/New_York", "Asia/Kolkata", "EST", "Nowhere"]),
     "pattern": (

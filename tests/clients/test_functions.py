@@ -32,9 +32,9 @@ OF_THE_SERVER = re.compile(
 )
 # These read or change the catalog or the session. The tests of those compare them.
 OF_THE_CATALOG = re.compile(
-    r"pg_\w+|has_\w+|\w+_description|to_reg\w+|reg(class|type|proc|procedure|namespace|role)|\w+val|acl\w+|enum_\w+|inet_\w+"
-    r"|format_type|oidvectortypes|set_config|current_setting|row_security_active|txid_\w+|row_to_json"
-    r"|jsonb?_to_record(set)?"
+    r"pg_\w+|has_\w+|\w+_description|to_reg\w+|reg(class|type|proc|procedure|namespace|role)|(next|curr|last|set)val"
+    r"|acl\w+|enum_\w+|inet_\w+|format_type|oidvectortypes|set_config|current_setting|row_security_active"
+    r"|txid_\w+|row_to_json|jsonb?_to_record(set)?"
 )
 # The differences that docs/sql.md lists, as they are spelled with constants.
 DOCUMENTED = re.compile(
@@ -47,7 +47,8 @@ ANY_ARRAY = ("anyarray", "anycompatiblearray")
 TYPE_NAMES = """ARRAY(SELECT CASE WHEN t.typname = 'char' THEN '"char"'
     WHEN t.typname LIKE '\\_%' THEN substr(t.typname, 2) || '[]' ELSE t.typname END
     FROM unnest({}) WITH ORDINALITY AS a (oid, at) JOIN pg_type t USING (oid) ORDER BY at)"""
-FUNCTIONS = f"""SELECT proname, prokind, proretset, provariadic <> 0, pronargdefaults, {TYPE_NAMES.format("proargtypes")},
+FUNCTIONS = f"""SELECT proname, prokind, proretset, provariadic <> 0, pronargdefaults,
+    {TYPE_NAMES.format("proargtypes")},
     EXISTS (SELECT FROM pg_aggregate WHERE aggfnoid = p.oid AND aggkind <> 'n')
     FROM pg_proc p WHERE pronamespace = 'pg_catalog'::regnamespace ORDER BY oid"""
 OPERATORS = f"SELECT oprname, {TYPE_NAMES.format('ARRAY[oprleft, oprright]')} FROM pg_operator ORDER BY oid"
@@ -193,7 +194,8 @@ def reference(postgres):
     with psycopg.connect(postgres, autocommit=True) as first:
         first.execute("DROP DATABASE IF EXISTS functions")
         first.execute(
-            "CREATE DATABASE functions TEMPLATE template0 ENCODING utf8 LOCALE_PROVIDER builtin BUILTIN_LOCALE 'C.UTF-8'"
+            "CREATE DATABASE functions TEMPLATE template0 ENCODING utf8"
+            " LOCALE_PROVIDER builtin BUILTIN_LOCALE 'C.UTF-8'"
         )
     with psycopg.connect(postgres, dbname="functions", autocommit=True, prepare_threshold=None) as connection:
         connection.execute(FAILURES)
