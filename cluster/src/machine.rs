@@ -172,6 +172,7 @@ impl Applier {
 
     fn apply(&self, command: Command, version: CommitVersion) -> Result<()> {
         let mut state = self.versions.state();
+        let mut notified = Vec::new();
         let mut decided = Vec::new();
         match command {
             Command::Found { founder, partition_count, verifier } => {
@@ -208,6 +209,7 @@ impl Applier {
                     let outcome = state.commit(commit, version, &mut self.tallies.lock());
                     if outcome.is_ok() {
                         self.carry_out(commit, &before, &state, version)?;
+                        notified.extend_from_slice(&commit.notifications);
                     }
                     decided.push((commit.transaction, outcome));
                 }
@@ -215,6 +217,8 @@ impl Applier {
         }
         // Whoever gets a lock that is freed below must find this version applied.
         self.publish(version, state);
+        // So must a listener that queries at once.
+        self.sessions.get().inspect(|sessions| sessions.hear(&notified));
         for (transaction, outcome) in decided {
             self.store.release(transaction);
             let awaited = self.awaited.lock().remove(&transaction);
@@ -228,7 +232,6 @@ impl Applier {
     }
 
     fn carry_out(&self, commit: &Commit, before: &Arc<Holdings>, state: &ClusterState, version: CommitVersion) -> Result<()> {
-        self.sessions.get().inspect(|sessions| sessions.hear(&commit.notifications));
         for table in commit.created() {
             self.store.create_table(table, state.partitions(table).len());
         }

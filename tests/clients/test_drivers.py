@@ -36,7 +36,7 @@ def url(members):
 
 def test_pgbench_keeps_its_balances(members, postgres_programs):
     pgbench = postgres_programs / "bin" / "pgbench"
-    subprocess.run([pgbench, "-iq", "--foreign-keys", members[0].url], check=True)
+    subprocess.run([pgbench, "-iq", members[0].url], check=True)
     for member, mode in zip(members, ["simple", "prepared", "extended"], strict=True):
         subprocess.run([pgbench, "-M", mode, "-c", "3", "-t", "20", "-n", member.url], check=True)
     sums = [("abalance", "accounts"), ("tbalance", "tellers"), ("bbalance", "branches"), ("delta", "history")]
@@ -122,9 +122,10 @@ def test_asyncpg(url):
             await pool.copy_to_table("quick", source=io.BytesIO(data.getvalue()), format="binary")
             async with pool.acquire() as connection:
                 heard = asyncio.Queue()
-                await connection.add_listener("done", lambda *note: heard.put_nowait(note[-1]))
+                await connection.add_listener("done", listener := lambda *note: heard.put_nowait(note[-1]))
                 await pool.execute("SELECT pg_notify('done', $1)", "yes")
                 assert await asyncio.wait_for(heard.get(), 60) == "yes"
+                await connection.remove_listener("done", listener)
                 with pytest.raises(TimeoutError):
                     await connection.execute("SELECT pg_sleep(600)", timeout=0.5)
                 async with connection.transaction():

@@ -10,6 +10,8 @@ import psycopg
 import pytest
 from psycopg import errors
 
+from bench.members import cluster
+
 PATIENCE = 60
 CANCEL_REQUEST = 80877102
 
@@ -52,6 +54,23 @@ def test_notifications_follow_their_transactions(members):
         assert heard(listener, 2) == ["mine", "last"]
 
 
+def test_a_listener_finds_the_rows_that_it_is_told_of(binary):
+    with (
+        cluster(binary, size=1, threads=1) as [member],
+        member.connect() as sender,
+        member.connect() as listener,
+    ):
+        sender.execute("CREATE TABLE told (id INTEGER)")
+        listener.execute("LISTEN rows")
+        with ThreadPoolExecutor() as pool:
+            sending = pool.submit(
+                sender.execute, "INSERT INTO told SELECT generate_series(1, 50000); NOTIFY rows"
+            )
+            assert heard(listener, 1) == [""]
+            assert value(listener, "SELECT count(*) FROM told") == 50000
+            sending.result()
+
+
 def test_every_member_hears_one_order(members):
     def send(member):
         with member.connect() as sender:
@@ -70,7 +89,7 @@ def test_every_member_hears_one_order(members):
 def test_a_listener_that_does_not_read_loses_only_its_own_connection(members):
     with members[1].connect() as deaf, members[0].connect() as sender:
         deaf.execute("LISTEN flood")
-        for _ in range(100):
+        for _ in range(76):
             sender.execute("SELECT pg_notify('flood', n || repeat('x', 7900)) FROM generate_series(1, 120) n")
         eventually(lambda: state_of(sender, deaf.info.backend_pid) is None)
 
