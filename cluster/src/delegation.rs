@@ -38,7 +38,8 @@ pub(crate) struct Ticket {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Receipt {
     pub(crate) rows: u64,
-    pub(crate) holders: BTreeSet<MemberId>,
+    /// Each with the incarnation that took the rows.
+    pub(crate) holders: BTreeMap<MemberId, u64>,
 }
 
 impl Cluster {
@@ -92,9 +93,10 @@ impl Cluster {
         };
         let end = receipt.rows;
         let shares = offload(true, move || split.shares(buffer, None, end)).await?;
-        receipt.holders.extend(shares.iter().map(|(member, _)| *member));
+        let incarnation_of = |member| incarnations.get(&member).copied().unwrap_or_default();
+        receipt.holders.extend(shares.iter().map(|&(member, _)| (member, incarnation_of(member))));
         let send = |(member, rows)| {
-            let incarnation = incarnations.get(&member).copied().unwrap_or_default();
+            let incarnation = incarnation_of(member);
             let write = Write::new(
                 &target,
                 incarnation,

@@ -21,6 +21,7 @@ use crate::delegation::{Receipt, Ticket};
 use crate::holder::{Action, LIGHT_ROWS_MAX};
 use crate::keyed::{encode, place};
 use crate::routing::{Routes, led_by, reached};
+use crate::state::restarted;
 use crate::waiting::Waiting;
 use crate::{Statement, Wait, offload, violations};
 
@@ -158,7 +159,13 @@ impl TableWriter {
     pub fn add_receipt(&mut self, receipt: &[u8]) -> Result<u64> {
         let Receipt { rows, holders } = postcard::from_bytes(receipt).map_err(SqlError::internal)?;
         self.rows += rows;
-        self.holders.extend(holders);
+        for (member, incarnation) in holders {
+            let mut changes = self.statement.transaction.changes.lock();
+            if *changes.footing.holders.entry(member).or_insert(incarnation) != incarnation {
+                return Err(restarted(&self.target.state.name_of(member)));
+            }
+            self.holders.insert(member);
+        }
         Ok(rows)
     }
 

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use kindred_catalog::codec::Zone;
 use kindred_catalog::{PartitionId, Placement, SqlState, Table};
 use kindred_cluster::{Config, Isolation, Wait};
-use kindred_storage::{LockMode, LockName, Visible};
+use kindred_storage::{Intent, LockMode, LockName, Visible};
 
 use crate::harness::{
     BULK, Members, batch, begin, delete, erase, eventually, files_in, insert, keyed, keys, named, pending,
@@ -231,4 +232,19 @@ async fn compaction_stops_at_the_oldest_snapshot_of_any_member() {
     assert_eq!(rows(view), Ok(BULK as usize));
     drop(pinned);
     eventually(async || rows(view).is_err_and(|error| error.state == SqlState::SERIALIZATION_FAILURE)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_backup_that_restarts_after_another_member_sent_it_rows_fails_the_write() {
+    let mut members = three().await;
+    let statement = begin(&members[0]).statement().await.unwrap();
+    let table = named(statement.state(), "r").unwrap();
+    let mut writer = statement.writer(&table, Intent::Insert, Zone::UTC).await.unwrap();
+    let rows = futures::stream::iter([Ok(batch(0..BULK))]);
+    let receipt = members[1].append_for(&writer.ticket().await.unwrap(), rows).await.unwrap();
+    members.crash(2).await;
+    members.restart(&[2]).await;
+    members.settle().await;
+    writer.add_receipt(&receipt).unwrap();
+    assert_eq!(writer.finish().await.unwrap_err().state, SqlState::SERIALIZATION_FAILURE);
 }
