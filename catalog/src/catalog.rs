@@ -9,7 +9,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Access, Role};
-use crate::{Database, EnumType, Object, ObjectId, Result, Schema, SqlError, SqlState, SqlType, Table};
+use crate::{Comments, Database, EnumType, Object, ObjectId, Result, Schema, SqlError, SqlState, SqlType, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Catalog {
@@ -26,18 +26,20 @@ pub struct Edit {
 }
 
 impl Default for Catalog {
-    /// Database `kindred` with its schema `public`, and the first roles.
+    /// The first roles, and databases `kindred` and `postgres`, each with its schema `public`. Tools
+    /// connect to the second in order to create or drop another.
     fn default() -> Self {
-        let (database, schema) = (ObjectId::FIRST_DATABASE, ObjectId::FIRST_SCHEMA);
         let mut catalog = Self { objects: BTreeMap::new(), names: BTreeMap::new() };
-        catalog.insert(Object::Database(Arc::new(Database { object: database, name: "kindred".to_owned() })));
-        catalog.insert(Object::Schema(Arc::new(Schema {
-            object: schema,
-            database,
-            name: "public".to_owned(),
-            temporary_on: None,
-        })));
-        catalog.insert(Object::Access(Arc::new(Access::of_public_schema(schema))));
+        for (name, database, schema) in [
+            ("kindred", ObjectId::FIRST_DATABASE, ObjectId::FIRST_SCHEMA),
+            ("postgres", ObjectId::MAINTENANCE_DATABASE, ObjectId::MAINTENANCE_SCHEMA),
+        ] {
+            catalog.insert(Object::Database(Arc::new(Database { object: database, name: name.to_owned() })));
+            let public = Schema { object: schema, database, name: "public".to_owned(), temporary_on: None };
+            catalog.insert(Object::Schema(Arc::new(public)));
+            catalog.insert(Object::Access(Arc::new(Access::of_public_schema(schema))));
+            catalog.insert(Object::Comments(Arc::new(Comments::of_public_schema(schema))));
+        }
         Role::first_ones().into_iter().for_each(|role| catalog.insert(Object::Role(Arc::new(role))));
         catalog
     }

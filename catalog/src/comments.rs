@@ -25,6 +25,11 @@ pub enum Subject {
 }
 
 impl Comments {
+    /// Dumps take this text for granted, and would otherwise erase it where they are restored.
+    pub fn of_public_schema(object: ObjectId) -> Self {
+        Self { object, texts: [(Subject::Whole, "standard public schema".to_owned())].into() }
+    }
+
     /// The id of the entry for `object`. No fresh id has the top bit.
     pub fn id_for(object: ObjectId) -> ObjectId {
         ObjectId(!object.0)

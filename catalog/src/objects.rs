@@ -100,6 +100,9 @@ impl ObjectId {
     pub const ROW_IDS: Self = Self(3);
     /// The place of what is found only by its id.
     pub const NOWHERE: Self = Self(5);
+    /// Database `postgres`, and its schema `public`.
+    pub const MAINTENANCE_DATABASE: Self = Self(6);
+    pub const MAINTENANCE_SCHEMA: Self = Self(7);
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,8 @@
 """These tests drive the binary that KINDRED_BINARY names, with clients that Kindred does not control."""
 
 import os
+import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import pytest
 
 from bench import postgres as reference
 from bench.members import Member, cluster
+from bench.options import CACHE
 
 
 @pytest.fixture(scope="session")
@@ -34,3 +37,13 @@ def postgres(postgres_programs: Path) -> Iterator[str]:
     """The URL of a PostgreSQL 18."""
     with reference.server(postgres_programs) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def node_modules() -> Path:
+    """Installs node-postgres."""
+    folder = CACHE / "node"
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(Path(__file__).parent / "node" / "package.json", folder)
+    subprocess.run(["npm", "install", "--silent", "--no-audit", "--ignore-scripts"], cwd=folder, check=True)
+    return folder / "node_modules"

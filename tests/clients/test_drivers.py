@@ -4,7 +4,6 @@ import asyncio
 import io
 import json
 import os
-import shutil
 import socket
 import subprocess
 from pathlib import Path
@@ -18,8 +17,6 @@ import psycopg_pool
 import pytest
 from psycopg.types.json import Json, Jsonb
 from values import COLUMNS, NULLS, ROW, adapted
-
-from bench.options import CACHE
 
 NODE = Path(__file__).parent / "node"
 MARKS = ", ".join(["%s"] * len(ROW))
@@ -142,12 +139,8 @@ def test_asyncpg(url):
     assert list(map(decoded, asyncio.run(drive()))) == [ROW] * 4 + [NULLS] * 4
 
 
-def test_node_postgres(members):
-    folder = CACHE / "node"
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(NODE / "package.json", folder)
-    subprocess.run(["npm", "install", "--silent", "--no-audit", "--ignore-scripts"], cwd=folder, check=True)
-    environment = os.environ | {"NODE_PATH": str(folder / "node_modules"), "TZ": "UTC"}
+def test_node_postgres(members, node_modules):
+    environment = os.environ | {"NODE_PATH": str(node_modules), "TZ": "UTC"}
     subprocess.run(
         ["node", NODE / "drive.js", *(member.url for member in members)],
         env=environment,

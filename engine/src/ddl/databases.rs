@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kindred_catalog::access::Access;
-use kindred_catalog::{Catalog, Database, Object, ObjectId, Result, Schema, SqlError, SqlState};
+use kindred_catalog::{Catalog, Comments, Database, Object, ObjectId, Result, Schema, SqlError, SqlState};
 use kindred_cluster::fresh_id;
 
 use super::Job;
@@ -28,6 +28,7 @@ impl Job<'_, '_> {
         self.put(Object::Database(Arc::new(Database { object, name: name.to_owned() })))?;
         self.hand_over(object, owner)?;
         let public = self.add_schema(object, USER_SCHEMA)?;
+        self.context.statement.put(Object::Comments(Arc::new(Comments::of_public_schema(public.id()))))?;
         self.put_access(Access::of_public_schema(public.id()))
     }
 

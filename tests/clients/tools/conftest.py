@@ -19,7 +19,9 @@ def new_pair(binary: Path, postgres: str) -> Iterator[Callable[[], Pair]]:
     with cluster(binary, size=3, threads=1) as members:
         ours = itertools.cycle([Database.at(member.url) for member in members])
         theirs = Database.at(postgres)
-        theirs.run(f"CREATE ROLE kindred SUPERUSER CREATEDB CREATEROLE LOGIN PASSWORD '{theirs.password}'")
+        theirs.run(
+            f"CREATE USER kindred SUPERUSER CREATEDB CREATEROLE BYPASSRLS PASSWORD '{theirs.password}'"
+        )
 
         def make() -> Pair:
             name = next(names)
