@@ -8,6 +8,7 @@ use kindred_planner::sql::identifier;
 pub use kindred_planner::sql::{quote_ident as quoted, syntax_error};
 
 use crate::context::Context;
+use crate::pg_catalog::{CATALOG_SCHEMA, STANDARD_SCHEMA, is_catalog_relation};
 
 pub const SYSTEM_SCHEMA: &str = "kindred";
 pub const USER_SCHEMA: &str = "public";
@@ -69,8 +70,16 @@ impl Context<'_> {
 
     /// The table, view, sequence or type that a name means.
     pub fn lookup(&self, schema: Option<&str>, name: &str) -> Option<&Object> {
-        let found =
-            self.searched(schema).into_iter().find_map(|schema| self.statement.catalog().find(schema, name));
+        let mut schemas = self.searched(schema);
+        if schema.is_none() && is_catalog_relation(name) {
+            // `pg_catalog` comes first, unless the path says where it comes.
+            let path: Vec<_> = self.search_path().collect();
+            let earlier = &path[..path.iter().position(|name| name == CATALOG_SCHEMA).unwrap_or(0)];
+            schemas.retain(|&id| {
+                id == self.temporary.schema() || earlier.iter().any(|name| self.schema(name).is_some_and(|own| own.id() == id))
+            });
+        }
+        let found = schemas.into_iter().find_map(|schema| self.statement.catalog().find(schema, name));
         found.filter(|object| object.as_table().is_none_or(|table| table.owner.is_none()))
     }
 
@@ -85,6 +94,9 @@ impl Context<'_> {
     pub fn table(&self, name: &ObjectName) -> Result<Arc<Table>> {
         let (schema, name) = self.split(name)?;
         refuse_system_schema(schema.as_deref())?;
+        if schema.is_none() && is_catalog_relation(&name) && self.lookup(None, &name).is_none() {
+            refuse_system_schema(Some(CATALOG_SCHEMA))?;
+        }
         match self.relation(schema.as_deref(), &name)? {
             Object::Table(table) => Ok(table),
             Object::View(_) => {
@@ -118,7 +130,7 @@ pub fn shown_name(catalog: &Catalog, schema: ObjectId, name: &str) -> String {
 
 pub fn refuse_system_schema(schema: Option<&str>) -> Result<()> {
     match schema {
-        Some(schema @ (SYSTEM_SCHEMA | "pg_catalog" | "information_schema")) => Err(SqlError::new(
+        Some(schema @ (SYSTEM_SCHEMA | CATALOG_SCHEMA | STANDARD_SCHEMA)) => Err(SqlError::new(
             SqlState::INSUFFICIENT_PRIVILEGE,
             format!("permission denied for schema {schema}"),
         )),

@@ -115,6 +115,13 @@ impl Job<'_, '_> {
         if new == old { Ok(()) } else { self.context.statement.put(Object::Comments(Arc::new(new))).map(drop) }
     }
 
+    /// Gives each second part, of table `to`, the comment on the first, which is part of `from`.
+    pub(super) fn copy_comments(&mut self, from: ObjectId, to: ObjectId, parts: Vec<(Subject, Subject)>) -> Result<()> {
+        let catalog = self.catalog();
+        let copied = |(old, new): (Subject, Subject)| Some((new, catalog.comments(from)?.texts.get(&old)?.clone()));
+        self.change_comments(to, |comments| comments.texts.extend(parts.into_iter().filter_map(copied)))
+    }
+
     /// Drops the comments on the parts that a table no longer has.
     pub(super) fn prune_comments(&mut self, table: &Arc<Table>) -> Result<()> {
         self.change_comments(table.object, |comments| {

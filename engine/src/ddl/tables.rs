@@ -3,8 +3,8 @@
 use datafusion::sql::sqlparser::ast::DataType;
 use kindred_catalog::access::Privileges;
 use kindred_catalog::{
-    Check, ColumnDefault, ColumnId, Identity, Index, Object, ObjectId, OnCommit, Result, SqlError, SqlState, SqlType,
-    StoredSql,
+    Check, Column, ColumnDefault, ColumnId, Identity, Index, Object, ObjectId, OnCommit, Result, SqlError, SqlState, SqlType,
+    StoredSql, Subject,
 };
 use kindred_cluster::fresh_id;
 use kindred_planner::sql::{Parameters, type_named};
@@ -174,7 +174,10 @@ impl Job<'_, '_> {
         }
         let ids: Vec<ColumnId> = draft.table.columns[first..].iter().map(|column| column.id).collect();
         let own = |id: &ColumnId| model.position_of(*id).map_or(*id, |at| ids[at]);
+        let column = |column: &Column| (Subject::Column(column.id), Subject::Column(own(&column.id)));
+        let mut parts: Vec<_> = model.visible_columns().iter().map(column).collect();
         for Check { name, condition, .. } in model.checks.iter().filter(|_| includes("constraints")) {
+            parts.push((Subject::Constraint(name.clone()), Subject::Constraint(name.clone())));
             let columns = condition.columns.iter().map(|(name, id)| (name.clone(), own(id))).collect();
             draft
                 .table
@@ -185,15 +188,17 @@ impl Job<'_, '_> {
             for key in keys_of(&model) {
                 draft.add_key(&catalog, None, key.columns.iter().map(own).collect(), key.role)?;
                 draft.define_last_key(key.definition.map(|definition| definition.copied(own)));
+                parts.extend(draft.keys.last().map(|new| (Subject::Index(key.name), Subject::Index(new.name.clone()))));
             }
-            for Index { columns, mentioned, definition, .. } in &model.indexes {
+            for Index { name: old_name, columns, mentioned, definition, .. } in &model.indexes {
                 let name = made_up(&draft.table.name, &names_of(&model, columns), "idx", |name| {
                     draft.is_taken(&catalog, name)
                 });
+                parts.push((Subject::Index(old_name.clone()), Subject::Index(name.clone())));
                 let [columns, mentioned] = [columns, mentioned].map(|ids| ids.iter().map(own).collect());
                 draft.table.indexes.push(Index { id: ObjectId(fresh_id()), name, columns, mentioned, definition: definition.copied(own) });
             }
         }
-        Ok(())
+        if includes("comments") { self.copy_comments(model.object, draft.table.object, parts) } else { Ok(()) }
     }
 }

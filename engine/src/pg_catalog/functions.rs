@@ -129,6 +129,14 @@ static DECLARED: &[Function] = functions! {
     "pg_get_statisticsobjdef_columns"(_oid: Oid) -> Text = Value::Null;
     "pg_get_triggerdef"(_oid: Oid; _pretty: Boolean) -> Text = Value::Null;
     "pg_statistics_obj_is_visible"(_oid: Oid) -> Boolean = Value::Null;
+    "pg_conversion_is_visible"(_oid: Oid) -> Boolean = Value::Null;
+    "pg_operator_is_visible"(_oid: Oid) -> Boolean = Value::Null;
+    "pg_opfamily_is_visible"(_oid: Oid) -> Boolean = Value::Null;
+    "pg_ts_config_is_visible"(_oid: Oid) -> Boolean = Value::Null;
+    "pg_ts_dict_is_visible"(_oid: Oid) -> Boolean = Value::Null;
+    "pg_ts_parser_is_visible"(_oid: Oid) -> Boolean = Value::Null;
+    "pg_ts_template_is_visible"(_oid: Oid) -> Boolean = Value::Null;
+    "pg_available_extensions"() -> [name: Name, default_version: Text, comment: Text] = Value::Null;
     "pg_partition_ancestors"(_table: REGCLASS) -> [relid: REGCLASS] = Value::Null;
     "pg_get_ruledef"(oid: Oid; _pretty: Boolean) -> Text = rule_definition(scene, oid)?;
 
@@ -181,6 +189,8 @@ static DECLARED: &[Function] = functions! {
     "information_schema._pg_expandarray"(items: TEXTS) -> [x: Text, n: Integer] = numbered(items);
 
     volatile "pg_relation_size"(table: REGCLASS) -> BigInt = scene.relation_bytes(table.oid(), Stores::Rows)?;
+    volatile "pg_relation_size"(table: REGCLASS, fork: Text) -> BigInt =
+        scene.relation_bytes(table.oid(), Stores::Rows)?.map(|bytes| if fork.text() == "main" { bytes } else { 0 });
     volatile "pg_table_size"(table: REGCLASS) -> BigInt = scene.relation_bytes(table.oid(), Stores::Rows)?;
     volatile "pg_indexes_size"(table: REGCLASS) -> BigInt = scene.relation_bytes(table.oid(), Stores::Keys)?;
     volatile "pg_total_relation_size"(table: REGCLASS) -> BigInt = scene.relation_bytes(table.oid(), Stores::All)?;

@@ -32,7 +32,7 @@ use std::sync::Arc;
 
 use datafusion::catalog::TableProvider;
 use kindred_catalog::access::{Privileges, permission_denied};
-use kindred_catalog::{Result, Sequence, SqlType};
+use kindred_catalog::{Result, Sequence, SqlError, SqlType};
 
 pub use self::functions::functions_named;
 use self::relations::{Listing, Out, RelationColumn, fill};
@@ -46,11 +46,18 @@ pub const STANDARD_SCHEMA: &str = "information_schema";
 /// They hold the verifiers of passwords.
 const FOR_SUPERUSERS: [&str; 2] = ["pg_authid", "pg_shadow"];
 
+/// How the names start of PostgreSQL's relations whose rows Kindred could have, but does not list.
+const UNBUILT: [&str; 6] = ["pg_aggregate", "pg_locks", "pg_shdepend", "pg_stat_", "pg_statio_", "pg_timezone_"];
+
 static SEQUENCE_COLUMNS: [RelationColumn; 3] = [
     RelationColumn { name: "last_value", sql_type: SqlType::BigInt, nullable: false },
     RelationColumn { name: "log_cnt", sql_type: SqlType::BigInt, nullable: false },
     RelationColumn { name: "is_called", sql_type: SqlType::Boolean, nullable: false },
 ];
+
+pub fn is_catalog_relation(name: &str) -> bool {
+    name.starts_with("pg_") && relations::find(CATALOG_SCHEMA, name).is_some()
+}
 
 /// The relation of either schema that a name means.
 pub fn find(context: &Context, schema: Option<&str>, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
@@ -59,7 +66,10 @@ pub fn find(context: &Context, schema: Option<&str>, name: &str) -> Result<Optio
         None => wanted == CATALOG_SCHEMA || context.search_path().any(|schema| schema == wanted),
     };
     let mut schemas = [CATALOG_SCHEMA, STANDARD_SCHEMA].into_iter().filter(|schema| is_searched(schema));
-    let Some(relation) = schemas.find_map(|schema| relations::find(schema, name)) else { return Ok(None) };
+    let Some(relation) = schemas.find_map(|schema| relations::find(schema, name)) else {
+        let is_unbuilt = is_searched(CATALOG_SCHEMA) && UNBUILT.iter().any(|start| name.starts_with(start));
+        return if is_unbuilt { Err(SqlError::unsupported(name)) } else { Ok(None) };
+    };
     if FOR_SUPERUSERS.contains(&name) && !context.rights.is_superuser {
         return Err(permission_denied(format!("permission denied for table {name}")));
     }

@@ -183,8 +183,10 @@ bound_at: None,
         query: &'a ast::Query,
         target: Option<&[kindred_catalog::Column]>,
     ) -> Result<BoundQuery> {
-        let bound = match super::values::plain_values(query) {
-            Some(values) => self.values_statement(values, target)?,
+        let values = super::values::plain_values(query).map(|values| self.values_statement(values, target));
+        let has_names = |bound: &BoundQuery| bound.columns.iter().any(|&(_, of)| super::catalog_calls::kind_of_name(of).is_some());
+        let bound = match values.transpose()?.filter(|bound| !has_names(bound)) {
+            Some(bound) => bound,
             None => {
                 let rows = self.query(query)?;
                 self.finish(rows, target)?

@@ -17,12 +17,12 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
-use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, SqlType, Table};
+use kindred_catalog::{Object, ObjectId, Reg, Result, SqlError, SqlState, SqlType, Table};
 
 use super::binder::{Binder, Typed};
 use super::calls::{Call, no_function, wrong_object};
 use super::catalog_calls::CatalogFunction;
-use super::coercion::{Context, can_cast};
+use super::coercion::{Category, Context, can_cast, category};
 use super::{Relations, identifier, plans};
 use crate::semantics::to_engine_error;
 
@@ -181,7 +181,12 @@ impl<'a> Binder<'a> {
             (_, Some(_)) => &[&[BigInt], &[Integer, Integer]],
             (_, None) => return Ok(None),
         };
-        let arguments = self.expressions(call.arguments.iter().copied().map(without_regclass))?;
+        let mut arguments = self.expressions(call.arguments.iter().copied().map(without_regclass))?;
+        if let ("nextval" | "currval" | "setval", Some(sequence)) = (name, arguments.first_mut())
+            && category(sequence.sql_type) == Category::Oid
+        {
+            *sequence = self.names_for(Typed::new(sequence.expr.clone(), SqlType::Reg(Reg::Class)))?;
+        }
         let takes = |(value, &to): (&Typed, &SqlType)| {
             value.known_type().is_none_or(|from| can_cast(from, to, Context::Implicit))
         };

@@ -63,6 +63,8 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
                 push(Token::SingleQuotedString(" ".to_owned()));
             }
             (_, [Recent::Word(Keyword::FROM), Recent::Word(Keyword::DELETE), _]) => {}
+            // No table inherits from another.
+            (Token::Word(word), [Recent::Word(Keyword::FROM | Keyword::JOIN), ..]) if word.keyword == Keyword::ONLY => continue,
             (Token::Word(word), [Recent::Word(before), ..]) if is_unbuilt(before, word.keyword) => {
                 return Err(SqlError::unsupported(format_args!("{before:?} {:?}", word.keyword)));
             }
@@ -122,8 +124,6 @@ fn is_unbuilt(first: Keyword, second: Keyword) -> bool {
             | (AT, LOCAL)
             | (IS, JSON)
             | (BY, DISTINCT | ALL)
-            | (JOIN, ONLY)
-            | (FROM, ONLY)
     )
 }
 

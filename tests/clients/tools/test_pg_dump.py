@@ -78,7 +78,7 @@ def test_placement_is_kept_or_left_out(empty, new_pair, dump, restore, postgres_
         ("product", ["replicated=true"]),
         ("trade", ['affinity="Buyer"', "backups=2"]),
     ]
-    restore(empty.postgres, dump(empty.kindred, PGOPTIONS="-c kindred.show_placement=off"))
+    restore(empty.postgres, dump(empty.kindred, "--inserts", PGOPTIONS="-c kindred.show_placement=off"))
     for database in (copy, empty.postgres):
         assert database.run("SELECT count(*), sum(price) FROM trade") == [(500, 125250)]
 
