@@ -15,7 +15,7 @@ use datafusion_distributed::{
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use futures::stream::BoxStream;
 use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt};
-use kindred_catalog::{MemberId, SqlError, SqlState};
+use kindred_catalog::{MemberId, SqlError};
 use serde::{Deserialize, Serialize};
 use url::Url;
 use uuid::Uuid;
@@ -182,8 +182,7 @@ fn client(peer: &Peer, context: &TaskContext) -> Result<Box<dyn WorkerChannel>> 
 /// An error that a fragment raised passes as it is. Any other means that the member did not answer.
 fn blame(peer: &Peer, error: DataFusionError) -> DataFusionError {
     to_engine_error(carried(&error).unwrap_or_else(|| {
-        SqlError::new(SqlState::SYSTEM_ERROR, format!("could not get rows from member \"{}\"", peer.name))
-            .hint("kindred.members shows which members are up.")
+        SqlError::conflict(format!("Member \"{}\" stopped sending rows.", peer.name))
     }))
 }
 
