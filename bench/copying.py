@@ -30,29 +30,28 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def timed_copy(psql: Path, url: str, statement: str, source: Path, rows: int) -> float:
+def timed_copy(psql: Path, url: str, statement: str, source: Path) -> float:
     """Runs a COPY through psql, throws its output away, and returns its seconds."""
     command = [str(psql), url, "-X", "-v", "ON_ERROR_STOP=1", "-o", "/dev/null", "-c", statement]
     with source.open("rb") as file:
         start = time.perf_counter()
-        count = subprocess.check_output([*command, "-c", r"\echo :ROW_COUNT"], stdin=file)
-        seconds = time.perf_counter() - start
-    if int(count) != rows:
-        raise SystemExit(f"{statement} moved {int(count):,} rows, not {rows:,}")
-    return seconds
+        subprocess.run(command, stdin=file, check=True)
+        return time.perf_counter() - start
 
 
 def round_trip(psql: Path, url: str, dataset: Dataset, options: str) -> list[float]:
     """The seconds that each of `DIRECTIONS` takes on a new table."""
     columns = ", ".join(f"{column.name} {SQL_TYPES[column.type]}" for column in dataset.rows(TRADE).schema)
-    source, rows = dataset.csv_file(TRADE), dataset.trades
+    source = dataset.csv_file(TRADE)
     with psycopg.connect(url, autocommit=True) as connection:
         connection.execute(f"CREATE TABLE trade ({columns}, PRIMARY KEY (id, buyer_id)) {options}")
-        loading = timed_copy(psql, url, "COPY trade FROM STDIN (FORMAT csv)", source, rows)
+        loading = timed_copy(psql, url, "COPY trade FROM STDIN (FORMAT csv)", source)
+        if connection.execute("SELECT count(*) FROM trade").fetchall() != [(dataset.trades,)]:
+            raise SystemExit("COPY did not load every row.")
         # Or PostgreSQL's first read would pay for marking every row as committed.
         connection.execute("VACUUM trade")
         connection.execute("CHECKPOINT")
-        unloading = timed_copy(psql, url, "COPY trade TO STDOUT (FORMAT csv)", source, rows)
+        unloading = timed_copy(psql, url, "COPY trade TO STDOUT (FORMAT csv)", source)
         connection.execute("DROP TABLE trade")
     return [loading, unloading]
 
