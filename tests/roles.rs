@@ -168,7 +168,10 @@ async fn concurrent_grants_never_undo_each_other() {
 /// Each fails on a hidden row, and on no other.
 const RISKS: [&str; 4] = ["@.body::INTEGER", "12 / @.size", "12 / (@.tenant - 2)", "@.id * 1000000"];
 /// `{T}` is the table, and `{A}` and `{B}` are expressions on its rows as `a` and `b`.
-const SHAPES: [&str; 12] = [
+const SHAPES: [&str; 15] = [
+    "SELECT a.id FROM {T} a JOIN single s ON s.n = {A}",
+    "SELECT a.id FROM {T} a, single s WHERE s.n + a.id = {A}",
+    "SELECT a.id FROM {T} a WHERE EXISTS (SELECT 1 FROM single s WHERE s.n = {A})",
     "SELECT a.id FROM {T} a WHERE {A} > 3",
     "SELECT a.id FROM {T} a WHERE a.id < 30 AND ({A} > 3 OR a.size = 1)",
     "SELECT a.tenant, sum({A}) FROM {T} a GROUP BY a.tenant HAVING 12 / (a.tenant - 2) <> 0",
@@ -198,7 +201,8 @@ async fn a_table_under_policies_answers_as_if_its_hidden_rows_were_not_there() {
             "CREATE ROLE ann; ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO ann;
              CREATE TABLE doc (tenant INTEGER, id INTEGER, body TEXT, size INTEGER, PRIMARY KEY (tenant, id));
              INSERT INTO doc SELECT 3 + n % 5, n, (n % 7)::TEXT, 1 + n % 3 FROM generate_series(1, 40) n;
-             CREATE TABLE shown AS SELECT * FROM doc; CREATE TABLE seat AS SELECT DISTINCT tenant FROM doc;
+             CREATE TABLE shown AS SELECT * FROM doc; CREATE TABLE single WITH (replicated = true) AS SELECT 4 AS n;
+             CREATE TABLE seat AS SELECT n AS tenant FROM generate_series(3, 500) n;
              INSERT INTO doc VALUES (2, 5000, 'secret', 0), (2, 5001, 'secret', 0);
              ALTER TABLE doc ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON doc USING (false)",
         )

@@ -11,10 +11,10 @@
 use std::sync::Arc;
 
 use datafusion::common::Result;
-use datafusion::common::tree_node::Transformed;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::utils::split_conjunction_owned;
-use datafusion::logical_expr::{Expr, Filter, Limit, LogicalPlan, Operator};
-use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
+use datafusion::logical_expr::{Expr, Filter, Limit, LogicalPlan, Operator, lit};
+use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 use super::function::can_fail;
 use super::guards::balanced;
@@ -56,11 +56,19 @@ impl OptimizerRule for LiftFences {
         "lift_fences"
     }
 
-    fn apply_order(&self) -> Option<ApplyOrder> {
-        Some(ApplyOrder::BottomUp)
-    }
-
     fn rewrite(&self, plan: LogicalPlan, _: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
-        Ok(fenced(&plan).cloned().map_or(Transformed::no(plan), Transformed::yes))
+        if !plan.exists(|step| Ok(fenced(step).is_some()))? {
+            return Ok(Transformed::no(plan));
+        }
+        let is_join = |step: &LogicalPlan| matches!(step, LogicalPlan::Join(_));
+        let has_risky_join = plan.exists(|step| Ok(is_join(step) && step.expressions().iter().any(can_fail)))?;
+        plan.transform_up(|step| match fenced(&step) {
+            // Joins are put in order later, but never across a filter.
+            Some(below) if has_risky_join && below.exists(|step| Ok(is_join(step)))? => {
+                Filter::try_new(lit(true), Arc::new(below.clone())).map(LogicalPlan::Filter).map(Transformed::yes)
+            }
+            Some(below) => Ok(Transformed::yes(below.clone())),
+            None => Ok(Transformed::no(step)),
+        })
     }
 }
