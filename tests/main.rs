@@ -4,12 +4,14 @@
 
 mod access;
 mod affinity;
+mod bank;
 mod cases;
 mod crashes;
 mod definitions;
 mod demo;
 mod durability;
 mod encryption;
+mod faults;
 mod full_disk;
 mod generated;
 mod harness;
@@ -19,6 +21,7 @@ mod keys;
 mod lifecycle;
 mod loading;
 mod locks;
+mod network;
 mod placement;
 mod power;
 #[path = "../server/src/process.rs"]

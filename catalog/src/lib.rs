@@ -3,11 +3,14 @@
 
 pub mod access;
 pub mod affinity;
+mod balancing;
 mod catalog;
 pub mod codec;
+mod comments;
 mod constraints;
 mod error;
 mod ids;
+pub mod json;
 pub mod keys;
 mod notification;
 pub mod numeric;
@@ -16,9 +19,11 @@ mod partition_map;
 mod table;
 mod types;
 
+pub use balancing::Seat;
 pub use catalog::{Catalog, Edit};
+pub use comments::{Comments, Subject};
 pub use constraints::{
-    Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, ReferentialAction, UniqueKey,
+    Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, IndexDefinition, IndexItem, IndexValue, ReferentialAction, UniqueKey,
 };
 pub use error::{Result, SqlError, SqlState};
 pub use ids::{ColumnId, CommitVersion, MemberId, ObjectId, PartitionId, ReadView, TableId, TransactionId};
@@ -28,4 +33,4 @@ pub use objects::{
 };
 pub use partition_map::PartitionMap;
 pub use table::{Column, OnCommit, Placement, PrimaryKey, Table};
-pub use types::SqlType;
+pub use types::{Clock, Element, Reg, SqlType};

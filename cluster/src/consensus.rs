@@ -1,6 +1,5 @@
 //! This member's dealings with openraft: its settings, its network, and requests to the leader.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,23 +7,26 @@ use kindred_catalog::{CommitVersion, MemberId, Result, SqlError, SqlState};
 use openraft::async_runtime::WatchReceiver;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
-use openraft::raft::{AppendEntriesRequest, AppendResult, SnapshotResponse, VoteRequest, VoteResponse};
-use openraft::type_config::alias::{SnapshotOf, VoteOf};
-use openraft::{
-    ChangeMembers, LinearizerOption, RaftMetrics, RaftNetworkFactory, RaftNetworkV2, SnapshotPolicy,
+use openraft::raft::{
+    AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest, TransferLeaderResponse,
+    VoteRequest, VoteResponse,
 };
+use openraft::type_config::alias::{SnapshotOf, VoteOf};
+use openraft::{LinearizerOption, RaftMetrics, RaftNetworkFactory, RaftNetworkV2, SnapshotPolicy};
 use tokio::time::{Instant, sleep};
 
-use crate::record::{Node, Record, Types};
+use crate::record::{Command, Node, Record, Types};
+use crate::roster::Change;
 use crate::state::{Image, name_taken};
-use crate::transport::{self, Peers, Reply, Request, Source};
+use crate::transport::{self, Peers, Reply, Request, SILENCE_MAX, Source};
 use crate::{Cluster, Member};
 
-const VOTERS_MAX: usize = 5;
 /// A leader answers reads alone for this long after a majority last answered it. Followers refuse
 /// to replace it for twice as long, which leaves room for clocks that run at different rates.
 const READ_LEASE: Duration = Duration::from_millis(500);
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(15);
+/// Longer than any election takes.
+const ONE_WAY_SILENCE: Duration = Duration::from_secs(6);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 const MAJORITY_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -74,7 +76,11 @@ impl Cluster {
             loop {
                 sleep(MAJORITY_CHECK_INTERVAL).await;
                 let voters: Vec<_> = self.raft.voter_ids().map(MemberId).collect();
-                let lost = voters.iter().filter(|&&voter| self.liveness.lost_for(voter).is_some()).count();
+                let is_lost = |&&voter: &&MemberId| {
+                    self.liveness.lost_for(voter).is_some()
+                        || self.liveness.unanswered_for(voter) > Some(SILENCE_MAX)
+                };
+                let lost = voters.iter().filter(is_lost).count();
                 if *self.stopping.borrow() {
                     return SqlError::new(SqlState::ADMIN_SHUTDOWN, "the member is stopping");
                 } else if lost > 0 && 2 * lost >= voters.len() {
@@ -83,7 +89,9 @@ impl Cluster {
                         "could not reach a majority of the members",
                     )
                     .detail(format!("{lost} of the {} that vote do not answer.", voters.len()));
-                } else if started.elapsed() > limit {
+                } else if started.elapsed() > limit
+                    || started.elapsed() > ONE_WAY_SILENCE && self.is_cut_from_leader()
+                {
                     return SqlError::new(
                         SqlState::SYSTEM_ERROR,
                         "could not get an answer from the leader in time",
@@ -98,6 +106,13 @@ impl Cluster {
         }
     }
 
+    /// Whether the leader cannot reach this member, though this member may reach it.
+    fn is_cut_from_leader(&self) -> bool {
+        let contact = self.metrics(|metrics| metrics.last_leader_contact);
+        contact.is_some_and(|at| openraft::Instant::elapsed(&*at) > ONE_WAY_SILENCE)
+            && self.leader().is_some_and(|leader| self.liveness.unanswered_for(leader).is_none())
+    }
+
     /// A version at or after every commit acknowledged before this call.
     pub(crate) async fn read_index(&self) -> Result<CommitVersion> {
         self.while_majority(ELECTION_TIMEOUT, self.insist(|| Request::ReadIndex)).await?.version()
@@ -105,7 +120,7 @@ impl Cluster {
 
     /// Sends a record to the leader. After an error it may be in the log, or get there later.
     pub(crate) async fn propose_once(&self, record: Record) -> Result<Reply> {
-        self.ask(self.await_leader().await, Request::Propose(record)).await
+        self.ask_leader(Request::Propose(record)).await
     }
 
     /// Logs a record that may safely be logged twice, however long that takes.
@@ -115,14 +130,34 @@ impl Cluster {
         }
     }
 
+    pub(crate) async fn log_change(&self, change: Change) -> Result<()> {
+        self.propose_until_applied(Record::encode(&Command::Change(change))?).await;
+        Ok(())
+    }
+
     /// Repeats a request until a leader grants it.
     pub(crate) async fn insist(&self, request: impl Fn() -> Request) -> Reply {
         loop {
-            match self.ask(self.await_leader().await, request()).await {
+            match self.ask_leader(request()).await {
                 Ok(reply) => return reply,
                 Err(error) => tracing::debug!("the leader did not grant a request: {error}"),
             }
             sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Gives up as soon as there is another leader, since a frozen one would not say so.
+    async fn ask_leader(&self, request: Request) -> Result<Reply> {
+        let leader = self.await_leader().await;
+        let replaced = async {
+            while self.leader().is_none_or(|now| now == leader) {
+                sleep(2 * RETRY_PAUSE).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            reply = self.ask(leader, request) => reply,
+            () = replaced, if leader != self.me.id => Err(self.no_answer(leader)),
         }
     }
 
@@ -158,7 +193,10 @@ impl Cluster {
         }
         let state = self.state();
         for (other, node) in self.nodes() {
-            if other != id && *state.member(other).map_or(&node.name, |member| &member.name) == name {
+            let known =
+                state.member(other).map_or((&node.name, &node.address), |now| (&now.name, &now.address));
+            // At the same address it is that member with an empty folder, as the ping below shows.
+            if other != id && !state.is_removed(other) && *known.0 == name && *known.1 != address {
                 return Err(name_taken(&name));
             }
         }
@@ -172,23 +210,6 @@ impl Cluster {
             Ok(_) => Reply::Done,
             Err(_) => Reply::NotAdmitted(None),
         })
-    }
-
-    /// Gives a member a vote if there is room, which also finishes a change that a crash cut short.
-    pub(crate) async fn promote(&self, member: MemberId) -> Result<()> {
-        let _one_at_a_time = self.admitting.lock().await;
-        let stored = self.metrics(|metrics| metrics.membership_config.clone());
-        let voters: BTreeSet<_> = stored.membership().voter_ids().collect();
-        let added = BTreeSet::from_iter(
-            (!voters.contains(&member.0) && voters.len() < VOTERS_MAX).then_some(member.0),
-        );
-        if !added.is_empty() || stored.membership().get_joint_config().len() > 1 {
-            self.raft
-                .change_membership(ChangeMembers::AddVoterIds(added), true)
-                .await
-                .map_err(SqlError::internal)?;
-        }
-        Ok(())
     }
 }
 
@@ -243,6 +264,14 @@ impl RaftNetworkV2<Types> for Link {
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
         Ok(self.call(Request::PreVote(vote), Reply::voted).await?)
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        transfer: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        Ok(self.call(Request::Transfer(transfer), Reply::transferred).await?)
     }
 
     async fn full_snapshot(

@@ -2,13 +2,12 @@
 //!
 //! Its reads and locks by key are in `keyed.rs`, and its writes in `writer.rs`.
 
-use std::collections::BTreeSet;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use kindred_catalog::access::Access;
 use kindred_catalog::{
-    Catalog, Edit, MemberId, Object, ObjectId, ReadView, Result, SqlError, SqlState, Table,
+    Catalog, Comments, Edit, MemberId, Object, ObjectId, ReadView, Result, SqlError, SqlState, Table,
 };
 use kindred_storage::{Claim, Intent, LockName};
 
@@ -81,11 +80,6 @@ impl Statement {
         if self.view.own_writes.is_some() { self.transaction.share_with_backups().await } else { Ok(()) }
     }
 
-    /// The members whose backups lack the transaction's writes even after `share_writes`.
-    pub fn left_out(&self) -> BTreeSet<MemberId> {
-        self.transaction.changes.lock().left_out.clone()
-    }
-
     /// Every table that a statement reads must be noted, for SERIALIZABLE.
     pub fn note_read(&self, table: &Table) {
         let mut changes = self.transaction.changes.lock();
@@ -122,8 +116,10 @@ impl Statement {
     pub fn remove(&mut self, id: ObjectId) {
         let before = self.own_catalog().remove(id);
         self.note_edit(id, Edit { before, after: None });
-        if self.catalog().get(Access::id_for(id)).is_some() {
-            self.remove(Access::id_for(id));
+        for beside in [Access::id_for(id), Comments::id_for(id)] {
+            if let before @ Some(_) = self.own_catalog().remove(beside) {
+                self.note_edit(beside, Edit { before, after: None });
+            }
         }
     }
 
@@ -157,8 +153,7 @@ impl Statement {
     pub async fn lock_table_name(&self, table: &Table, is_exclusive: bool, wait: Wait) -> Result<()> {
         let cluster = &self.transaction.cluster;
         // Writers lock where they are coordinated. Should one be out of reach, the log refuses it or us.
-        let is_needed =
-            |member| if is_exclusive { cluster.has_primaries_up(member) } else { member == cluster.me.id };
+        let is_needed = |member| member == cluster.me.id || is_exclusive && cluster.is_up(member);
         for member in cluster.state().members.iter().filter(|member| is_needed(member.id)) {
             self.lock_name(member.id, LockName::Table(table.object), is_exclusive, wait).await?;
         }
@@ -167,7 +162,9 @@ impl Statement {
 
     /// Takes an advisory lock until the transaction ends, and says whether it got it.
     pub async fn lock_advisory(&self, name: LockName, is_exclusive: bool, wait: Wait) -> Result<bool> {
-        self.lock_name(self.state().members[0].id, name, is_exclusive, wait).await
+        let (keeper, epoch) = self.transaction.cluster.state().roster.keeper;
+        self.transaction.changes.lock().footing.keeper_epoch.get_or_insert(epoch);
+        self.lock_name(keeper, name, is_exclusive, wait).await
     }
 
     async fn lock_name(
@@ -178,8 +175,7 @@ impl Statement {
         wait: Wait,
     ) -> Result<bool> {
         let Shared { cluster, id: transaction, changes, .. } = &*self.transaction;
-        let (incarnation, statement) =
-            (self.transaction.enlist(member, &cluster.state()), changes.lock().statement);
+        let (incarnation, statement) = (self.transaction.enlist(member), changes.lock().statement);
         let mut waiting = Waiting::new(&self.transaction, wait);
         loop {
             let (transaction, version, patience) = (*transaction, self.view.version, waiting.patience());
@@ -206,7 +202,7 @@ impl Statement {
         let is_settled = {
             let changes = &mut *changes.lock();
             if !self.state().has_table(table.id) {
-                changes.footing.member_count.get_or_insert(self.state().members.len());
+                changes.footing.hosts_epoch.get_or_insert(self.state().roster.hosts_epoch);
             }
             changes.edits.contains_key(&table.object) || changes.relied.contains_key(&table.object)
         };

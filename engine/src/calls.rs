@@ -16,9 +16,9 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, StringArr
 use arrow::datatypes::{Float64Type, Int32Type, Int64Type};
 use datafusion::catalog::TableProvider;
 use kindred_catalog::access::{Privileges, Rights};
-use kindred_catalog::{Object, ObjectId, Result, SqlError, SqlState, Table};
+use kindred_catalog::{ObjectId, Result, SqlError, SqlState, Table};
 use kindred_cluster::{ClientId, Cluster, Statement};
-use kindred_planner::sql::{SessionCall, SessionFunction, SessionScope};
+use kindred_planner::sql::{CatalogFunction, SessionCall, SessionFunction, SessionScope};
 use kindred_storage::LockName;
 use kindred_wire::{Interrupt, Listing, Notice};
 use parking_lot::Mutex;
@@ -29,7 +29,6 @@ use crate::advisory::{AdvisoryLocks, Asker};
 use crate::context::Context;
 use crate::deadline::Deadline;
 use crate::identity::Login;
-use crate::names::{missing_column, quoted};
 use crate::sequences::{self, Drawn};
 use crate::session::read_only;
 use crate::set_config::{self, Configured};
@@ -46,6 +45,7 @@ pub struct SessionState {
     pub sequences: Drawn,
     pub process_id: i32,
     pub listing: Listing,
+    pub last_survey: crate::read_files::LastSurvey,
     /// That of the running statement, for rows that an earlier one left to be fetched.
     pub deadline: Mutex<Deadline>,
     /// The settings, from when the running statement binds `set_config`.
@@ -78,6 +78,7 @@ impl SessionState {
             process_id,
             login,
             listing: Listing::default(),
+            last_survey: Default::default(),
             deadline: Mutex::default(),
             configured: Mutex::default(),
             is_used: AtomicBool::new(false),
@@ -208,19 +209,8 @@ impl SessionScope for Context<'_> {
         crate::system_views::advice(self, table)
     }
 
-    fn serial_sequence(&self, table: &Object, column: &str) -> Result<Option<String>> {
-        let found = table.as_table().and_then(|table| Some(table.columns[table.position(column)?].id));
-        let owner = (table.id(), found.ok_or_else(|| missing_column(table.name(), column))?);
-        let catalog = self.statement.catalog();
-        let is_owned =
-            |object: &&Object| matches!(object, Object::Sequence(sequence) if sequence.owner == Some(owner));
-        let schema = catalog.get(table.identity().1);
-        let named =
-            schema.and_then(|schema| Some((schema.name(), catalog.children(schema.id()).find(is_owned)?)));
-        Ok(named.map(|(schema, sequence)| {
-            let schema = if table.identity().1 == self.temporary.schema() { "pg_temp" } else { schema };
-            format!("{}.{}", quoted(schema), quoted(sequence.name()))
-        }))
+    fn catalog_functions(&self, name: &str) -> Vec<CatalogFunction> {
+        crate::pg_catalog::functions_named(self, name)
     }
 }
 

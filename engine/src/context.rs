@@ -8,8 +8,8 @@ use datafusion::sql::sqlparser::ast::Query;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 use kindred_catalog::access::Rights;
-use kindred_catalog::{Catalog, Column, Object, ObjectId, Result, SqlError, Table};
-use kindred_cluster::Statement;
+use kindred_catalog::{Catalog, Column, Object, ObjectId, Result, Sequence, Table};
+use kindred_cluster::{Cluster, Statement};
 use kindred_planner::sql::{BoundQuery, Parameters, Relations, Scope, bind_query};
 use kindred_planner::{PlacedPlan, StoredTable};
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use crate::calls::SessionState;
 use crate::deadline::Deadline;
 use crate::dml::Deferred;
-use crate::host::ClusterLayout;
+use crate::host::{ClusterLayout, look_again};
 use crate::names::{SYSTEM_SCHEMA, missing_relation};
 use crate::settings::Settings;
 use crate::{Engine, system_views};
@@ -79,15 +79,16 @@ impl Context<'_> {
     }
 
     pub fn layout(&self) -> ClusterLayout<'_> {
-        ClusterLayout::new(&self.engine.cluster, self.statement.state(), self.statement.left_out())
+        ClusterLayout::new(&self.statement)
     }
 
     pub async fn plan(&self, query: &BoundQuery) -> Result<PlacedPlan> {
         self.statement.share_writes().await?;
-        let mut layout = self.layout();
-        let planned = self.engine.planner.plan(&query.plan, &layout).await;
-        if planned.is_err() && layout.refresh().await {
-            return self.engine.planner.plan(&query.plan, &layout).await;
+        let planned = self.engine.planner.plan(&query.plan, &self.layout()).await;
+        if let Err(error) = &planned
+            && look_again(&self.engine.cluster, self.statement.state(), error).await
+        {
+            return self.engine.planner.plan(&query.plan, &self.layout()).await;
         }
         planned
     }
@@ -104,18 +105,18 @@ impl Context<'_> {
         let snapshot = self.statement.snapshot.clone();
         self.engine.planner.execute(plan).inspect(move |_| _ = &snapshot).boxed()
     }
+}
 
-    fn estimated_rows(&self, table: &Table) -> usize {
-        let (cluster, state) = (&self.engine.cluster, self.statement.state());
-        let held =
-            state.partitions(table).filter(|&at| state.holders(table, at).contains(&cluster.member_id()));
-        let copies = held
-            .take(SAMPLED_PARTITIONS)
-            .flat_map(|at| cluster.store().read(table.id, at, &self.statement.view));
-        let sizes: Vec<usize> =
-            copies.map(|segments| segments.iter().map(|segment| segment.rows()).sum()).collect();
-        sizes.iter().sum::<usize>() * state.partitions(table).count() / sizes.len().max(1)
-    }
+pub fn estimated_rows(cluster: &Cluster, statement: &Statement, table: &Table) -> usize {
+    let state = statement.state();
+    let held =
+        state.partitions(table).filter(|&at| state.holders(table, at).contains(&cluster.member_id()));
+    let copies = held
+        .take(SAMPLED_PARTITIONS)
+        .flat_map(|at| cluster.store().read(table.id, at, &statement.view));
+    let sizes: Vec<usize> =
+        copies.map(|segments| segments.iter().map(|segment| segment.rows()).sum()).collect();
+    sizes.iter().sum::<usize>() * state.partitions(table).count() / sizes.len().max(1)
 }
 
 impl Relations for Context<'_> {
@@ -134,19 +135,26 @@ impl Relations for Context<'_> {
         self.lookup(schema, name).cloned()
     }
 
+    fn files(&self, call: kindred_planner::sql::FileCall) -> Result<kindred_planner::sql::FileRows> {
+        self.read_files(call)
+    }
+
     fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
         self.statement.note_read(table);
-        Arc::new(StoredTable::new(table.clone(), self.statement.view, self.estimated_rows(table)))
+        Arc::new(StoredTable::new(table.clone(), self.statement.view, estimated_rows(&self.engine.cluster, &self.statement, table)))
+    }
+
+    fn sequence(&self, sequence: &Arc<Sequence>) -> Arc<dyn TableProvider> {
+        crate::pg_catalog::sequence_rows(self, sequence.clone())
     }
 
     fn system_view(&self, schema: Option<&str>, name: &str) -> Result<Arc<dyn TableProvider>> {
+        if let Some(found) = crate::pg_catalog::find(self, schema, name)? {
+            return Ok(found);
+        }
         self.require_usage(schema)?;
         let found = match schema {
             Some(SYSTEM_SCHEMA) => system_views::find(name, self),
-            Some(schema @ ("pg_catalog" | "information_schema")) => {
-                return Err(SqlError::unsupported(schema).hint("kindred.balance lists the tables."));
-            }
-            None if name.starts_with("pg_") => return self.system_view(Some("pg_catalog"), name),
             None if self.search_path().any(|schema| schema == SYSTEM_SCHEMA) => {
                 system_views::find(name, self)
             }

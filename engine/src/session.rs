@@ -189,6 +189,7 @@ impl Connection {
     ) -> Result<Option<Columns>> {
         Ok(match work {
             Work::Write(sql, _) => dml::describe(&self.start().await?.0, sql, parameters)?,
+            Work::Call(call) => call.describe(&self.start().await?.0, parameters).map(|()| None)?,
             Work::Define(definition) if let Some(query) = definition.query() => {
                 self.start().await?.0.bind(query, parameters, None).map(|_| None)?
             }
@@ -254,6 +255,7 @@ async fn run(
         Work::Define(definition) => {
             ddl::run(context, definition, parameters, notices).await.map(Outcome::Done)
         }
+        Work::Call(call) => call.run(context, parameters).await.map(|()| done("CALL")),
         Work::Copy(copy) => copy_in::start(context, copy, context.deadline).await,
         Work::CopyTo(copy) => {
             copy_out::check(context, copy)?;

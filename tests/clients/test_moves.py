@@ -1,5 +1,6 @@
 """Steps off the affinity: their answers are DuckDB's, and their rows move as EXPLAIN says."""
 
+import collections
 import random
 import re
 import time
@@ -10,6 +11,7 @@ import psycopg
 import pytest
 
 from bench.measure import difference
+from bench.members import cluster
 from bench.tpc import answer
 
 ROWS = 9000
@@ -27,6 +29,13 @@ TABLES = {
 }
 BROADCAST, GATHER_ALL = "Broadcast", "Gather all rows"
 REALIGN, SHUFFLE = "the other side of the join is placed by", "the join does not follow the affinity"
+
+
+@pytest.fixture(scope="module")
+def members(binary):
+    """Members differ in their threads, so that no plan can count on DataFusion's own partitioning."""
+    with cluster(binary, size=3, threads=[2, 1, 3]) as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
@@ -181,6 +190,23 @@ def test_random_joins_over_every_placement(engines):
         "SELECT count(*) FROM (SELECT 1 FROM spread a JOIN by_id b ON a.tag = b.tag LIMIT 10) t",
         joined("by_id", "JOIN", "spread", "a.k IS NOT DISTINCT FROM b.k AND a.g = b.g AND a.id < 500"),
         joined("small", "FULL JOIN", "small", "a.k = b.k AND a.v < b.v"),
+        # Hash tables: sparse and repeated keys, more pairs than one piece holds, and none at all.
+        "SELECT a.id, b.id FROM by_id a JOIN small b ON a.k * 1000003 = b.k * 1000003",
+        joined("by_k", "JOIN", "small", "a.g = b.g") + " JOIN by_id c ON c.id = a.k",
+        joined("by_k", "LEFT JOIN", "small", "a.g = b.g AND a.v < b.v"),
+        joined("by_k", "LEFT JOIN", "nothing", "a.tag = b.tag"),
+        exists("by_k", "EXISTS", "by_k", "a.k = b.k AND a.id <> b.id"),
+        "SELECT a.k, max(b.tag), count(*) FROM by_k a LEFT JOIN copied b ON a.k = b.id GROUP BY a.k",
+        # A subquery that need only group the keys of a few rows.
+        "SELECT id, (SELECT count(*) FROM spread b WHERE b.k = a.k) FROM by_id a WHERE v = 3",
+        "SELECT a.id, total FROM by_id a LEFT JOIN totals ON key = a.k WHERE a.v = 3",
+        # Sums that fit 64 bits, that do so only in some batches, and that never do.
+        "SELECT g, left(tag, 5), sum(amount * (1 - amount) * (v + 0.5)), avg(k) FROM by_id GROUP BY 1, 2",
+        "SELECT g, sum(amount * CASE WHEN id = 77 THEN 123456789012345678 ELSE -v END) FROM by_id GROUP BY g",
+        "SELECT v, sum(k * 100000000000000), sum(amount * v) FILTER (WHERE g = 1) FROM by_id GROUP BY v",
+        "SELECT sum(amount * v), count(v), min(tag) FROM by_id WHERE v IS NULL",
+        "SELECT id FROM by_id WHERE tag LIKE '%1%%22%' OR id < 0",
+        "SELECT id FROM by_k WHERE tag LIKE '%g 1%2%' AND tag NOT LIKE '%1tag%' AND tag NOT LIKE '%7%'",
         # Deeper than one message between members may nest.
         f"SELECT sum(v{' + g' * 150}) FROM by_id",
         "SELECT count(*) FROM by_id t0"
@@ -197,6 +223,12 @@ def test_an_error_in_any_stage_reaches_the_client(engines):
     for connection in engines[0]:
         with pytest.raises(psycopg.errors.DivisionByZero):
             connection.execute(joined("by_id", "JOIN", "spread", "a.k = b.k / (b.id - 4321)"))
+
+
+def test_a_condition_that_can_fail_is_not_moved_before_a_semi_join(engines):
+    sql = """SELECT count(*) FROM (SELECT * FROM by_id WHERE id IN (SELECT id FROM spread WHERE id <> 5)) a
+             JOIN small b ON a.id = b.id AND b.id / (a.id - 5) < 100"""
+    assert engines[0][0].execute(sql).fetchall() == [(59,)]
 
 
 def test_rows_are_inserted_from_where_a_shuffle_left_them(engines):
@@ -240,3 +272,16 @@ def test_a_cancelled_join_stops_on_every_member(members, engines, condition):
         if processor_ticks(members) - before < 5:
             return
     pytest.fail("the members are still busy")
+
+
+def test_a_member_lost_during_a_shuffle_fails_the_query(binary):
+    with cluster(binary, size=3, threads=1) as members, members[0].connect() as connection:
+        connection.execute(
+            """CREATE TABLE t WITH (affinity = 'id', backups = 0)
+               AS SELECT n AS id, n % 1000 AS k FROM generate_series(1, 200000) n"""
+        )
+        rows = connection.cursor().stream("SELECT a.id, b.id FROM t a JOIN t b ON a.k = b.k")
+        next(rows)
+        members[2].kill()
+        with pytest.raises(psycopg.Error, match="member"):
+            collections.deque(rows, maxlen=0)

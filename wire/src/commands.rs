@@ -1,7 +1,7 @@
 //! Starts a statement, and carries out the SQL commands that act on prepared statements and cursors.
 
 use futures::TryStreamExt;
-use kindred_catalog::{SqlError, SqlType};
+use kindred_catalog::SqlError;
 
 use crate::connection::{Connection, to_its_end};
 use crate::cursors::{CursorOptions, Direction, Source};
@@ -68,8 +68,6 @@ impl Connection<'_> {
         let tag = match command {
             Command::Prepare { name, statement, declared } => {
                 self.named.make_room_for_statement(&name)?;
-                let declared: Vec<_> =
-                    declared.into_iter().map(|of| (of, of.map_or(0, SqlType::oid))).collect();
                 self.prepare(name, Some(statement), &declared, Some(asker)).await.map(|()| "PREPARE")?
             }
             Command::Deallocate(Some(name)) => self.named.deallocate(&name).map(|()| "DEALLOCATE")?,

@@ -20,8 +20,6 @@ use crate::rows::{Cursor, Formats};
 use crate::session::{Description, Parameter, Statement};
 use crate::{Flow, violation};
 
-/// Types that clients declare for text: `name` and `bpchar`.
-const TEXT_LIKE_OIDS: [u32; 2] = [19, 1042];
 /// Leaves a parameter's type to the server: none, and `unknown`.
 const UNDECLARED_OIDS: [u32; 2] = [0, 705];
 
@@ -40,24 +38,22 @@ impl Connection<'_> {
             )
             .into());
         }
-        let declared: Vec<_> = declared.into_iter().zip(oids).collect();
         self.prepare(name, statements.pop(), &declared, None).await?;
         self.outbox.push(&ParseComplete::new());
         Ok(())
     }
 
-    /// `declared` has each type with the OID that it was declared by. `asker` is the PREPARE, if there was one.
+    /// `asker` is the PREPARE, if there was one.
     pub async fn prepare(
         &mut self,
         name: String,
         statement: Option<Statement>,
-        declared: &[(Option<SqlType>, u32)],
+        declared: &[Option<SqlType>],
         asker: Option<&Statement>,
     ) -> Flow {
-        let (declared, oids): (Vec<_>, Vec<_>) = declared.iter().copied().unzip();
         let mut description = match &statement {
             Some(statement) => {
-                self.interrupt.watch(&mut self.inbox, self.session.describe(statement, &declared)).await?
+                self.interrupt.watch(&mut self.inbox, self.session.describe(statement, declared)).await?
             }
             None => Description::default(),
         };
@@ -67,10 +63,7 @@ impl Connection<'_> {
         // A client may declare, and then bind, parameters that the statement never uses.
         let unused = declared.iter().skip(description.parameters.len());
         description.parameters.extend(unused.map(|sql_type| sql_type.unwrap_or(SqlType::Text)));
-        let oid_of = |(index, sql_type): (usize, &SqlType)| {
-            oids.get(index).copied().filter(|oid| TEXT_LIKE_OIDS.contains(oid)).unwrap_or(sql_type.oid())
-        };
-        let parameter_oids = description.parameters.iter().enumerate().map(oid_of).collect();
+        let parameter_oids = description.parameters.iter().map(|sql_type| sql_type.oid()).collect();
         let listed = asker.or(statement.as_ref()).filter(|_| !name.is_empty()).map(|source| {
             let kind = EntryKind::Statement {
                 is_from_sql: asker.is_some(),
@@ -268,7 +261,6 @@ impl Target {
 
 fn declared_type(oid: u32) -> Result<Option<SqlType>> {
     match SqlType::from_oid(oid) {
-        None if TEXT_LIKE_OIDS.contains(&oid) => Ok(Some(SqlType::Text)),
         None if !UNDECLARED_OIDS.contains(&oid) => {
             Err(SqlError::unsupported(format_args!("a parameter of the type with OID {oid}")))
         }

@@ -1,6 +1,6 @@
 //! What the statements say, before any name is looked up.
 
-use datafusion::sql::sqlparser::ast::{DataType, Expr, ObjectName, Query};
+use datafusion::sql::sqlparser::ast::{DataType, Expr, IndexColumn, ObjectName, Query};
 use kindred_catalog::{Deferral, Identity, OnCommit, ReferentialAction};
 
 use super::access::{AccessAction, RoleName, Switch};
@@ -46,6 +46,7 @@ pub(super) enum Action {
     },
     CreateDatabase(String, RoleName),
     Access(Box<AccessAction>),
+    Comment(super::comments::Comment),
     Alter(Alter),
     Drop(DropNamed),
 }
@@ -154,7 +155,8 @@ pub(super) struct CreateIndex {
     pub is_unique: bool,
     pub is_concurrent: bool,
     pub if_not_exists: bool,
-    pub items: Vec<Expr>,
+    pub method: &'static str,
+    pub items: Vec<IndexColumn>,
     pub included: Vec<String>,
     pub condition: Option<Box<Expr>>,
 }

@@ -62,11 +62,11 @@ impl Drop for TemporarySchema {
     }
 }
 
-/// Drops what the connections of this member's earlier runs left behind.
+/// Drops what the connections of this member's earlier runs, or of removed members, left behind.
 pub async fn sweep_temporary(cluster: Arc<Cluster>) {
     let (me, run) = this_run(&cluster);
-    let is_left =
-        |schema: &Schema| schema.temporary_on.is_some_and(|(member, then)| member == me && then < run);
+    let has_ended = |(member, then)| member == me && then < run || cluster.state().member(member).is_none();
+    let is_left = |schema: &Schema| schema.temporary_on.is_some_and(has_ended);
     if schemas(&cluster.state().catalog).any(is_left) {
         sweep(&cluster, is_left).await;
     }

@@ -33,15 +33,16 @@ struct Ticket {
     now: i64,
 }
 
-pub(super) fn ticket(
-    writer: &TableWriter,
+pub(super) async fn ticket(
+    writer: &mut TableWriter,
     rules: &TableRules,
     sources: Vec<Source>,
     zone: &Zone,
     now: i64,
 ) -> Result<Vec<u8>> {
     let (table, tests) = (rules.table.clone(), rules.row_tests.clone());
-    let ticket = Ticket { for_writer: writer.ticket()?, table, sources, tests, zone: zone.to_string(), now };
+    let ticket =
+        Ticket { for_writer: writer.ticket().await?, table, sources, tests, zone: zone.to_string(), now };
     postcard::to_stdvec(&ticket).map_err(SqlError::internal)
 }
 

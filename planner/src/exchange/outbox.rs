@@ -12,7 +12,7 @@ use datafusion::common::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::{StreamExt, TryStreamExt};
 use kindred_catalog::affinity::partitions_of;
-use kindred_catalog::{MemberId, SqlError, SqlState};
+use kindred_catalog::{MemberId, SqlError};
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -126,7 +126,7 @@ impl Outbox {
 impl Outlet {
     pub fn batches(self) -> Batches {
         let next = async |mut outlet: Self| {
-            let stopped = || SqlError::new(SqlState::SYSTEM_ERROR, "a member stopped its part of the query");
+            let stopped = || SqlError::conflict("A member stopped its part of the query.");
             let message = outlet.queue.recv().await.ok_or_else(stopped)?;
             let Some(batch) = message.transpose()? else { return Ok(None) };
             outlet.waiting.fetch_sub(1, Ordering::SeqCst);

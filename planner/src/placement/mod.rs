@@ -17,6 +17,7 @@
 
 mod joins;
 mod pruning;
+mod reduction;
 mod shares;
 mod stages;
 
@@ -47,7 +48,7 @@ use crate::host::{Host, Layout};
 use crate::join_order::{Graph, STAGE_ROWS};
 use crate::key_columns::KeyColumns;
 use crate::leaf::{Expr, Leaf, Plan};
-use crate::sql::is_session_function;
+use crate::sql::{is_catalog_function, is_session_function};
 use crate::statistics::{Estimate, Samples};
 use crate::table_scan::TableScan;
 
@@ -313,7 +314,7 @@ pub fn join_type(plan: &Plan) -> Option<JoinType> {
 }
 
 fn calls_session(expr: &Expr) -> bool {
-    expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_session_function(call.fun()))
+    expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_session_function(call.fun()) || is_catalog_function(call.fun()))
 }
 
 /// Whether a step calls a function of the session, which must see every row, one call at a time.

@@ -23,7 +23,8 @@ impl Operator for Project {
             || self.outputs.iter().zip(request.columns).map(|(output, wanted)| wanted.then_some(output));
         let mut columns = vec![false; self.input_width];
         outputs().flatten().for_each(|output| output.mark_inputs(&mut columns));
-        let input = self.input.clone().read(Request { columns: &columns, ..request }).await?;
+        let sieve = request.sieve.and_then(|(column, table)| Some((self.outputs[column].as_column()?, table)));
+        let input = self.input.clone().read(Request { columns: &columns, sieve, ..request }).await?;
 
         let Some(pieces) = input.pieces else {
             let compute = |output: &Formula| output.on_keys(&input.per_key, input.key_count);
@@ -37,7 +38,11 @@ impl Operator for Project {
         let pieces = pieces.map(move |piece| {
             let piece = piece?;
             let compute = |(output, on_rows): (&Formula, &bool)| {
-                on_rows.then(|| output.array_on_rows(&piece, &input.per_key)).transpose()
+                Ok(match output.as_column() {
+                    _ if !on_rows => None,
+                    Some(column) => piece.columns[column].clone(),
+                    None => Some(output.array_on_rows(&piece, &input.per_key)?.into()),
+                })
             };
             let columns = self.outputs.iter().zip(&on_rows).map(compute).collect::<Result<_>>()?;
             Ok(Piece { runs: piece.runs, columns })

@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::ast::{self, JoinConstraint, JoinOperator, TableF
 use kindred_catalog::{Result, SqlError, SqlState, SqlType};
 
 use super::binder::{Binder, Clause, Origin, Rows, Typed};
-use super::calls::Call;
+use super::calls::{Call, function_name};
 use super::names::{Named, Names, Relation, find};
 use super::parse::{qualified_name, syntax_error, syntax_error_near};
 use super::{identifier, plans};
@@ -33,7 +33,7 @@ fn source(
 ) -> Result<Source> {
     alias.map(|alias| rename(&mut columns, alias)).transpose()?;
     let alias = alias.map_or(name, |alias| identifier(&alias.name));
-    let relations = vec![Relation { alias, columns: columns.clone(), primary_key }];
+    let relations = vec![Relation { alias, columns: columns.clone(), primary_key, system_name: None }];
     let schema = plan.schema().clone();
     Ok((plan, Names { relations, columns, schema }))
 }
@@ -72,6 +72,7 @@ fn is_lateral(factor: &TableFactor) -> bool {
         factor,
         TableFactor::Derived { lateral: true, .. }
             | TableFactor::Function { .. }
+            | TableFactor::UNNEST { .. }
             | TableFactor::Table { args: Some(_), .. }
     )
 }
@@ -133,24 +134,32 @@ impl<'a> Binder<'a> {
             );
         }
         match factor {
+            TableFactor::Table { name, alias, args: Some(call), with_ordinality: false, .. }
+                if let Some(format) = super::files::format_of(name) =>
+            {
+                source(self.file_rows(format, &call.args)?, qualified_name(name)?.1, alias.as_ref(), None)
+            }
             TableFactor::Table {
                 name,
                 alias,
                 args: Some(ast::TableFunctionArgs { args, .. }),
-                with_ordinality: false,
+                with_ordinality,
                 ..
             }
-            | TableFactor::Function { name, alias, args, with_ordinality: false, .. } => {
-                let (name, call) = (qualified_name(name)?.1, Call::of_arguments(args)?);
-                if name != "generate_series" {
-                    return Err(SqlError::unsupported(format_args!("function {name} in FROM")));
-                }
-                let (plan, value) = self.series(&call.arguments)?;
-                let column = Named {
-                    name: alias.as_ref().map_or(name.clone(), |alias| identifier(&alias.name)),
-                    value,
-                };
-                source(Rows { plan, columns: vec![column] }, name, alias.as_ref(), None)
+            | TableFactor::Function { name, alias, args, with_ordinality, .. } => {
+                let arguments = Call::of_arguments(args)?.arguments;
+                let rows =
+                    self.function_rows(&function_name(name)?, &arguments, alias.as_ref(), *with_ordinality)?;
+                source(rows, qualified_name(name)?.1, alias.as_ref(), None)
+            }
+            TableFactor::UNNEST { alias, array_exprs, with_offset: false, with_ordinality, .. } => {
+                let rows = self.function_rows(
+                    "unnest",
+                    &Vec::from_iter(array_exprs),
+                    alias.as_ref(),
+                    *with_ordinality,
+                )?;
+                source(rows, "unnest".into(), alias.as_ref(), None)
             }
             TableFactor::Table {
                 name,
@@ -206,7 +215,11 @@ impl<'a> Binder<'a> {
         let primary_key = key_positions.map(|positions| positions.into_iter().map(column_at).collect());
         let Rows { plan, columns } = self.permitted(schema.as_deref(), &name, Rows { plan, columns })?;
         let columns = self.as_remembered(schema.as_deref(), &name, columns)?;
-        source(Rows { plan, columns }, name, alias, primary_key)
+        let is_system = self.scope.relations.find(schema.as_deref(), &name).is_none();
+        let system_name = is_system.then(|| schema.map_or(name.clone(), |schema| format!("{schema}.{name}")));
+        let (plan, mut names) = source(Rows { plan, columns }, name, alias, primary_key)?;
+        names.relations[0].system_name = system_name;
+        Ok((plan, names))
     }
 
     fn join(
@@ -263,6 +276,11 @@ impl<'a> Binder<'a> {
                 .filter(|column| !shared.contains(&column.name))
                 .cloned(),
         );
+        for (side, padded_by) in [(&left, JoinType::Right), (&right, JoinType::Left)] {
+            if kind == padded_by || kind == JoinType::Full {
+                self.padded.extend(side.schema.columns());
+            }
+        }
         let names = combine(left, right, columns)?;
         let (plan, mut names) = self.in_level(names, Clause::Other("JOIN conditions"), |binder| {
             if let Some(condition) = condition {
@@ -274,10 +292,7 @@ impl<'a> Binder<'a> {
                     let product = binder.cross_join(left_plan, right_plan)?;
                     binder.filter(product, conditions.remove(0))
                 }
-                (false, _) => {
-                    let [left_plan, right_plan] = binder.attach_to_sides([left_plan, right_plan])?;
-                    binder.dependent_join(left_plan, right_plan, kind, conditions)
-                }
+                (false, _) => binder.outer_join([left_plan, right_plan], kind, conditions),
             }
         })?;
         names.schema = plan.schema().clone();

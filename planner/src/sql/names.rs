@@ -22,6 +22,8 @@ pub(super) struct Relation {
     pub alias: String,
     pub columns: Vec<Named>,
     pub primary_key: Option<Vec<Column>>,
+    /// If it is one of the system's relations, whose `tableoid` dumps read.
+    pub system_name: Option<String>,
 }
 
 /// Everything that a `FROM` clause lets expressions name.
@@ -90,6 +92,11 @@ impl Binder<'_> {
                 .table(Some(&identifier(schema)), table)
                 .map_err(|_| missing_relation(table))?;
         }
+        if name == "tableoid"
+            && let Some(relation) = self.without_table_oid(alias.as_deref())
+        {
+            return self.table_oid(&relation);
+        }
         let undefined =
             |name: String| SqlError::new(SqlState::UNDEFINED_COLUMN, format!("column {name} does not exist"));
         for (distance, level) in self.levels.iter().rev().enumerate() {
@@ -110,17 +117,30 @@ impl Binder<'_> {
                 None => {}
             }
         }
-        Err(match alias {
-            Some(alias) => missing_relation(&alias),
+        match alias {
+            Some(alias) => Err(missing_relation(&alias)),
             None if self.levels.iter().any(|level| level.names.relation(&name).is_some()) => {
-                SqlError::unsupported("a whole row as a value")
+                self.whole_row(&name)
             }
-            None => undefined(format!("\"{name}\"")),
-        })
+            None => Err(undefined(format!("\"{name}\""))),
+        }
     }
 }
 
-fn as_outer(value: Typed, schema: &DFSchema) -> Result<Typed> {
+impl Binder<'_> {
+    /// The relation of the current level that `tableoid` is asked of, unless it has a column of that name.
+    fn without_table_oid(&self, alias: Option<&str>) -> Option<Relation> {
+        let names = &self.levels.last()?.names;
+        let relation = match (alias, names.relations.as_slice()) {
+            (Some(alias), _) => names.relation(alias)?,
+            (None, [only]) => only,
+            _ => return None,
+        };
+        relation.columns.iter().all(|column| column.name != "tableoid").then(|| relation.clone())
+    }
+}
+
+pub(super) fn as_outer(value: Typed, schema: &DFSchema) -> Result<Typed> {
     let expr = plans::replace(value.expr, |node| {
         let column = node.try_as_col()?;
         let field = schema.qualified_field_from_column(column).ok()?.1.as_ref().clone().with_nullable(true);
@@ -148,6 +168,14 @@ fn own_name(expr: &ast::Expr) -> Option<String> {
         }
         ast::Expr::Case { else_result, .. } => return own_name(else_result.as_ref()?),
         ast::Expr::Subquery(query) => return first_output_name(&query.body),
+        ast::Expr::CompoundFieldAccess { root, access_chain } => {
+            let field =
+                |access| if let &ast::AccessExpr::Dot(ref field) = access { Some(field) } else { None };
+            return own_name(access_chain.iter().rev().find_map(field).unwrap_or(root));
+        }
+        ast::Expr::Array(_) => "array",
+        ast::Expr::Tuple(_) => "row",
+        ast::Expr::BinaryOp { op: ast::BinaryOperator::Overlaps, .. } => "overlaps",
         ast::Expr::Exists { negated: false, .. } => "exists",
         ast::Expr::Extract { .. } => "extract",
         ast::Expr::AtTimeZone { .. } => "timezone",
@@ -167,7 +195,7 @@ fn fallback_name(expr: &ast::Expr) -> Option<&'static str> {
     match expr {
         ast::Expr::Nested(inner) | ast::Expr::Collate { expr: inner, .. } => fallback_name(inner),
         ast::Expr::Cast { data_type, .. } | ast::Expr::TypedString(ast::TypedString { data_type, .. }) => {
-            Some(sql_type(data_type).ok()?.short_name())
+            Some(sql_type(data_type).ok()?.short_name().trim_start_matches('_'))
         }
         ast::Expr::Interval(_) => Some("interval"),
         ast::Expr::Case { .. } => Some("case"),

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::DataType;
 use datafusion::catalog::TableProvider;
 use datafusion::common::{Column as PlanColumn, ScalarValue};
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::sql::sqlparser::ast::{self, AssignmentTarget, FunctionArg, FunctionArgExpr, TableFactor};
+use kindred_catalog::keys::has_one_spelling;
 use kindred_catalog::{Column, ColumnDefault, Identity, Result, SqlError, SqlState, SqlType, Table};
 
 use super::spelling::Marker;
@@ -69,7 +69,7 @@ pub(super) fn declared(columns: &[Column]) -> Vec<Named> {
 }
 
 pub(super) fn relation(alias: &str, columns: &[Named]) -> Relation {
-    Relation { alias: alias.to_owned(), columns: columns.to_vec(), primary_key: None }
+    Relation { alias: alias.to_owned(), columns: columns.to_vec(), primary_key: None, system_name: None }
 }
 
 /// The same rows with their row id, if they are a stored table's.
@@ -91,9 +91,7 @@ pub fn rows_among(
 ) -> Result<BoundQuery> {
     let plan = scan_whole(relations, table, "child".to_owned())?;
     let (all, mut conditions) = (plans::columns_of(&plan), Vec::new());
-    // Equal floats and numerics can differ in their bytes.
-    let is_exact = |of: &DataType| !of.is_floating() && *of != DataType::LargeBinary;
-    for (column, values) in among.iter().filter(|(_, values)| is_exact(values.data_type())) {
+    for (column, values) in among.iter().filter(|(_, values)| has_one_spelling(values.data_type())) {
         let values = (0..values.len()).map(|row| ScalarValue::try_from_array(values, row).map(lit));
         let mut values: Vec<_> = plans::built(values.collect())?;
         let column = all[*column].clone();
@@ -321,12 +319,7 @@ impl<'a> Binder<'a> {
 
     fn plain_outputs(&mut self, items: &'a [ast::SelectItem]) -> Result<Vec<Named>> {
         let columns = self.outputs(items)?;
-        let series = self.level().series.take();
-        if series.is_some() {
-            Err(SqlError::unsupported("generate_series in RETURNING"))
-        } else {
-            Ok(columns)
-        }
+        self.refuse_sets_since(0, "RETURNING").map(|()| columns)
     }
 
     pub fn merge_action(&mut self) -> Result<Typed> {
