@@ -126,12 +126,12 @@ impl Drop for Presence {
 
 /// Whether a role may see what a session does.
 pub fn may_see(rights: &Rights, session: &Activity) -> bool {
-    rights.is_superuser || rights.acts_as(session.role)
+    rights.acts_as(session.role) || rights.acts_as(ObjectId::MONITOR)
 }
 
 fn may_stop(rights: &Rights, catalog: &Catalog, session: &Activity) -> bool {
     let is_ordinary = catalog.role(session.role).is_some_and(|role| !role.is_superuser);
-    may_see(rights, session) && (rights.is_superuser || is_ordinary)
+    rights.acts_as(session.role) && (rights.is_superuser || is_ordinary)
 }
 
 /// Cancels a session's statement, or ends the session. Says whether there is such a session.
