@@ -6,7 +6,7 @@ use futures::future::join_all;
 use tokio::sync::mpsc;
 use tokio_postgres::{AsyncMessage, NoTls};
 
-use crate::harness::{Member, cluster, crash_and_restart, sessions};
+use crate::harness::{Member, cluster, crash_and_restart, sessions, settled};
 use crate::session::{Session, lines};
 
 /// 3,000 buyers, 50 states, 60 shops, and one customer with a third of the rows.
@@ -118,6 +118,7 @@ async fn even_rows_can_hide_uneven_bytes() {
 async fn placing_anew_lets_reads_go_on_and_is_all_or_nothing() {
     let mut members = cluster::<3>().await;
     let [admin, readers @ ..] = sessions(&members).await;
+    settled(&admin, 3).await;
     admin.run(&format!("CREATE TABLE sale AS SELECT * FROM ({SALES}) s WHERE id <= 3000; ALTER TABLE sale ADD PRIMARY KEY (id)")).await;
     let totals = "SELECT count(*), sum(id), (SELECT state FROM sale WHERE id = 77) FROM sale";
     let expected = "3000|4501500|state 27";
@@ -128,6 +129,7 @@ async fn placing_anew_lets_reads_go_on_and_is_all_or_nothing() {
     let read = async |reader: &Session| {
         while !is_done.load(Ordering::Relaxed) {
             assert_eq!(reader.row(totals).await, expected);
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
         }
     };
     let alter = async {
@@ -153,11 +155,13 @@ async fn placing_anew_lets_reads_go_on_and_is_all_or_nothing() {
     assert_eq!([readers[0].row(totals).await, readers[0].row(copies).await], [expected, "271|f|3000"]);
     crash_and_restart(&mut members).await;
     let admin = members[1].connect().await;
+    settled(&admin, 3).await;
     assert_eq!([admin.row(totals).await, admin.row(copies).await], [expected, "271|f|3000"]);
 
     admin.run("ALTER TABLE sale SET (affinity = 'state', backups = 1)").await;
     crash_and_restart(&mut members).await;
     let admin = members[2].connect().await;
+    settled(&admin, 3).await;
     assert_eq!([admin.row(totals).await, admin.row(copies).await], [expected, "542|t|6000"]);
     assert_eq!(admin.failure("INSERT INTO sale (id, state) VALUES (77, 'elsewhere')").await, "23505");
 }

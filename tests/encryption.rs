@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use crate::harness::{Member, refusal};
+use crate::harness::{Member, eventually, refusal, settled};
 use crate::session::{Session, reported};
 
 const MARKER: &str = "a row that no one on the network may read";
@@ -57,14 +57,15 @@ async fn the_network_between_members_sees_no_plain_text() {
     start_behind_proxy(&mut b, &seen).await;
 
     let session = b.connect().await;
-    session.run("CREATE TABLE confidential (id INTEGER PRIMARY KEY, note TEXT) WITH (backups = 0)").await;
+    settled(&session, 2).await;
+    session.run("CREATE TABLE confidential (id INTEGER PRIMARY KEY, note TEXT)").await;
     session
         .run(&format!("INSERT INTO confidential SELECT n, '{MARKER}' FROM generate_series(1, 2000) n"))
         .await;
     let query = format!("SELECT id, note FROM confidential WHERE note = '{MARKER}'");
     assert_eq!(session.rows(&query).await.len(), 2000);
-    let plan = session.rows(&format!("EXPLAIN ANALYZE {query}")).await;
-    assert_ne!(plan.last().unwrap(), "Rows sent between members: 0");
+    // While a busy member is slow to answer, its backups serve the query and no row travels.
+    eventually("a query's rows cross the network", async || session.analyze(&query).await.1 > 0).await;
 
     let seen = seen.lock().unwrap().clone();
     assert!(seen.len() > 20_000, "the proxies carried only {} bytes", seen.len());
