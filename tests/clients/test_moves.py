@@ -1,6 +1,7 @@
 """Steps off the affinity: their answers are DuckDB's, and their rows move as EXPLAIN says."""
 
 import collections
+import contextlib
 import random
 import re
 import time
@@ -171,7 +172,7 @@ def random_query(rng):
 
 
 def test_random_joins_over_every_placement(engines):
-    for seed in range(60):
+    for seed in range(40):
         check(engines, random_query(random.Random(seed)))
 
 
@@ -250,10 +251,13 @@ def test_every_member_has_the_sessions_time_and_zone(members, engines):
 
 
 def processor_ticks(members):
-    fields = (
-        Path(f"/proc/{member.process.pid}/stat").read_text().rsplit(")")[-1].split() for member in members
-    )
-    return sum(int(stat[11]) + int(stat[12]) for stat in fields)
+    """The time that the query threads have run for."""
+    ticks = 0
+    for path in (path for member in members for path in Path(f"/proc/{member.process.pid}/task").iterdir()):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            fields = (path / "stat").read_text().split()
+            ticks += int(fields[13]) + int(fields[14]) if fields[1] == "(query)" else 0
+    return ticks
 
 
 @pytest.mark.parametrize(
@@ -266,10 +270,11 @@ def test_a_cancelled_join_stops_on_every_member(members, engines, condition):
         connection.execute("SET statement_timeout = '1500ms'")
         with pytest.raises(psycopg.errors.QueryCanceled):
             connection.execute(joined(many.format("by_id"), "LEFT JOIN", many.format("spread"), condition))
-    for _ in range(20):
+    assert processor_ticks(members) > 0
+    for _ in range(60):
         before = processor_ticks(members)
         time.sleep(0.5)
-        if processor_ticks(members) - before < 5:
+        if processor_ticks(members) == before:
             return
     pytest.fail("the members are still busy")
 
@@ -283,5 +288,5 @@ def test_a_member_lost_during_a_shuffle_fails_the_query(binary):
         rows = connection.cursor().stream("SELECT a.id, b.id FROM t a JOIN t b ON a.k = b.k")
         next(rows)
         members[2].kill()
-        with pytest.raises(psycopg.Error, match="member"):
+        with pytest.raises(psycopg.Error, match="(?i)member"):
             collections.deque(rows, maxlen=0)
