@@ -9,7 +9,8 @@ import math
 import os
 import random
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import cache
 from itertools import product
 
 import psycopg
@@ -23,6 +24,9 @@ NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 ROLES_BY_NAME = {name: roles for names, roles in ROLES.items() for name in names.split()}
 REFUSED = ("42883", "0A000", "42704", "42601")
 ORDER = " ORDER BY n DESC"
+# How far floats may differ, as `math.isclose` takes it.
+LAST_DIGITS, SUMMED = {"rel_tol": 1e-14}, {"rel_tol": 1e-6, "abs_tol": 1e-9}
+BATCH = 25
 FLOAT4, FLOAT8, INTERVAL = 700, 701, 1186
 
 # These describe the server or the session, so only the types of their results can agree.
@@ -52,13 +56,15 @@ FUNCTIONS = f"""SELECT proname, prokind, proretset, provariadic <> 0, pronargdef
     EXISTS (SELECT FROM pg_aggregate WHERE aggfnoid = p.oid AND aggkind <> 'n')
     FROM pg_proc p WHERE pronamespace = 'pg_catalog'::regnamespace ORDER BY oid"""
 OPERATORS = f"SELECT oprname, {TYPE_NAMES.format('ARRAY[oprleft, oprright]')} FROM pg_operator ORDER BY oid"
-FAILURES = """CREATE FUNCTION failures(query text, count int) RETURNS TABLE (n int, state text) LANGUAGE plpgsql AS $$
+FAILURES = """CREATE FUNCTION failures(query text, count int) RETURNS TABLE (n int, state text)
+    LANGUAGE plpgsql AS $$
     BEGIN FOR at IN 0..count - 1 LOOP
         BEGIN EXECUTE query || ' WHERE n = ' || at;
         EXCEPTION WHEN OTHERS THEN n := at; state := SQLSTATE; RETURN NEXT; END;
     END LOOP; END $$"""
 
 
+@cache
 def value(kind, position, row):
     """The first two arguments meet in every pair, and later ones at random."""
     values = [*KINDS[kind][1], None]
@@ -74,6 +80,10 @@ def value(kind, position, row):
 def constant(kind, text):
     quoted = "NULL" if text is None else "'" + text.replace("'", "''") + "'"
     return f"({quoted}::{KINDS[kind][0] if kind in KINDS else kind})"
+
+
+def over_columns(template, kinds):
+    return template.format(*(f"c{NUMBERS[kind]}_{at}" for at, kind in enumerate(kinds)))
 
 
 def answer(connection, query):
@@ -94,11 +104,7 @@ def agree(ours, theirs, tolerance):
 
     def same(oid, one, other):
         are_floats = oid in (FLOAT4, FLOAT8) and one and other and tolerance
-        return (
-            one == other
-            or are_floats
-            and math.isclose(float(one), float(other), rel_tol=tolerance, abs_tol=tolerance**2)
-        )
+        return one == other or are_floats and math.isclose(float(one), float(other), **tolerance)
 
     alike = ours[0] == theirs[0] and len(ours[1]) == len(theirs[1])
     return alike and all(
@@ -112,6 +118,8 @@ class Pair:
     def __init__(self, ours, theirs):
         self.ours, self.theirs, self.differences, self.compared = ours, theirs, [], 0
         self.types = {}
+        # Outputs that should not fail, by the rest of their query.
+        self.waiting = defaultdict(list)
 
     def prepare(self, forms, options):
         """Makes the table `edges`, with a column for each kind and position that `forms` read."""
@@ -134,7 +142,7 @@ class Pair:
         call = template.replace(ORDER, "").format(*(constant(name, None) for name in types))
         return answer(self.ours, f"SELECT {call} WHERE false") not in REFUSED
 
-    def check(self, query, tolerance=0):
+    def check(self, query, tolerance=None):
         ours, theirs = answer(self.ours, query), answer(self.theirs, query)
         if agree(ours, theirs, tolerance):
             return True
@@ -144,20 +152,29 @@ class Pair:
         self.differences.append(f"{query[:200]}\n    gave {str(ours)[:200]}\n    not  {str(theirs)[:200]}")
         return False
 
+    def check_together(self, outputs, rest, tolerance=None):
+        for start in range(0, len(outputs), BATCH):
+            batch = outputs[start : start + BATCH]
+            if not self.check(f"SELECT {', '.join(batch)} {rest}", tolerance):
+                for output in batch:
+                    self.check(f"SELECT {output} {rest}", tolerance)
+
     def compare(self, template, kinds, source="{} FROM edges"):
         """`template` has a `{}` for each argument, and `source` one for the call."""
         self.compared += 1
         count = SIDE ** min(len(kinds), 2)
-        tolerance = 1e-14 if re.match(r'"(cbrt|a(sin|cos|tan)h)"|\|\|/', template) else 0
-        call = source.format(template.format(*(f"c{NUMBERS[kind]}_{at}" for at, kind in enumerate(kinds))))
+        tolerance = LAST_DIGITS if re.match(r'"(cbrt|a(sin|cos|tan)h)"|\|\|/', template) else None
+        call = source.format(over_columns(template, kinds))
         order = "ORDER BY n, ordinality" if "ORDINALITY" in source else "ORDER BY n"
         failures, theirs = {}, answer(self.theirs, f"SELECT n, {call} WHERE n < {count} {order}")
         if isinstance(theirs, str):
             failures = dict(self.theirs.execute("SELECT * FROM failures(%s, %s)", [f"SELECT {call}", count]))
 
+        def is_among(rows):
+            return f"substr('{''.join('01'[row in rows] for row in range(count))}', n + 1, 1) = '1'"
+
         def among(rows):
-            mask = "".join("01"[row in rows] for row in range(count))
-            return f"SELECT n, {call} WHERE substr('{mask}', n + 1, 1) = '1' {order}"
+            return f"SELECT n, {call} WHERE {is_among(rows)} {order}"
 
         def spelled(row):
             return template.format(*(constant(kind, value(kind, at, row)) for at, kind in enumerate(kinds)))
@@ -175,9 +192,16 @@ class Pair:
         alone = list(
             {state: row for row, state in chance.sample(sorted(failures.items()), len(failures))}.values()
         )
-        alone += chance.sample(sorted(good), min(len(good), 1))
-        if good and not self.check(among(good), tolerance) or EVERY_ROW:
-            alone = [*failures, *good]
+        sample = chance.sample(sorted(good), min(len(good), 2))
+        if EVERY_ROW or tolerance or "ORDINALITY" in source:
+            alone += [*failures, *good] if EVERY_ROW else sample
+            if good:
+                self.check(among(good), tolerance)
+        elif good:
+            output = over_columns(template, kinds)
+            guarded = output if len(good) == count else f"CASE WHEN {is_among(good)} THEN {output} END"
+            self.waiting[f"FROM edges WHERE n < {count} ORDER BY n"].append(guarded)
+            self.waiting[""] += map(spelled, sample)
         for call in dict.fromkeys(map(spelled, alone)):
             if not self.check(
                 f"SELECT * FROM {call}" if "ORDINALITY" in source else f"SELECT {call}", tolerance
@@ -185,6 +209,8 @@ class Pair:
                 break
 
     def finish(self, at_least):
+        for rest, outputs in self.waiting.items():
+            self.check_together(outputs, rest)
         assert not self.differences, "\n".join([*self.differences, f"{len(self.differences)} differences"])
         assert self.compared >= at_least
 
@@ -335,11 +361,7 @@ def test_aggregates(pair):
     """Over groups of one repeated value, and mixed groups in which no two spellings are equal."""
     forms = shared(pair, calls(pair.theirs, "a"))
     pair.prepare(forms, "")
-    outputs = [
-        template.format(*(f"c{NUMBERS[kind]}_{at}" for at, kind in enumerate(kinds)))
-        + " FILTER (WHERE n <> 3)"
-        for template, kinds in forms
-    ]
+    outputs = [f"{over_columns(*form)} FILTER (WHERE n <> 3)" for form in forms]
     for rest in (
         f"FROM edges WHERE n < 48 GROUP BY n % {SIDE} ORDER BY n % {SIDE}",
         f"FROM edges WHERE n < 96 AND n % {SIDE} IN (1, 3, 5, 6, 7) GROUP BY n / 32 ORDER BY n / 32",
@@ -347,10 +369,8 @@ def test_aggregates(pair):
         answered = [
             call for call in outputs if not isinstance(answer(pair.theirs, f"SELECT {call} {rest}"), str)
         ]
-        batches = [answered[start : start + 20] for start in range(0, len(answered), 20)]
-        for batch in batches + [[call] for call in outputs if call not in answered]:
-            if not pair.check(f"SELECT {', '.join(batch)} {rest}", tolerance=1e-6) and len(batch) > 1:
-                for call in batch:
-                    pair.check(f"SELECT {call} {rest}", tolerance=1e-6)
+        pair.check_together(answered, rest, SUMMED)
+        for call in set(outputs) - set(answered):
+            pair.check(f"SELECT {call} {rest}")
     pair.compared = len(outputs)
     pair.finish(at_least=150)

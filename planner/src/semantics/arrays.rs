@@ -282,7 +282,7 @@ fn with_item(operands: Operands) -> Result<ArrayRef> {
     let (values, mask) = opened(&operands.values[2])?;
     let position = |row| match (optional(&subscripts, row), lists.range(row).unwrap_or_default().len()) {
         (None, _) => Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "array subscript in assignment must not be null")),
-        (Some(..1), _) | (Some(2..), 0) => Err(kindred_catalog::codec::array::other_lower_bound()),
+        (Some(..=0), _) | (Some(2..), 0) => Err(kindred_catalog::codec::array::other_lower_bound()),
         (Some(subscript), _) => check_items(subscript as usize).map(|()| subscript as usize - 1),
     };
     let positions = (0..operands.rows).map(position).collect::<Result<Vec<_>>>()?;
