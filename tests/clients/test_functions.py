@@ -45,6 +45,17 @@ DOCUMENTED = re.compile(
     r"""'Nowhere'.*infinity|^"right".*-2147483648|^"array_position".*, .*, \(NULL|'NaN'.* AS numeric\(12"""
     r"""|"char"\) AS char\(|oidvector\) AS \w+\[|^"to_char".*::interval.*IYYY"""
 )
+# An aggregate of any type sees these as it sees another type that is compared.
+HELD_ALIKE = {
+    "varchar",
+    "varchar(3)",
+    "name",
+    '"char"',
+    "char(3)",
+    "time(1)",
+    "timestamp(3)",
+    "timestamptz(0)",
+}
 ANY_ITEM = ("anyelement", "anynonarray", "anycompatible", "anycompatiblenonarray")
 ANY_ARRAY = ("anyarray", "anycompatiblearray")
 
@@ -155,7 +166,10 @@ class Pair:
     def check_together(self, outputs, rest, tolerance=None):
         for start in range(0, len(outputs), BATCH):
             batch = outputs[start : start + BATCH]
-            if not self.check(f"SELECT {', '.join(batch)} {rest}", tolerance):
+            query = f"SELECT {', '.join(batch)} {rest}"
+            theirs = answer(self.theirs, query)
+            # An error in one output would hide the others.
+            if isinstance(theirs, str) or not agree(answer(self.ours, query), theirs, tolerance):
                 for output in batch:
                     self.check(f"SELECT {output} {rest}", tolerance)
 
@@ -359,18 +373,14 @@ def test_casts(pair):
 
 def test_aggregates(pair):
     """Over groups of one repeated value, and mixed groups in which no two spellings are equal."""
-    forms = shared(pair, calls(pair.theirs, "a"))
+    candidates = calls(pair.theirs, "a")
+    forms = shared(pair, (call for call in candidates if not set(call[2]) & HELD_ALIKE))
     pair.prepare(forms, "")
     outputs = [f"{over_columns(*form)} FILTER (WHERE n <> 3)" for form in forms]
     for rest in (
         f"FROM edges WHERE n < 48 GROUP BY n % {SIDE} ORDER BY n % {SIDE}",
         f"FROM edges WHERE n < 96 AND n % {SIDE} IN (1, 3, 5, 6, 7) GROUP BY n / 32 ORDER BY n / 32",
     ):
-        answered = [
-            call for call in outputs if not isinstance(answer(pair.theirs, f"SELECT {call} {rest}"), str)
-        ]
-        pair.check_together(answered, rest, SUMMED)
-        for call in set(outputs) - set(answered):
-            pair.check(f"SELECT {call} {rest}")
+        pair.check_together(outputs, rest, SUMMED)
     pair.compared = len(outputs)
     pair.finish(at_least=150)
