@@ -38,6 +38,27 @@ fn starts_typed_literal(parser: &Parser) -> bool {
         && matches!(token(if *token(1) == Token::Period { 3 } else { 1 }), Token::SingleQuotedString(_))
 }
 
+/// Whether a bracket has just opened on something like `(SELECT ...) UNION ...`, which the parser would
+/// take for a value.
+fn starts_set_operation(parser: &Parser) -> bool {
+    if *parser.get_current_token() != Token::LParen || *parser.peek_token_ref() != Token::LParen {
+        return false;
+    }
+    let tokens = (parser.index()..).map(|index| &parser.token_at(index).token).take_while(|token| **token != Token::EOF);
+    let (mut tokens, mut depth) = (tokens.filter(|token| !matches!(token, Token::Whitespace(_))), 0);
+    let is_among = |token: Option<&Token>, keywords: [Keyword; 3]| {
+        matches!(token, Some(Token::Word(word)) if keywords.contains(&word.keyword))
+    };
+    if !is_among(tokens.clone().find(|token| **token != Token::LParen), [Keyword::SELECT, Keyword::WITH, Keyword::VALUES]) {
+        return false;
+    }
+    tokens.find(|token| {
+        depth += i32::from(**token == Token::LParen) - i32::from(**token == Token::RParen);
+        depth == 0
+    });
+    is_among(tokens.next(), [Keyword::UNION, Keyword::INTERSECT, Keyword::EXCEPT])
+}
+
 impl Dialect for KindredDialect {
     fn dialect(&self) -> TypeId {
         BASE.dialect()
@@ -56,6 +77,9 @@ impl Dialect for KindredDialect {
             parser.advance_token();
             let low = parser.parse_subexpr(self.prec_value(Precedence::Between));
             return Some(low.map(|low| Expr::Prefixed { prefix, value: Box::new(low) }));
+        }
+        if starts_set_operation(parser) {
+            return Some(parser.parse_query().map(Expr::Subquery));
         }
         if starts_typed_literal(parser) {
             return Some(parser.parse_data_type().and_then(|data_type| {

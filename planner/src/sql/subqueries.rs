@@ -162,7 +162,7 @@ impl<'a> Binder<'a> {
                 LogicalPlan::Projection(projection) => LogicalPlan::clone(&projection.input),
                 LogicalPlan::Sort(sort) => LogicalPlan::clone(&sort.input),
                 LogicalPlan::Limit(limit)
-                    if limit.skip.is_none() && limit.fetch.as_deref() != Some(&lit(0_i64)) =>
+                    if limit.skip.is_none() =>
                 {
                     LogicalPlan::clone(&limit.input)
                 }
