@@ -59,6 +59,8 @@ struct Write {
 
 #[derive(Default)]
 pub struct Bank {
+    /// How long a client rests after each act. Without any, a test takes all the time that the machine has.
+    rest: Duration,
     members: RefCell<Vec<Config>>,
     acknowledged_hits: [Cell<u64>; COUNTERS as usize],
     /// Each error but a deadlock, with the member that the client was connected to.
@@ -83,9 +85,13 @@ impl Bank {
         session.run(&SCHEMA.replace("backups = 1", &format!("backups = {backups}"))).await;
         session.copy("COPY account FROM STDIN", &lines(0..ACCOUNTS, |id| format!("{id}\t0"))).await.unwrap();
         session.copy("COPY page FROM STDIN", &lines(0..10, |id| format!("{id}\t"))).await.unwrap();
-        let bank = Self::default();
+        let bank = Self { rest: 4 * PAUSE, ..Self::default() };
         members.iter().for_each(|member| bank.add_branch(member));
         bank
+    }
+
+    pub fn without_rest(self) -> Self {
+        Self { rest: Duration::ZERO, ..self }
     }
 
     pub fn add_branch(&self, member: &Member) {
@@ -111,7 +117,11 @@ impl Bank {
             let member = self.members.borrow().choose(&mut rng).unwrap().clone();
             if let Ok(session) = Session::connect(&member).await {
                 while !self.is_done.get() {
-                    let Err(error) = self.act(kind, &session, &mut rng).await else { continue };
+                    let Err(error) = self.act(kind, &session, &mut rng).await else {
+                        // Transfers are cheap, and are what has locks when trouble comes.
+                        sleep(if kind == Kind::Transfer { self.rest / 4 } else { self.rest }).await;
+                        continue;
+                    };
                     let state = error.code().map_or("", |state| state.code());
                     if state != "40P01" {
                         self.failures
@@ -206,13 +216,9 @@ impl Bank {
         self.writes.borrow_mut()[write].is_committed =
             outcome.as_ref().map_or_else(is_committed, |()| Some(true));
         *self.successes.borrow_mut().entry(kind).or_default() += u64::from(outcome.is_ok());
-        // Many tests run side by side, so no client takes all the time that it could.
-        sleep(match kind {
-            Kind::Copy => 6 * PAUSE,
-            _ if outcome.is_err() || kind > Kind::Copy => PAUSE,
-            _ => PAUSE / 5,
-        })
-        .await;
+        if outcome.is_err() || kind >= Kind::Copy {
+            sleep(PAUSE * if kind == Kind::Copy { 6 } else { 1 }).await;
+        }
         outcome
     }
 

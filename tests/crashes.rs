@@ -31,7 +31,7 @@ async fn survive_crashes(size: usize, power: Option<Power>) {
         start(&mut member).await;
         members.push(member);
     }
-    let (clients, mut rng) = (Bank::open(&members, 1).await, seeded());
+    let (clients, mut rng) = (Bank::open(&members, 1).await.without_rest(), seeded());
     let chaos = async {
         let cut_power =
             |member: &Member, rng: &mut StdRng| power.iter().for_each(|power| power.cut(member, rng));

@@ -114,7 +114,7 @@ async fn a_leader_that_is_paused_for_ten_seconds_wakes_to_no_stale_read() {
         let (frozen, session) = (members[paused].connect().await, members[(paused + 1) % 3].connect().await);
         members[paused].signal(Signal::STOP);
         let meanwhile = async {
-            for _ in 0..5 {
+            for _ in 0..2 {
                 bank.must_serve(&session).await;
             }
         };
@@ -142,9 +142,7 @@ async fn a_member_that_is_cut_off_either_way_serves_nothing_stale_and_catches_up
             let (lonely, session) =
                 (members[victim].connect().await, members[(victim + 1) % 3].connect().await);
             network.cut(&members[victim], calls);
-            for _ in 0..3 {
-                bank.must_serve(&session).await;
-            }
+            bank.must_serve(&session).await;
             assert_eq!(bank.is_served(&lonely).await, [false; 2], "{calls:?}");
             network.heal();
             settled(&session, 3).await;

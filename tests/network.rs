@@ -2,8 +2,10 @@
 //!
 //! A cut holds bytes back and delivers them once it heals, as TCP would.
 
+use std::collections::HashSet;
 use std::fs;
 use std::net::SocketAddr;
+use std::path::Path;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
@@ -19,9 +21,10 @@ pub enum Calls {
     All,
 }
 
-#[derive(Clone, Copy)]
 struct Cut {
     process: u32,
+    /// The ports at both ends of its calls.
+    ports: HashSet<[u16; 2]>,
     address: SocketAddr,
     calls: Calls,
 }
@@ -34,26 +37,28 @@ impl Network {
     pub async fn add(&self, member: &mut Member) {
         let listener = TcpListener::bind(member.addresses.peer).await.unwrap();
         let target = TcpListener::bind(member.addresses.peer).await.unwrap().local_addr().unwrap();
-        let (address, cut) = (listener.local_addr().unwrap(), self.0.subscribe());
+        let (address, cut) = (listener.local_addr().unwrap(), self.0.clone());
         member.set("KINDRED_ADVERTISE", address);
         member.set("KINDRED_PEER_LISTEN", target);
         tokio::spawn(async move {
             while let Ok((caller, from)) = listener.accept().await {
+                let process = cut.borrow().as_ref().filter(|cut| cut.calls != Calls::Incoming).map(|cut| cut.process);
+                if let Some(process) = process {
+                    let ports = tokio::task::spawn_blocking(move || ports_of(process)).await.unwrap();
+                    cut.send_modify(|cut| cut.iter_mut().for_each(|cut| cut.ports.extend(&ports)));
+                }
                 let Ok(callee) = TcpStream::connect(target).await else { continue };
                 drop((caller.set_nodelay(true), callee.set_nodelay(true)));
                 let (caller, callee) = (caller.into_split(), callee.into_split());
-                tokio::spawn(forward(caller.0, callee.1, [from, address], cut.clone()));
-                tokio::spawn(forward(callee.0, caller.1, [from, address], cut.clone()));
+                tokio::spawn(forward(caller.0, callee.1, [from, address], cut.subscribe()));
+                tokio::spawn(forward(callee.0, caller.1, [from, address], cut.subscribe()));
             }
         });
     }
 
     pub fn cut(&self, member: &Member, calls: Calls) {
-        self.0.send_replace(Some(Cut {
-            process: member.process_id(),
-            address: member.addresses.peer,
-            calls,
-        }));
+        let (process, address) = (member.process_id(), member.addresses.peer);
+        self.0.send_replace(Some(Cut { process, ports: ports_of(process), address, calls }));
     }
 
     pub fn heal(&self) {
@@ -67,17 +72,14 @@ async fn forward(
     [from, to]: [SocketAddr; 2],
     mut cut: watch::Receiver<Option<Cut>>,
 ) {
-    let is_severed = |Cut { process, address, calls }| {
-        calls != Calls::Outgoing && address == to
-            || calls != Calls::Incoming && has_socket(process, [from, to])
+    let is_severed = |cut: &Cut| {
+        cut.calls != Calls::Outgoing && cut.address == to
+            || cut.calls != Calls::Incoming && cut.ports.contains(&[from.port(), to.port()])
     };
     let mut buffer = vec![0; 64 << 10];
-    cut.mark_changed();
     loop {
         let read = input.read(&mut buffer).await.unwrap_or(0);
-        if cut.has_changed().unwrap_or(false) {
-            drop(cut.wait_for(|cut| !cut.is_some_and(is_severed)).await);
-        }
+        drop(cut.wait_for(|cut| !cut.as_ref().is_some_and(is_severed)).await);
         if read == 0 || output.write_all(&buffer[..read]).await.is_err() {
             return;
         }
@@ -85,18 +87,14 @@ async fn forward(
 }
 
 /// All members call from one address, so only the kernel knows whose a connection is.
-fn has_socket(process: u32, ends: [SocketAddr; 2]) -> bool {
-    let sockets = fs::read_to_string(format!("/proc/{process}/net/tcp")).unwrap_or_default();
-    let [local, remote] = ends.map(|end| format!(":{:04X}", end.port()));
-    let inode = sockets.lines().find_map(|line| {
+fn ports_of(process: u32) -> HashSet<[u16; 2]> {
+    let files = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
+    let files: HashSet<_> = files.filter_map(|file| fs::read_link(file.path()).ok()).collect();
+    let own_ports = |line: &str| {
         let fields: Vec<_> = line.split_whitespace().collect();
-        (fields[1].ends_with(&local) && fields[2].ends_with(&remote))
-            .then(|| format!("socket:[{}]", fields[9]))
-    });
-    let mut files = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
-    // A socket that nobody owns was closed while it was cut off.
-    inode.is_some_and(|inode| {
-        inode == "socket:[0]"
-            || files.any(|file| fs::read_link(file.path()).is_ok_and(|to| to.as_os_str() == &*inode))
-    })
+        let port = |field: usize| u16::from_str_radix(fields[field].split_once(':')?.1, 16).ok();
+        let ports = [port(1)?, port(2)?];
+        files.contains(Path::new(&format!("socket:[{}]", fields[9]))).then_some(ports)
+    };
+    fs::read_to_string(format!("/proc/{process}/net/tcp")).unwrap_or_default().lines().filter_map(own_ports).collect()
 }
