@@ -4,7 +4,6 @@ import asyncio
 import io
 import json
 import os
-import shutil
 import socket
 import subprocess
 from pathlib import Path
@@ -18,8 +17,6 @@ import psycopg_pool
 import pytest
 from psycopg.types.json import Json, Jsonb
 from values import COLUMNS, NULLS, ROW, adapted
-
-from bench.options import CACHE
 
 NODE = Path(__file__).parent / "node"
 MARKS = ", ".join(["%s"] * len(ROW))
@@ -36,7 +33,7 @@ def url(members):
 
 def test_pgbench_keeps_its_balances(members, postgres_programs):
     pgbench = postgres_programs / "bin" / "pgbench"
-    subprocess.run([pgbench, "-iq", "--foreign-keys", members[0].url], check=True)
+    subprocess.run([pgbench, "-iq", members[0].url], check=True)
     for member, mode in zip(members, ["simple", "prepared", "extended"], strict=True):
         subprocess.run([pgbench, "-M", mode, "-c", "3", "-t", "20", "-n", member.url], check=True)
     sums = [("abalance", "accounts"), ("tbalance", "tellers"), ("bbalance", "branches"), ("delta", "history")]
@@ -122,9 +119,10 @@ def test_asyncpg(url):
             await pool.copy_to_table("quick", source=io.BytesIO(data.getvalue()), format="binary")
             async with pool.acquire() as connection:
                 heard = asyncio.Queue()
-                await connection.add_listener("done", lambda *note: heard.put_nowait(note[-1]))
+                await connection.add_listener("done", listener := lambda *note: heard.put_nowait(note[-1]))
                 await pool.execute("SELECT pg_notify('done', $1)", "yes")
                 assert await asyncio.wait_for(heard.get(), 60) == "yes"
+                await connection.remove_listener("done", listener)
                 with pytest.raises(TimeoutError):
                     await connection.execute("SELECT pg_sleep(600)", timeout=0.5)
                 async with connection.transaction():
@@ -142,12 +140,8 @@ def test_asyncpg(url):
     assert list(map(decoded, asyncio.run(drive()))) == [ROW] * 4 + [NULLS] * 4
 
 
-def test_node_postgres(members):
-    folder = CACHE / "node"
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(NODE / "package.json", folder)
-    subprocess.run(["npm", "install", "--silent", "--no-audit", "--ignore-scripts"], cwd=folder, check=True)
-    environment = os.environ | {"NODE_PATH": str(folder / "node_modules"), "TZ": "UTC"}
+def test_node_postgres(members, node_modules):
+    environment = os.environ | {"NODE_PATH": str(node_modules), "TZ": "UTC"}
     subprocess.run(
         ["node", NODE / "drive.js", *(member.url for member in members)],
         env=environment,
