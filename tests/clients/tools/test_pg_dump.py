@@ -108,5 +108,6 @@ def test_owners_grants_and_policies_are_dumped(empty, dump):
             GRANT SELECT, UPDATE (note) ON secret TO "dump reader" WITH GRANT OPTION;
             ALTER DEFAULT PRIVILEGES IN SCHEMA public GRANT SELECT ON TABLES TO "dump reader";
             ALTER TABLE secret ENABLE ROW LEVEL SECURITY;
-            CREATE POLICY own ON secret FOR UPDATE TO "dump reader" USING (tenant = 'a') WITH CHECK (id > 0);""")
+            CREATE POLICY own ON secret FOR UPDATE TO "dump reader"
+                USING (tenant = 'a') WITH CHECK (id > 0);""")
     assert dump(empty.kindred) == dump(empty.postgres)
