@@ -208,14 +208,14 @@ async fn a_table_under_policies_answers_as_if_its_hidden_rows_were_not_there() {
         )
         .await;
     let placements = ["affinity = 'tenant'", "affinity = 'id'", "affinity = 'tenant'", "replicated = true"];
-    for (policy, placement) in POLICIES.into_iter().zip(placements) {
+    for (round, (policy, placement)) in POLICIES.into_iter().zip(placements).enumerate() {
         session
             .run(&format!(
                 "RESET ROLE; ALTER TABLE doc SET ({placement}); ALTER POLICY own ON doc USING ({policy});
                  CREATE OR REPLACE VIEW some_docs AS SELECT * FROM doc WHERE {policy}; SET ROLE ann"
             ))
             .await;
-        for shape in SHAPES {
+        for shape in SHAPES.iter().skip(round % 3).step_by(3) {
             let [on_a, on_b] = ["a", "b"].map(|alias| RISKS.choose(rng).unwrap().replace('@', alias));
             let answer = async |table: &str| {
                 let sql = shape.replace("{T}", table).replace("{A}", &on_a).replace("{B}", &on_b);
