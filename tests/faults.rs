@@ -131,7 +131,7 @@ async fn a_leader_that_is_paused_for_ten_seconds_wakes_to_no_stale_read() {
 }
 
 #[cfg(target_os = "linux")]
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_member_that_is_cut_off_either_way_serves_nothing_stale_and_catches_up() {
     let network = Network::default();
     let members = start(&["a", "b", "c"], async |member| network.add(member).await).await;
@@ -155,7 +155,7 @@ async fn a_member_that_is_cut_off_either_way_serves_nothing_stale_and_catches_up
 
 /// The table has no key, so nothing but the commit protocol keeps the row from doubling.
 #[cfg(target_os = "linux")]
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread")]
 async fn a_commit_that_arrives_after_its_coordinator_gave_up_on_it_counts_once_at_most() {
     let network = Network::default();
     let members = start(&["a", "b", "c"], async |member| network.add(member).await).await;

@@ -1,6 +1,7 @@
 //! A proxy in front of each member's peer port, which can cut one member off.
 //!
-//! A cut holds bytes back and delivers them once it heals, as TCP would.
+//! A cut holds bytes back and delivers them once it heals, as TCP would. Use it on a runtime with
+//! several threads, or the clients' own work would hold the members' traffic up too.
 
 use std::collections::HashSet;
 use std::fs;
