@@ -91,13 +91,13 @@ async fn sigterm_fails_no_statement_on_the_other_members() {
     let mut members = start(&["a", "b", "c"], async |member| member.set("KINDRED_REBUILD_AFTER", "1h")).await;
     let bank = Bank::open(&members, 1).await;
     bank.endure(async {
-        for stopped in 0..3 {
+        for stopped in &mut members {
             bank.failures_beside(None);
-            assert_eq!(members[stopped].terminate().await.code(), Some(0));
+            assert_eq!(stopped.terminate().await.code(), Some(0));
             bank.all_succeed_again().await;
-            assert_eq!(bank.failures_beside(Some(&members[stopped])), [""; 0]);
-            members[stopped].start().await;
-            settled(&members[stopped].connect().await, 3).await;
+            assert_eq!(bank.failures_beside(Some(stopped)), [""; 0]);
+            stopped.start().await;
+            settled(&stopped.connect().await, 3).await;
             bank.all_succeed_again().await;
         }
     })

@@ -141,7 +141,7 @@ impl Shared {
             };
             let replies =
                 try_join_all(primaries.into_iter().filter(|&at| self.cluster.answers(at)).map(tell)).await?;
-            if replies.into_iter().all(|reply| reply.is_open() == Ok(true)) {
+            if replies.into_iter().all(|reply| reply.openness() == Ok(true)) {
                 return partitions
                     .into_iter()
                     .zip(&routes)

@@ -175,7 +175,7 @@ impl Connection {
         }
         let Some((_, query)) = arguments else { return Ok(Vec::new()) };
         let column =
-            |(of, number): (&SqlType, u32)| Column::new(ColumnId(number), &format!("${number}"), of.base());
+            |(of, number): (&SqlType, u32)| Column::new(ColumnId(number), format!("${number}"), of.base());
         let target: Vec<_> = types.iter().zip(1..).map(column).collect();
         let context = self.start().await?.0;
         let bound = context.bind(

@@ -77,11 +77,11 @@ impl<'a> Moment<'a> {
         let [year, month, day] = match order {
             _ if first.len() == 4 && month_named(first).is_none() => [first, second, third],
             _ if month_named(first).is_some() => [third, first, second],
-            DateOrder::YearFirst if third.len() <= 2 => [first, second, third],
+            DateOrder::YearMonthDay if third.len() <= 2 => [first, second, third],
             _ if month_named(second).is_some() => [third, second, first],
-            DateOrder::DayFirst => [third, second, first],
-            DateOrder::MonthFirst => [third, first, second],
-            DateOrder::YearFirst => return None,
+            DateOrder::DayMonthYear => [third, second, first],
+            DateOrder::MonthDayYear => [third, first, second],
+            DateOrder::YearMonthDay => return None,
         };
         let century = |year| year + if year < PIVOT_YEAR { 2000 } else { 1900 };
         let year = number(year, 4..=4).or_else(|| number(year, 2..=2).map(century)).filter(|&year| year > 0)?;

@@ -8,7 +8,7 @@ use kindred_catalog::codec::quoted_within;
 use crate::Options;
 use crate::dates::{Clock, Moment};
 use crate::numbers::{self, Number};
-use crate::options::DateOrder::{self, DayFirst, MonthFirst};
+use crate::options::DateOrder::{self, DayMonthYear, MonthDayYear};
 use crate::text::Kind;
 
 /// What exports write for a missing number or date.
@@ -24,7 +24,7 @@ pub(crate) fn is_missing(text: &str) -> bool {
 /// Whether it looks like data rather than a name.
 pub(crate) fn is_value(text: &str) -> bool {
     ['.', ','].iter().any(|&mark| Number::parse(text, mark).is_some())
-        || Moment::parse(text).is_some_and(|moment| moment.day(DayFirst).or(moment.day(MonthFirst)).is_some())
+        || Moment::parse(text).is_some_and(|moment| moment.day(DayMonthYear).or(moment.day(MonthDayYear)).is_some())
 }
 
 fn is_decorated_number(text: &str) -> bool {
@@ -184,7 +184,7 @@ impl Evidence {
         // Without slashes, `1.2.10` is as likely a version as a date.
         let is_date = |moment: &Moment| order.is_some() || moment.mark == '/' || !moment.has_short_year();
         let Some(moment) = Moment::parse(text).filter(is_date) else { return false };
-        let mut days = [DayFirst, MonthFirst].map(|guess| moment.day(order.unwrap_or(guess)));
+        let mut days = [DayMonthYear, MonthDayYear].map(|guess| moment.day(order.unwrap_or(guess)));
         // Where points stand between its parts, nobody writes the month first.
         if moment.mark == '.' && days[0] != days[1] {
             days[1] = None;
@@ -211,8 +211,8 @@ impl Evidence {
     /// The only order that its dates can have.
     pub fn proved_order(&self) -> Option<DateOrder> {
         match self.misfit_dates {
-            [None, Some(_)] => Some(DayFirst),
-            [Some(_), None] => Some(MonthFirst),
+            [None, Some(_)] => Some(DayMonthYear),
+            [Some(_), None] => Some(MonthDayYear),
             _ => None,
         }
     }
@@ -223,7 +223,7 @@ impl Evidence {
             (Some(order), ..) => Ok(order),
             (_, [Some(example), Some(_)], _) => Err(Doubt::Dates(self.two_way_date.clone().unwrap_or(example.clone()))),
             (_, _, Some(example)) => elsewhere.ok_or_else(|| Doubt::Dates(example.clone())),
-            _ => Ok(DayFirst),
+            _ => Ok(DayMonthYear),
         }
     }
 

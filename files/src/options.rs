@@ -12,9 +12,9 @@ pub(crate) enum Format {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum DateOrder {
-    DayFirst,
-    MonthFirst,
-    YearFirst,
+    DayMonthYear,
+    MonthDayYear,
+    YearMonthDay,
 }
 
 /// Whatever is left out is worked out from the file, or refused if the file leaves it open.
@@ -69,9 +69,9 @@ impl Options {
                 self.omit = Some(lines.map_err(|_| invalid("line numbers such as 2,40, or none"))?);
             }
             ("null" | "nulls", _) => self.null = Some(value.to_owned()),
-            ("dates", "dmy") => self.dates = Some(DateOrder::DayFirst),
-            ("dates", "mdy") => self.dates = Some(DateOrder::MonthFirst),
-            ("dates", "ymd") => self.dates = Some(DateOrder::YearFirst),
+            ("dates", "dmy") => self.dates = Some(DateOrder::DayMonthYear),
+            ("dates", "mdy") => self.dates = Some(DateOrder::MonthDayYear),
+            ("dates", "ymd") => self.dates = Some(DateOrder::YearMonthDay),
             ("dates", _) => return Err(invalid("dmy, mdy or ymd")),
             ("decimal", "point" | ".") => self.decimal = Some('.'),
             ("decimal", "comma" | ",") => self.decimal = Some(','),

@@ -183,7 +183,7 @@ impl Survey {
     pub(crate) fn reading(&self, position: usize, sql_type: SqlType) -> Result<(Reading, Option<String>)> {
         let (column, family) = (&self.columns[position], Family::of(sql_type));
         let knows_missing = self.options.null.is_none() && column.is_in_text;
-        let mut reading = Reading { sql_type, family, decimal_mark: '.', date_order: DateOrder::YearFirst, knows_missing };
+        let mut reading = Reading { sql_type, family, decimal_mark: '.', date_order: DateOrder::YearMonthDay, knows_missing };
         let explain = |doubt| self.explain(doubt, column);
         match family {
             Family::Number => reading.decimal_mark = column.evidence.decimal_mark(&self.options, self.expects_commas).map_err(explain)?,
@@ -192,7 +192,7 @@ impl Survey {
                 let elsewhere = proved.next().filter(|&first| proved.all(|other| other == first));
                 reading.date_order = column.evidence.date_order(&self.options, elsewhere).map_err(explain)?;
             }
-            Family::Moment => reading.date_order = self.options.dates.unwrap_or(DateOrder::YearFirst),
+            Family::Moment => reading.date_order = self.options.dates.unwrap_or(DateOrder::YearMonthDay),
             _ => {}
         }
         let missing = column.evidence.missing.as_ref().filter(|word| ![Family::Text, Family::Json].contains(&family) && word.value != "\"\"");

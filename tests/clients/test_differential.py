@@ -93,6 +93,8 @@ def test_random_queries_give_postgresqls_answers(members, postgres, seed):
             if not expected[1] and random.random() < 0.8:
                 continue
             found = difference(kindred, reference, sql, is_ordered, expected)
+            if found and found.startswith("54001"):
+                continue  # It is past the stated limit on copies of tables.
             wrong += [f"{sql}\n-- {found}"] if found else []
             compared += 1
             if compared == QUERIES_PER_SEED:

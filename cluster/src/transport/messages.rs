@@ -142,7 +142,7 @@ accessors! {
     version: Version(CommitVersion),
     value: Value(i128),
     progress: Progress(Progress),
-    is_open: Open(bool),
+    openness: Open(bool),
     load: Load(LoadOutcome),
     rows: Rows(Vec<Option<Bytes>>),
     blocker: Blocker(Option<TransactionId>),

@@ -65,8 +65,10 @@ struct Round {
     next_partition: AtomicUsize,
     leaders: Leaders,
     /// The first stream to need them builds them.
-    tables: OnceCell<Result<Vec<(usize, Arc<HashTable>)>, Arc<DataFusionError>>>,
+    tables: OnceCell<Result<HashTables, Arc<DataFusionError>>>,
 }
+
+type HashTables = Vec<(usize, Arc<HashTable>)>;
 
 impl RunsExec {
     pub(super) fn plan(pipeline: Pipeline, threads: usize) -> Plan {

@@ -86,7 +86,8 @@ impl Input {
 impl<'a> Binder<'a> {
     pub fn aggregate_call(&mut self, name: &str, call: &Call<'a>) -> Result<Typed> {
         let result = self.checked_aggregate(name, call)?;
-        if result.expr.try_as_col().is_none() && !result.expr.contains_outer() {
+        let is_null_for_no_rows = !super::hypothetical::is_hypothetical(name);
+        if is_null_for_no_rows && result.expr.try_as_col().is_none() && !result.expr.contains_outer() {
             self.final_steps.insert(result.expr.clone());
         }
         Ok(result)

@@ -169,9 +169,11 @@ fn own_name(expr: &ast::Expr) -> Option<String> {
         ast::Expr::Case { else_result, .. } => return own_name(else_result.as_ref()?),
         ast::Expr::Subquery(query) => return first_output_name(&query.body),
         ast::Expr::CompoundFieldAccess { root, access_chain } => {
-            let field =
-                |access| if let &ast::AccessExpr::Dot(ref field) = access { Some(field) } else { None };
-            return own_name(access_chain.iter().rev().find_map(field).unwrap_or(root));
+            let field = access_chain.iter().rev().find_map(|access| match access {
+                ast::AccessExpr::Dot(field) => Some(field),
+                ast::AccessExpr::Subscript(_) => None,
+            });
+            return own_name(field.unwrap_or(root));
         }
         ast::Expr::Array(_) => "array",
         ast::Expr::Tuple(_) => "row",
