@@ -167,7 +167,8 @@ async fn a_commit_that_arrives_after_its_coordinator_gave_up_on_it_counts_once_a
     assert_eq!(session.failure("COMMIT").await, "08007");
     network.heal();
     // A coordinator's commits are decided in turn.
-    eventually("a later one commits", async || session.try_run("INSERT INTO note VALUES (2)").await.is_ok()).await;
+    eventually("a later one commits", async || session.try_run("INSERT INTO note VALUES (2)").await.is_ok())
+        .await;
     assert_eq!(session.row("SELECT count(*) <= 1 FROM note WHERE n = 1").await, "t");
 }
 

@@ -43,7 +43,8 @@ impl Network {
         member.set("KINDRED_PEER_LISTEN", target);
         tokio::spawn(async move {
             while let Ok((caller, from)) = listener.accept().await {
-                let process = cut.borrow().as_ref().filter(|cut| cut.calls != Calls::Incoming).map(|cut| cut.process);
+                let process =
+                    cut.borrow().as_ref().filter(|cut| cut.calls != Calls::Incoming).map(|cut| cut.process);
                 if let Some(process) = process {
                     let ports = tokio::task::spawn_blocking(move || ports_of(process)).await.unwrap();
                     cut.send_modify(|cut| cut.iter_mut().for_each(|cut| cut.ports.extend(&ports)));
@@ -97,5 +98,9 @@ fn ports_of(process: u32) -> HashSet<[u16; 2]> {
         let ports = [port(1)?, port(2)?];
         files.contains(Path::new(&format!("socket:[{}]", fields[9]))).then_some(ports)
     };
-    fs::read_to_string(format!("/proc/{process}/net/tcp")).unwrap_or_default().lines().filter_map(own_ports).collect()
+    fs::read_to_string(format!("/proc/{process}/net/tcp"))
+        .unwrap_or_default()
+        .lines()
+        .filter_map(own_ports)
+        .collect()
 }

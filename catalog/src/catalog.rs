@@ -9,7 +9,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::access::{Access, Role};
-use crate::{Comments, Database, EnumType, Object, ObjectId, Result, Schema, SqlError, SqlState, SqlType, Table};
+use crate::{
+    Comments, Database, EnumType, Object, ObjectId, Result, Schema, SqlError, SqlState, SqlType, Table,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Catalog {
@@ -132,7 +134,9 @@ impl Catalog {
         for after in edits.flat_map(|edit| &edit.after) {
             // Only the entries beside an object have ids that two transactions can both come up with.
             if catalog.get(after.id()).is_some() {
-                return Err(SqlError::conflict("Another transaction changed the same privileges or comments first."));
+                return Err(SqlError::conflict(
+                    "Another transaction changed the same privileges or comments first.",
+                ));
             }
             catalog.put(after.clone())?;
         }

@@ -38,6 +38,10 @@ impl Comments {
 
 impl Catalog {
     pub fn comments(&self, object: ObjectId) -> Option<&Comments> {
-        if let Object::Comments(comments) = self.get(Comments::id_for(object))? { Some(comments) } else { None }
+        if let Object::Comments(comments) = self.get(Comments::id_for(object))? {
+            Some(comments)
+        } else {
+            None
+        }
     }
 }

@@ -107,8 +107,18 @@ pub enum IndexValue {
 impl IndexDefinition {
     /// That of a key on these columns.
     pub fn on(columns: &[ColumnId]) -> Self {
-        let item = |&id| IndexItem { value: IndexValue::Column(id), operator_class: None, is_descending: false, nulls_first: false };
-        Self { method: "btree".to_owned(), items: columns.iter().map(item).collect(), included: Vec::new(), condition: None }
+        let item = |&id| IndexItem {
+            value: IndexValue::Column(id),
+            operator_class: None,
+            is_descending: false,
+            nulls_first: false,
+        };
+        Self {
+            method: "btree".to_owned(),
+            items: columns.iter().map(item).collect(),
+            included: Vec::new(),
+            condition: None,
+        }
     }
 
     /// The same for another table, in which each column has the id that `own` gives.

@@ -23,7 +23,8 @@ pub use balancing::Seat;
 pub use catalog::{Catalog, Edit};
 pub use comments::{Comments, Subject};
 pub use constraints::{
-    Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, IndexDefinition, IndexItem, IndexValue, ReferentialAction, UniqueKey,
+    Check, ColumnDefault, Deferral, ForeignKey, Identity, Index, IndexDefinition, IndexItem, IndexValue,
+    ReferentialAction, UniqueKey,
 };
 pub use error::{Result, SqlError, SqlState};
 pub use ids::{ColumnId, CommitVersion, MemberId, ObjectId, PartitionId, ReadView, TableId, TransactionId};

@@ -223,6 +223,12 @@ impl Reference {
                 .collect(),
             _ => Vec::new(),
         };
-        Self { schema: schema.map(str::to_owned), name: name.to_owned(), object: object.id(), columns, needs_key: false }
+        Self {
+            schema: schema.map(str::to_owned),
+            name: name.to_owned(),
+            object: object.id(),
+            columns,
+            needs_key: false,
+        }
     }
 }

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use arrow::datatypes::{Schema, SchemaRef};
 use serde::{Deserialize, Serialize};
 
-use crate::{Check, ColumnDefault, ColumnId, ForeignKey, Identity, Index, ObjectId, SqlType, TableId, UniqueKey};
+use crate::{
+    Check, ColumnDefault, ColumnId, ForeignKey, Identity, Index, ObjectId, SqlType, TableId, UniqueKey,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Column {

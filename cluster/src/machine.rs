@@ -231,7 +231,13 @@ impl Applier {
         Ok(())
     }
 
-    fn carry_out(&self, commit: &Commit, before: &Arc<Holdings>, state: &ClusterState, version: CommitVersion) -> Result<()> {
+    fn carry_out(
+        &self,
+        commit: &Commit,
+        before: &Arc<Holdings>,
+        state: &ClusterState,
+        version: CommitVersion,
+    ) -> Result<()> {
         for table in commit.created() {
             self.store.create_table(table, state.partitions(table).len());
         }

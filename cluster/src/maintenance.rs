@@ -37,7 +37,8 @@ impl Cluster {
                     cluster.run_until_stopped(async move {
                         while !pinger.state().is_removed(member) {
                             // The leader acts on a short silence, so one lost ping must not make one.
-                            let is_in_doubt = pinger.ping(member, false).await.is_none() && pinger.state().serves(member);
+                            let is_in_doubt =
+                                pinger.ping(member, false).await.is_none() && pinger.state().serves(member);
                             sleep(if is_in_doubt { URGENT_INTERVAL } else { PING_INTERVAL }).await;
                         }
                         pinger.liveness.give_up_on(member);

@@ -129,7 +129,8 @@ impl Cluster {
 
     /// Puts the request to every member that can be reached.
     pub async fn ask_sessions(&self, request: SessionRequest) -> Vec<Activity> {
-        let ask = async |member: &Member| match self.ask(member.id, Request::Sessions(request.clone())).await {
+        let ask = async |member: &Member| match self.ask(member.id, Request::Sessions(request.clone())).await
+        {
             Ok(Reply::Sessions(found)) => found,
             _ => Vec::new(),
         };

@@ -142,7 +142,8 @@ async fn a_move_outlives_a_crash_of_its_target_its_source_and_everyone() {
         }
         members.configs[3].memory_bytes_max = [200_000, 400_000, u64::MAX][round as usize];
         members.restart(crashed).await;
-        eventually(async || members[3].store().memory_bytes() > [50_000, 160_000, 400_000][round as usize]).await;
+        eventually(async || members[3].store().memory_bytes() > [50_000, 160_000, 400_000][round as usize])
+            .await;
         eventually(async || insert(&members[1], "t", [BULK + round]).await.is_ok()).await;
     }
     members.settle().await;
@@ -227,7 +228,8 @@ async fn compaction_stops_at_the_oldest_snapshot_of_any_member() {
     let pinned = members[1].snapshot().await.unwrap();
     delete(&members[0], "r", 0..BULK).await.unwrap();
     let (table, view) = (named(&pinned.state, "r").unwrap().id, pinned.view());
-    let rows = |view| members[0].read(table, PartitionId(0), &view).map(|all| all.iter().map(Visible::rows).sum());
+    let rows =
+        |view| members[0].read(table, PartitionId(0), &view).map(|all| all.iter().map(Visible::rows).sum());
     eventually(async || rows(unpinned).is_err()).await;
     assert_eq!(rows(view), Ok(BULK as usize));
     drop(pinned);

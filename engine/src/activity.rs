@@ -165,8 +165,7 @@ pub async fn await_leaving(
 ) -> usize {
     let start = Instant::now();
     loop {
-        let left =
-            cluster.ask_sessions(SessionRequest::List).await.iter().filter(|one| awaited(one)).count();
+        let left = cluster.ask_sessions(SessionRequest::List).await.iter().filter(|one| awaited(one)).count();
         if left == 0 || start.elapsed() >= patience {
             return left;
         }
@@ -180,9 +179,7 @@ impl Context<'_> {
         let (cluster, catalog) = (&self.engine.cluster, self.statement.catalog());
         let uses = |session: &Activity| session.database == database;
         if forces {
-            for session in
-                cluster.ask_sessions(SessionRequest::List).await.iter().filter(|one| uses(one))
-            {
+            for session in cluster.ask_sessions(SessionRequest::List).await.iter().filter(|one| uses(one)) {
                 signal(cluster, self.rights, catalog, session.process_id, true).await?;
             }
         }

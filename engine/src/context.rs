@@ -109,11 +109,9 @@ impl Context<'_> {
 
 pub fn estimated_rows(cluster: &Cluster, statement: &Statement, table: &Table) -> usize {
     let state = statement.state();
-    let held =
-        state.partitions(table).filter(|&at| state.holders(table, at).contains(&cluster.member_id()));
-    let copies = held
-        .take(SAMPLED_PARTITIONS)
-        .flat_map(|at| cluster.store().read(table.id, at, &statement.view));
+    let held = state.partitions(table).filter(|&at| state.holders(table, at).contains(&cluster.member_id()));
+    let copies =
+        held.take(SAMPLED_PARTITIONS).flat_map(|at| cluster.store().read(table.id, at, &statement.view));
     let sizes: Vec<usize> =
         copies.map(|segments| segments.iter().map(|segment| segment.rows()).sum()).collect();
     sizes.iter().sum::<usize>() * state.partitions(table).count() / sizes.len().max(1)
@@ -141,7 +139,11 @@ impl Relations for Context<'_> {
 
     fn stored(&self, table: &Arc<Table>) -> Arc<dyn TableProvider> {
         self.statement.note_read(table);
-        Arc::new(StoredTable::new(table.clone(), self.statement.view, estimated_rows(&self.engine.cluster, &self.statement, table)))
+        Arc::new(StoredTable::new(
+            table.clone(),
+            self.statement.view,
+            estimated_rows(&self.engine.cluster, &self.statement, table),
+        ))
     }
 
     fn sequence(&self, sequence: &Arc<Sequence>) -> Arc<dyn TableProvider> {

@@ -76,7 +76,14 @@ impl Engine {
         tokio::spawn(ddl::sweep_temporary(cluster.clone()));
         let sessions = Arc::new(activity::Directory::new());
         cluster.attach_sessions(sessions.clone());
-        Ok(Arc::new(Self { cluster, planner, pool, sessions, logins: Arc::default(), directories: Default::default() }))
+        Ok(Arc::new(Self {
+            cluster,
+            planner,
+            pool,
+            sessions,
+            logins: Arc::default(),
+            directories: Default::default(),
+        }))
     }
 
     pub fn cluster(&self) -> &Arc<Cluster> {

@@ -76,7 +76,8 @@ impl Context<'_> {
             let path: Vec<_> = self.search_path().collect();
             let earlier = &path[..path.iter().position(|name| name == CATALOG_SCHEMA).unwrap_or(0)];
             schemas.retain(|&id| {
-                id == self.temporary.schema() || earlier.iter().any(|name| self.schema(name).is_some_and(|own| own.id() == id))
+                id == self.temporary.schema()
+                    || earlier.iter().any(|name| self.schema(name).is_some_and(|own| own.id() == id))
             });
         }
         let found = schemas.into_iter().find_map(|schema| self.statement.catalog().find(schema, name));

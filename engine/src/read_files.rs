@@ -34,13 +34,18 @@ fn paths(pattern: &str) -> Result<Vec<PathBuf>> {
     if Path::new(pattern).exists() || !pattern.contains(['*', '?', '[']) {
         return Ok(vec![pattern.into()]);
     }
-    let invalid = |error| SqlError::new(SqlState::INVALID_PARAMETER_VALUE, format!("invalid pattern \"{pattern}\": {error}"));
+    let invalid = |error| {
+        SqlError::new(SqlState::INVALID_PARAMETER_VALUE, format!("invalid pattern \"{pattern}\": {error}"))
+    };
     let found = glob::glob(pattern).map_err(invalid)?.take(FILES_MAX + 1).collect::<Result<Vec<_>, _>>();
     let found = found.map_err(|error| kindred_files::file_error("read", error.path(), error.error()))?;
     match found.len() {
         0 => Err(SqlError::new(SqlState::UNDEFINED_FILE, format!("no file matches \"{pattern}\""))),
         1..=FILES_MAX => Ok(found),
-        _ => Err(SqlError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, format!("more than {FILES_MAX} files match \"{pattern}\""))),
+        _ => Err(SqlError::new(
+            SqlState::PROGRAM_LIMIT_EXCEEDED,
+            format!("more than {FILES_MAX} files match \"{pattern}\""),
+        )),
     }
 }
 
@@ -54,7 +59,10 @@ impl Context<'_> {
         for note in survey.notes.iter().chain(&notes).chain(&batches.notes).filter(|_| is_new) {
             self.session.tell(Notice::Notice(SqlError::new(SqlState::SUCCESSFUL_COMPLETION, note)));
         }
-        let table = StreamingTable::try_new(batches.schema(), vec![Arc::new(Files { schema: batches.schema(), batches })]);
+        let table = StreamingTable::try_new(
+            batches.schema(),
+            vec![Arc::new(Files { schema: batches.schema(), batches })],
+        );
         Ok((columns, Arc::new(table.map_err(to_sql_error)?)))
     }
 
@@ -66,10 +74,18 @@ impl Context<'_> {
         let paths = paths(&call.pattern)?;
         let stamp = |path: &PathBuf| path.metadata().and_then(|file| Ok((file.len(), file.modified()?))).ok();
         let key = (call, paths.iter().map(|path| (path.clone(), stamp(path))).collect());
-        if let Some((_, survey)) = self.session.last_survey.0.lock().as_ref().filter(|(known, _)| *known == key) {
+        if let Some((_, survey)) =
+            self.session.last_survey.0.lock().as_ref().filter(|(known, _)| *known == key)
+        {
             return Ok((survey.clone(), false));
         }
-        let may_go_on = |_| self.session.interrupt.guard(self.deadline.bound(async { Ok(()) })).now_or_never().unwrap_or(Ok(()));
+        let may_go_on = |_| {
+            self.session
+                .interrupt
+                .guard(self.deadline.bound(async { Ok(()) }))
+                .now_or_never()
+                .unwrap_or(Ok(()))
+        };
         let survey = Arc::new(Survey::of(&paths, options, &may_go_on)?);
         *self.session.last_survey.0.lock() = Some((key, survey.clone()));
         Ok((survey, true))

@@ -40,7 +40,8 @@ impl Batches {
     /// `wanted` holds columns by their position in the survey. `zone` is that of times which name none.
     pub fn new(survey: Arc<Survey>, wanted: &[(usize, SqlType)], zone: Zone) -> Result<Self> {
         let names: Vec<_> = survey.names().collect();
-        let (mut readings, mut outputs, mut fields, mut notes) = (Vec::new(), vec![None; names.len()], Vec::new(), Vec::new());
+        let (mut readings, mut outputs, mut fields, mut notes) =
+            (Vec::new(), vec![None; names.len()], Vec::new(), Vec::new());
         for &(position, sql_type) in wanted {
             let (reading, note) = survey.reading(position, sql_type)?;
             outputs[position] = Some(readings.len());
@@ -71,7 +72,8 @@ impl Batches {
                 (None, Format::Json) => Source::Text(Box::new(Json::open(path, &survey.options)?)),
                 (None, Format::Parquet) => Source::Parquet(Parquet::open(path)?),
             };
-            let builder = |reading: &Reading| ColumnBuilder::new(reading.sql_type, self.zone.clone(), BATCH_ROWS);
+            let builder =
+                |reading: &Reading| ColumnBuilder::new(reading.sql_type, self.zone.clone(), BATCH_ROWS);
             let mut builders: Vec<_> = self.readings.iter().map(builder).collect();
             let rows = match &mut source {
                 Source::Text(records) => self.fill_from_text(&mut **records, &mut builders)?,
@@ -91,14 +93,19 @@ impl Batches {
 
     fn learn(&mut self, names: &[String]) -> Result<()> {
         for name in &names[self.targets.len()..] {
-            let position = self.survey.positions.get(name).ok_or_else(|| bad_file("a file changed while it was being read"))?;
+            let position = self
+                .survey
+                .positions
+                .get(name)
+                .ok_or_else(|| bad_file("a file changed while it was being read"))?;
             self.targets.push(self.outputs[*position]);
         }
         Ok(())
     }
 
     fn fill_from_text(&mut self, records: &mut dyn Records, builders: &mut [ColumnBuilder]) -> Result<usize> {
-        let (mut record, mut scratch, mut cells) = (Record::default(), String::new(), vec![None; builders.len()]);
+        let (mut record, mut scratch, mut cells) =
+            (Record::default(), String::new(), vec![None; builders.len()]);
         let (mut rows, mut bytes) = (0, 0);
         while rows < BATCH_ROWS && bytes < BATCH_BYTES && records.read(&mut record)? {
             self.learn(records.names())?;
@@ -121,9 +128,11 @@ impl Batches {
     fn in_line(&self, error: SqlError, line: u64, output: usize) -> SqlError {
         let (options, column) = (&self.survey.options, self.schema.field(output).name());
         let (omit, nulls) = (options.flag("omit", line), options.flag("nulls", "TEXT"));
-        error
-            .context(format!("{}, column {column}", place(&self.survey.files[self.file].0, line)))
-            .hint(format!("Correct the value, add {nulls} if it marks a missing one, or {omit} to leave the row out."))
+        error.context(format!("{}, column {column}", place(&self.survey.files[self.file].0, line))).hint(
+            format!(
+                "Correct the value, add {nulls} if it marks a missing one, or {omit} to leave the row out."
+            ),
+        )
     }
 
     fn fill_from_parquet(&mut self, parquet: &mut Parquet, builders: &mut [ColumnBuilder]) -> Result<usize> {
@@ -132,7 +141,11 @@ impl Batches {
         for (output, (reading, builder)) in self.readings.iter().zip(builders).enumerate() {
             match self.targets.iter().position(|&target| target == Some(output)) {
                 Some(column) => parquet.append(&batch, column, reading, builder).map_err(|error| {
-                    error.context(format!("{}, column {}", self.survey.files[self.file].0.display(), parquet.names[column]))
+                    error.context(format!(
+                        "{}, column {}",
+                        self.survey.files[self.file].0.display(),
+                        parquet.names[column]
+                    ))
                 })?,
                 None => (0..batch.num_rows()).for_each(|_| builder.push_null()),
             }

@@ -37,7 +37,12 @@ fn used_width(record: &Record) -> usize {
 }
 
 /// The first rows that are not empty, and the error that ended them, if one did.
-fn sample(path: &Path, options: &Options, skipped: u64, delimiter: u8) -> Result<(Vec<Record>, Option<SqlError>)> {
+fn sample(
+    path: &Path,
+    options: &Options,
+    skipped: u64,
+    delimiter: u8,
+) -> Result<(Vec<Record>, Option<SqlError>)> {
     let (mut lines, mut records, mut bytes) = (Lines::open(path, options, skipped)?, Vec::new(), 0);
     while records.len() < SAMPLE_RECORDS && (bytes < SAMPLE_BYTES || records.len() < 2) {
         let mut record = Record::default();
@@ -63,14 +68,25 @@ fn find_delimiter(path: &Path, options: &Options, skipped: u64) -> Result<u8> {
         let singles = counts.remove(&1).unwrap_or_default();
         let commonest = counts.into_iter().map(|(width, rows)| (rows, width)).max();
         // Under many lines of title there may be few rows, but then they are the last.
-        let is_table = |&(rows, width): &(usize, usize)| rows >= singles || rows > 1 && records.iter().rev().take(rows).all(|last| last.cells.len() == width);
-        scores.extend(commonest.filter(is_table).map(|(rows, width)| ((rows, error.is_none(), width), delimiter)));
+        let is_table = |&(rows, width): &(usize, usize)| {
+            rows >= singles
+                || rows > 1 && records.iter().rev().take(rows).all(|last| last.cells.len() == width)
+        };
+        scores.extend(
+            commonest.filter(is_table).map(|(rows, width)| ((rows, error.is_none(), width), delimiter)),
+        );
     }
     scores.sort();
     match scores[..] {
         [.., (second, one), (first, other)] if first == second => {
-            let name = |byte| if byte == b'\t' { "tab".to_owned() } else { format!("'{}'", char::from(byte)) };
-            let message = format!("the fields of \"{}\" could be separated by {} or by {}", path.display(), name(one), name(other));
+            let name =
+                |byte| if byte == b'\t' { "tab".to_owned() } else { format!("'{}'", char::from(byte)) };
+            let message = format!(
+                "the fields of \"{}\" could be separated by {} or by {}",
+                path.display(),
+                name(one),
+                name(other)
+            );
             Err(bad_file(message).hint(format!("Say which, with {}.", options.flag("delimiter", "..."))))
         }
         [.., (_, best)] => Ok(best),
@@ -92,7 +108,8 @@ fn title_rows(records: &[Record]) -> usize {
         let alike = below.iter().filter(|row| row.cells.len() == header.cells.len()).count();
         at <= TITLE_RECORDS_MAX && 2 * alike > below.len() && !header.values().any(is_value)
     };
-    if first_full > 0 && heads_table(first_full) && (is_apart || records[..first_full].iter().all(is_slight)) {
+    if first_full > 0 && heads_table(first_full) && (is_apart || records[..first_full].iter().all(is_slight))
+    {
         return first_full;
     }
     records.iter().position(|record| filled(record) > 1).filter(|&at| heads_table(at)).unwrap_or_default()
@@ -102,12 +119,16 @@ impl Csv {
     pub fn open(path: &Path, options: &Options) -> Result<Self> {
         let mut skipped = options.skip.unwrap_or_default();
         // Excel reads a first line such as `sep=;`.
-        let declared = match Lines::open(path, options, skipped)?.next()?.map(|line| line.trim_matches(['\r', '\n', '"']).as_bytes()) {
+        let declared = match Lines::open(path, options, skipped)?
+            .next()?
+            .map(|line| line.trim_matches(['\r', '\n', '"']).as_bytes())
+        {
             Some(&[b's', b'e', b'p', b'=', delimiter]) => Some(delimiter),
             _ => None,
         };
         skipped += u64::from(declared.is_some());
-        let delimiter = options.delimiter.or(declared).map_or_else(|| find_delimiter(path, options, skipped), Ok)?;
+        let delimiter =
+            options.delimiter.or(declared).map_or_else(|| find_delimiter(path, options, skipped), Ok)?;
         let (records, error) = sample(path, options, skipped, delimiter)?;
         let has_header = options.header != Some(false);
         let title_rows = if options.skip.is_none() && has_header { title_rows(&records) } else { 0 };
@@ -129,13 +150,16 @@ impl Csv {
         if has_header {
             fields::read(&mut lines, delimiter, &mut Record::default())?;
         }
-        let (header, title_lines) = (has_header.then(|| first.clone()), if title_rows > 0 { first.line - 1 } else { 0 });
+        let (header, title_lines) =
+            (has_header.then(|| first.clone()), if title_rows > 0 { first.line - 1 } else { 0 });
         Ok(Self { lines, options: options.clone(), delimiter, names, header, fields_min, title_lines })
     }
 
     /// Files that were joined end to end repeat it.
     fn is_header(&self, record: &Record) -> bool {
-        self.header.as_ref().is_some_and(|header| self.fields_min > 1 && header.text == record.text && header.values().eq(record.values()))
+        self.header.as_ref().is_some_and(|header| {
+            self.fields_min > 1 && header.text == record.text && header.values().eq(record.values())
+        })
     }
 
     fn check_width(&mut self, record: &Record) -> Result<()> {
@@ -143,10 +167,26 @@ impl Csv {
         let needed = used_width(record);
         if record.cells.len() < self.fields_min || needed > room {
             let (options, count) = (&self.options, record.cells.len());
-            let cause = if needed > room { "A value that holds the separator needs quotes" } else { "The line may be cut short, or be a note" };
+            let cause = if needed > room {
+                "A value that holds the separator needs quotes"
+            } else {
+                "The line may be cut short, or be a note"
+            };
             return Err(bad_file(format!("expected {} fields, but the line has {count}", self.fields_min))
-                .context(format!("{}: {}", place(&self.lines.path, record.line), quoted_within(&record.values().collect::<Vec<_>>().join(&char::from(self.delimiter).to_string()), 100)))
-                .hint(format!("{cause}. Add {} to leave it out, or {} if the separator is not {:?}.", options.flag("omit", record.line), options.flag("delimiter", "..."), char::from(self.delimiter))));
+                .context(format!(
+                    "{}: {}",
+                    place(&self.lines.path, record.line),
+                    quoted_within(
+                        &record.values().collect::<Vec<_>>().join(&char::from(self.delimiter).to_string()),
+                        100
+                    )
+                ))
+                .hint(format!(
+                    "{cause}. Add {} to leave it out, or {} if the separator is not {:?}.",
+                    options.flag("omit", record.line),
+                    options.flag("delimiter", "..."),
+                    char::from(self.delimiter)
+                )));
         }
         // A column with no name counts from its first value on.
         (self.names.list.len()..needed).for_each(|_| _ = self.names.add(""));
@@ -157,7 +197,8 @@ impl Csv {
 impl Records for Csv {
     fn read(&mut self, record: &mut Record) -> Result<bool> {
         while fields::read(&mut self.lines, self.delimiter, record)? {
-            let is_empty = record.text.is_empty() && !matches!(&record.cells[..], [only] if only.kind == Kind::Quoted && self.fields_min == 1);
+            let is_empty = record.text.is_empty()
+                && !matches!(&record.cells[..], [only] if only.kind == Kind::Quoted && self.fields_min == 1);
             if is_empty || self.options.omits(record.line) || self.is_header(record) {
                 continue;
             }
@@ -167,7 +208,9 @@ impl Records for Csv {
             let Record { text, cells, .. } = record;
             cells.truncate(self.names.list.len());
             cells.retain(|cell| match &self.options.null {
-                Some(null) => text[cell.range.clone()] != **null || quotes_matter && cell.kind == Kind::Quoted,
+                Some(null) => {
+                    text[cell.range.clone()] != **null || quotes_matter && cell.kind == Kind::Quoted
+                }
                 None => !cell.range.is_empty() || quotes_matter && cell.kind == Kind::Quoted,
             });
             return Ok(true);
@@ -181,6 +224,8 @@ impl Records for Csv {
 
     fn note(&self) -> Option<String> {
         let (path, header) = (self.lines.path.display(), self.title_lines + 1);
-        (self.title_lines > 0).then(|| format!("The header of \"{path}\" is on line {header}, and what is above it was left out."))
+        (self.title_lines > 0).then(|| {
+            format!("The header of \"{path}\" is on line {header}, and what is above it was left out.")
+        })
     }
 }

@@ -5,7 +5,18 @@ use std::fmt::Write;
 use crate::options::DateOrder;
 
 const MONTHS: [&str; 12] = [
-    "january", "february", "march", "april", "may", "june", "july", "august", "september", "october", "november", "december",
+    "january",
+    "february",
+    "march",
+    "april",
+    "may",
+    "june",
+    "july",
+    "august",
+    "september",
+    "october",
+    "november",
+    "december",
 ];
 /// Two digits below this are a year of this century, as in PostgreSQL.
 const PIVOT_YEAR: u32 = 70;
@@ -34,11 +45,15 @@ pub(crate) struct Clock<'a> {
 }
 
 fn number(text: &str, digits: std::ops::RangeInclusive<usize>) -> Option<u32> {
-    (digits.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit())).then(|| text.parse().ok())?
+    (digits.contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_digit()))
+        .then(|| text.parse().ok())?
 }
 
 fn month_named(word: &str) -> Option<u32> {
-    let is_it = |name: &&str| [3, 4, name.len()].contains(&word.len()) && name.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word));
+    let is_it = |name: &&str| {
+        [3, 4, name.len()].contains(&word.len())
+            && name.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word))
+    };
     MONTHS.iter().position(is_it).map(|at| at as u32 + 1)
 }
 
@@ -84,7 +99,8 @@ impl<'a> Moment<'a> {
             DateOrder::YearMonthDay => return None,
         };
         let century = |year| year + if year < PIVOT_YEAR { 2000 } else { 1900 };
-        let year = number(year, 4..=4).or_else(|| number(year, 2..=2).map(century)).filter(|&year| year > 0)?;
+        let year =
+            number(year, 4..=4).or_else(|| number(year, 2..=2).map(century)).filter(|&year| year > 0)?;
         let (month, day) = (number(month, 1..=2).or_else(|| month_named(month))?, number(day, 1..=2)?);
         chrono::NaiveDate::from_ymd_opt(year as i32, month, day).map(|_| Day { year, month, day })
     }
@@ -99,22 +115,28 @@ impl<'a> Moment<'a> {
 impl<'a> Clock<'a> {
     pub fn parse(text: &'a str) -> Option<Self> {
         let (time, rest) = split_while(text, |byte| byte.is_ascii_digit() || byte == b':');
-        let (fraction, rest) = rest.strip_prefix('.').map_or(("", rest), |rest| split_while(rest, |byte| byte.is_ascii_digit()));
+        let (fraction, rest) =
+            rest.strip_prefix('.').map_or(("", rest), |rest| split_while(rest, |byte| byte.is_ascii_digit()));
         let mut parts = time.split(':');
         let (hour, minute) = (number(parts.next()?, 1..=2)?, number(parts.next()?, 2..=2)?);
         let second = parts.next().map_or(fraction.is_empty().then_some(0), |second| number(second, 2..=2))?;
         let rest = rest.trim_start();
-        let half = ["am", "pm"].into_iter().find(|half| rest.get(..2).is_some_and(|start| start.eq_ignore_ascii_case(half)));
+        let half = ["am", "pm"]
+            .into_iter()
+            .find(|half| rest.get(..2).is_some_and(|start| start.eq_ignore_ascii_case(half)));
         let zone = rest[half.map_or(0, str::len)..].trim_start();
         let is_offset = |offset: &str| {
             let (hours, minutes) = offset.split_at_checked(2).unwrap_or_default();
             number(hours, 2..=2).is_some_and(|hours| hours < 16)
-                && (minutes.is_empty() || number(minutes.strip_prefix(':').unwrap_or(minutes), 2..=2).is_some_and(|minutes| minutes < 60))
+                && (minutes.is_empty()
+                    || number(minutes.strip_prefix(':').unwrap_or(minutes), 2..=2)
+                        .is_some_and(|minutes| minutes < 60))
         };
         let is_sound = parts.next().is_none()
             && hour < if half.is_some() { 13 } else { 24 }
             && minute.max(second) < 60
-            && (["", "Z", "UTC", "GMT"].contains(&zone) || zone.strip_prefix(['+', '-']).is_some_and(is_offset));
+            && (["", "Z", "UTC", "GMT"].contains(&zone)
+                || zone.strip_prefix(['+', '-']).is_some_and(is_offset));
         let fraction_digits = fraction.trim_end_matches('0').len();
         let is_hour_zero = if half.is_some() { half == Some("am") && hour % 12 == 0 } else { hour == 0 };
         is_sound.then_some(Self {

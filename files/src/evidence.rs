@@ -24,7 +24,8 @@ pub(crate) fn is_missing(text: &str) -> bool {
 /// Whether it looks like data rather than a name.
 pub(crate) fn is_value(text: &str) -> bool {
     ['.', ','].iter().any(|&mark| Number::parse(text, mark).is_some())
-        || Moment::parse(text).is_some_and(|moment| moment.day(DayMonthYear).or(moment.day(MonthDayYear)).is_some())
+        || Moment::parse(text)
+            .is_some_and(|moment| moment.day(DayMonthYear).or(moment.day(MonthDayYear)).is_some())
 }
 
 fn is_decorated_number(text: &str) -> bool {
@@ -33,7 +34,9 @@ fn is_decorated_number(text: &str) -> bool {
 }
 
 fn is_uuid(text: &str) -> bool {
-    let fits = |(at, byte): (usize, u8)| if [8, 13, 18, 23].contains(&at) { byte == b'-' } else { byte.is_ascii_hexdigit() };
+    let fits = |(at, byte): (usize, u8)| {
+        if [8, 13, 18, 23].contains(&at) { byte == b'-' } else { byte.is_ascii_hexdigit() }
+    };
     text.len() == 36 && text.bytes().enumerate().all(fits)
 }
 
@@ -48,7 +51,8 @@ enum Class {
     Text,
 }
 
-const CLASSES: [Class; 7] = [Class::Boolean, Class::Number, Class::Moment, Class::Time, Class::Uuid, Class::Document, Class::Text];
+const CLASSES: [Class; 7] =
+    [Class::Boolean, Class::Number, Class::Moment, Class::Time, Class::Uuid, Class::Document, Class::Text];
 
 /// A file, by its position among those given, and a line.
 pub(crate) type Place = (usize, u64);
@@ -83,7 +87,8 @@ impl Numbers {
         self.exceeds_bigint = self.exceeds_bigint || !number.fits_bigint();
         self.exceeds_double = self.exceeds_double || !number.fits_double();
         self.whole_digits_max = self.whole_digits_max.max(number.whole_digits());
-        self.scale_varies |= *self.scale.get_or_insert(number.fraction.len()) != number.fraction.len() || !number.exponent.is_empty();
+        self.scale_varies |= *self.scale.get_or_insert(number.fraction.len()) != number.fraction.len()
+            || !number.exponent.is_empty();
         self.has_fraction |= !number.fraction.is_empty();
         self.is_grouped |= number.is_grouped;
     }
@@ -135,13 +140,16 @@ impl Evidence {
         }
         let class = if kind == Kind::Document {
             Class::Document
-        } else if kind != Kind::String && ["true", "false"].iter().any(|word| word.eq_ignore_ascii_case(text)) {
+        } else if kind != Kind::String && ["true", "false"].iter().any(|word| word.eq_ignore_ascii_case(text))
+        {
             Class::Boolean
         } else if self.note_number(text, kind, place) {
             if kind == Kind::String { Class::Text } else { Class::Number }
         } else if self.note_moment(text, place, options.dates) {
             Class::Moment
-        } else if Clock::parse(text).is_some_and(|clock| !clock.has_zone && !clock.is_too_fine) && text.matches(':').count() == 2 {
+        } else if Clock::parse(text).is_some_and(|clock| !clock.has_zone && !clock.is_too_fine)
+            && text.matches(':').count() == 2
+        {
             Class::Time
         } else if is_uuid(text) {
             Class::Uuid
@@ -158,7 +166,9 @@ impl Evidence {
 
     fn note_number(&mut self, text: &str, kind: Kind, place: Place) -> bool {
         if numbers::is_special(text) {
-            self.numbers.iter_mut().for_each(|numbers| (numbers.exceeds_bigint, numbers.scale_varies) = (true, true));
+            self.numbers
+                .iter_mut()
+                .for_each(|numbers| (numbers.exceeds_bigint, numbers.scale_varies) = (true, true));
             return true;
         }
         let with_point = Number::parse(text, '.');
@@ -168,7 +178,11 @@ impl Evidence {
         if either.is_code {
             keep_first(&mut self.fragile, place, text);
         }
-        if with_point.as_ref().zip(with_comma.as_ref()).is_some_and(|(one, other)| one.fraction != other.fraction) {
+        if with_point
+            .as_ref()
+            .zip(with_comma.as_ref())
+            .is_some_and(|(one, other)| one.fraction != other.fraction)
+        {
             keep_first(&mut self.two_way_number, place, text);
         }
         for (numbers, number) in self.numbers.iter_mut().zip([with_point, with_comma]) {
@@ -191,7 +205,8 @@ impl Evidence {
         }
         if days == [None, None] {
             return false;
-        } else if order.is_none() && (moment.has_short_year() || days[0] != days[1] && !days.contains(&None)) {
+        } else if order.is_none() && (moment.has_short_year() || days[0] != days[1] && !days.contains(&None))
+        {
             keep_first(&mut self.two_way_date, place, text);
         }
         for (misfit, day) in self.misfit_dates.iter_mut().zip(days) {
@@ -204,7 +219,11 @@ impl Evidence {
             keep_first(&mut self.fragile, place, text);
         }
         self.has_clock |= moment.clock.is_some();
-        keep_first(&mut self.zones[usize::from(moment.clock.is_some_and(|clock| clock.has_zone))], place, text);
+        keep_first(
+            &mut self.zones[usize::from(moment.clock.is_some_and(|clock| clock.has_zone))],
+            place,
+            text,
+        );
         true
     }
 
@@ -221,7 +240,9 @@ impl Evidence {
     pub fn date_order(&self, options: &Options, elsewhere: Option<DateOrder>) -> Result<DateOrder, Doubt> {
         match (options.dates.or(self.proved_order()), &self.misfit_dates, &self.two_way_date) {
             (Some(order), ..) => Ok(order),
-            (_, [Some(example), Some(_)], _) => Err(Doubt::Dates(self.two_way_date.clone().unwrap_or(example.clone()))),
+            (_, [Some(example), Some(_)], _) => {
+                Err(Doubt::Dates(self.two_way_date.clone().unwrap_or(example.clone())))
+            }
             (_, _, Some(example)) => elsewhere.ok_or_else(|| Doubt::Dates(example.clone())),
             _ => Ok(DayMonthYear),
         }
@@ -234,7 +255,9 @@ impl Evidence {
             (Some(mark), ..) => Ok(mark),
             (_, Some(_), None, _) => Ok(','),
             (_, Some(_), Some(_), Some(example)) => Err(Doubt::Decimal(example.clone())),
-            (_, None, None, Some(example)) if expects_commas || point.is_grouped => Err(Doubt::Decimal(example.clone())),
+            (_, None, None, Some(example)) if expects_commas || point.is_grouped => {
+                Err(Doubt::Decimal(example.clone()))
+            }
             _ => Ok('.'),
         }
     }
@@ -242,7 +265,11 @@ impl Evidence {
     /// The class that most values have, unless that is text.
     fn usual_class(&self) -> Option<Class> {
         let count = |class: Class| self.classes[class as usize].0;
-        CLASSES.into_iter().rev().max_by_key(|&class| count(class)).filter(|&class| class != Class::Text && count(class) > 0)
+        CLASSES
+            .into_iter()
+            .rev()
+            .max_by_key(|&class| count(class))
+            .filter(|&class| class != Class::Text && count(class) > 0)
     }
 
     pub fn is_typed(&self) -> bool {
@@ -251,19 +278,27 @@ impl Evidence {
 
     /// Whether the first value of the usual class is at this place.
     pub fn has_usual_at(&self, place: Place) -> bool {
-        self.usual_class().and_then(|class| self.classes[class as usize].1.as_ref()).is_some_and(|first| first.place == place)
+        self.usual_class()
+            .and_then(|class| self.classes[class as usize].1.as_ref())
+            .is_some_and(|first| first.place == place)
     }
 
     /// The values of other classes than the usual one: how many there are, and the first.
     pub fn strays(&self) -> Option<(u64, &Example)> {
         let usual = self.usual_class()?;
-        let others = CLASSES.into_iter().filter(|&class| class != usual).map(|class| &self.classes[class as usize]);
-        let first = others.clone().filter_map(|(_, first)| first.as_ref()).min_by_key(|example| example.place)?;
+        let others =
+            CLASSES.into_iter().filter(|&class| class != usual).map(|class| &self.classes[class as usize]);
+        let first =
+            others.clone().filter_map(|(_, first)| first.as_ref()).min_by_key(|example| example.place)?;
         Some((others.map(|(count, _)| count).sum(), first))
     }
 
     /// The type that keeps every value. If that is text for the sake of a few, one of those comes with it.
-    pub fn sql_type(&self, options: &Options, expects_commas: bool) -> Result<(SqlType, Option<&Example>), Doubt> {
+    pub fn sql_type(
+        &self,
+        options: &Options,
+        expects_commas: bool,
+    ) -> Result<(SqlType, Option<&Example>), Doubt> {
         if self.classes[Class::Document as usize].0 > 0 {
             return Ok((SqlType::Jsonb, None));
         }

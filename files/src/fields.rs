@@ -5,7 +5,9 @@
 
 use kindred_catalog::Result;
 
-use crate::text::{COLUMNS_MAX, Kind, Lines, RECORD_BYTES_MAX, Record, bad_file, place, too_long, too_many_columns};
+use crate::text::{
+    COLUMNS_MAX, Kind, Lines, RECORD_BYTES_MAX, Record, bad_file, place, too_long, too_many_columns,
+};
 
 /// Spreadsheets may pad rows with empty fields, up to their own width.
 const FIELDS_MAX: usize = 16 * COLUMNS_MAX;
@@ -16,11 +18,13 @@ pub(crate) fn read(lines: &mut Lines, delimiter: u8, record: &mut Record) -> Res
     record.line = lines.number + 1;
     let mut open_quote = None;
     loop {
-        let split = match lines.next()? {
-            Some(line) => split(line, char::from(delimiter), &mut open_quote, record),
-            None if open_quote.is_none() => return Ok(false),
-            None => Err(bad_file("a quote is never closed").hint("A quote inside a quoted value is written twice.")),
-        };
+        let split =
+            match lines.next()? {
+                Some(line) => split(line, char::from(delimiter), &mut open_quote, record),
+                None if open_quote.is_none() => return Ok(false),
+                None => Err(bad_file("a quote is never closed")
+                    .hint("A quote inside a quoted value is written twice.")),
+            };
         split.map_err(|error| error.context(place(&lines.path, record.line)))?;
         if open_quote.is_none() {
             return Ok(true);
@@ -58,7 +62,10 @@ fn split(line: &str, delimiter: char, open_quote: &mut Option<usize>, record: &m
         rest = match rest.strip_prefix(delimiter) {
             Some(next) => next,
             None if rest.is_empty() => return Ok(()),
-            None => return Err(bad_file("a quoted value is followed by more text").hint("A quote inside a quoted value is written twice.")),
+            None => {
+                return Err(bad_file("a quoted value is followed by more text")
+                    .hint("A quote inside a quoted value is written twice."));
+            }
         };
     }
 }

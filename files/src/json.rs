@@ -9,7 +9,9 @@ use kindred_catalog::{Result, SqlError};
 
 use crate::Options;
 use crate::names::Names;
-use crate::text::{COLUMNS_MAX, Kind, Lines, RECORD_BYTES_MAX, Record, Records, bad_file, place, too_long, too_many_columns};
+use crate::text::{
+    COLUMNS_MAX, Kind, Lines, RECORD_BYTES_MAX, Record, Records, bad_file, place, too_long, too_many_columns,
+};
 
 pub(crate) struct Json {
     source: Source,
@@ -110,7 +112,10 @@ impl Records for Json {
                 let Some(line) = lines.next()?.map(str::trim) else { return Ok(false) };
                 if !line.is_empty() && !options.omits(record.line) {
                     return row.read_line(line, record).map(|()| true).map_err(|error| {
-                        let hint = format!("Each line must hold one whole object. Add {} to leave this one out.", options.flag("omit", record.line));
+                        let hint = format!(
+                            "Each line must hold one whole object. Add {} to leave this one out.",
+                            options.flag("omit", record.line)
+                        );
                         error.context(place(path, record.line)).hint(hint)
                     });
                 }
@@ -119,8 +124,12 @@ impl Records for Json {
                 *count += 1;
                 record.line = *count;
                 let in_item = |error: SqlError| error.context(format!("{}, item {count}", path.display()));
-                while let Some(event) = parser.parse_next().transpose().map_err(|error| in_item(invalid(error)))? {
-                    if !(row.depth == 0 && matches!(event, JsonEvent::EndArray)) && row.take(event, record).map_err(in_item)? {
+                while let Some(event) =
+                    parser.parse_next().transpose().map_err(|error| in_item(invalid(error)))?
+                {
+                    if !(row.depth == 0 && matches!(event, JsonEvent::EndArray))
+                        && row.take(event, record).map_err(in_item)?
+                    {
                         return Ok(true);
                     }
                 }

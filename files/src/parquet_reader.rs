@@ -44,7 +44,9 @@ fn held_as(data_type: &DataType) -> Option<SqlType> {
         UInt64 => SqlType::Numeric(Some((20, 0))),
         Float16 | Float32 => SqlType::Real,
         Float64 => SqlType::Double,
-        &(Decimal32(precision, scale @ 0..) | Decimal64(precision, scale @ 0..) | Decimal128(precision, scale @ 0..)) => {
+        &(Decimal32(precision, scale @ 0..)
+        | Decimal64(precision, scale @ 0..)
+        | Decimal128(precision, scale @ 0..)) => {
             SqlType::Numeric(Some((precision.into(), scale.unsigned_abs().into())))
         }
         Null | Utf8 | LargeUtf8 | Utf8View => SqlType::Text,
@@ -55,9 +57,9 @@ fn held_as(data_type: &DataType) -> Option<SqlType> {
         Timestamp(_, Some(_)) => SqlType::TimestampTz,
         Duration(_) | Interval(_) => SqlType::Interval,
         Dictionary(_, values) => held_as(values)?,
-        List(item) | LargeList(item) | FixedSizeList(item, _) => {
-            held_as(item.data_type()).filter(|item| item.can_be_item() && item.base().arrow() == item.arrow())?.array()
-        }
+        List(item) | LargeList(item) | FixedSizeList(item, _) => held_as(item.data_type())
+            .filter(|item| item.can_be_item() && item.base().arrow() == item.arrow())?
+            .array(),
         _ => return None,
     })
 }
@@ -67,7 +69,8 @@ fn sql_type(field: &Field) -> SqlType {
         let (oid, modifier) = field.metadata().get(TYPE_KEY)?.split_once(' ')?;
         let noted = SqlType::from_oid(oid.parse().ok()?)?;
         // A file's word on a modifier is not to be trusted, and its values fit without one.
-        (modifier == "-1" || held_as(field.data_type()).is_none_or(|held| held.base() != noted)).then_some(noted)
+        (modifier == "-1" || held_as(field.data_type()).is_none_or(|held| held.base() != noted))
+            .then_some(noted)
     };
     let fallback = if field.data_type().is_nested() { SqlType::Jsonb } else { SqlType::Numeric(None) };
     noted().or_else(|| held_as(field.data_type())).unwrap_or(fallback)
@@ -77,7 +80,8 @@ impl Parquet {
     pub fn open(path: &Path) -> Result<Self> {
         let file = open(path)?;
         let builder = guarded(path, || ParquetRecordBatchReaderBuilder::try_new(file))?;
-        let (fields, rows) = (builder.schema().fields().clone(), builder.metadata().file_metadata().num_rows());
+        let (fields, rows) =
+            (builder.schema().fields().clone(), builder.metadata().file_metadata().num_rows());
         if fields.len() > COLUMNS_MAX {
             return Err(too_many_columns());
         }
@@ -85,7 +89,10 @@ impl Parquet {
         fields.iter().for_each(|field| _ = names.add(field.name()));
         let is_uuid = |name: &String| {
             let mut columns = builder.parquet_schema().columns().iter();
-            columns.any(|column| column.path().parts() == std::slice::from_ref(name) && column.logical_type_ref() == Some(&parquet::basic::LogicalType::Uuid))
+            columns.any(|column| {
+                column.path().parts() == std::slice::from_ref(name)
+                    && column.logical_type_ref() == Some(&parquet::basic::LogicalType::Uuid)
+            })
         };
         let typed = |field: &FieldRef| match field.data_type() {
             DataType::FixedSizeBinary(16) if is_uuid(field.name()) => SqlType::Uuid,
@@ -101,9 +108,19 @@ impl Parquet {
     }
 
     /// Appends one of a batch's columns. Each value passes through a codec, which checks it.
-    pub fn append(&self, batch: &RecordBatch, column: usize, reading: &Reading, builder: &mut ColumnBuilder) -> Result<()> {
+    pub fn append(
+        &self,
+        batch: &RecordBatch,
+        column: usize,
+        reading: &Reading,
+        builder: &mut ColumnBuilder,
+    ) -> Result<()> {
         let (values, field) = (batch.column(column), &batch.schema_ref().fields()[column]);
-        let held = if self.types[column] == SqlType::Uuid && values.data_type() == &SqlType::Uuid.arrow() { Some(SqlType::Uuid) } else { held_as(values.data_type()) };
+        let held = if self.types[column] == SqlType::Uuid && values.data_type() == &SqlType::Uuid.arrow() {
+            Some(SqlType::Uuid)
+        } else {
+            held_as(values.data_type())
+        };
         let unfit = |error| bad_file("a value does not fit its type").detail(format!("{error}"));
         let values = match held {
             None if values.data_type().is_nested() => as_json(field, values).map_err(unfit)?,
@@ -132,7 +149,8 @@ impl Parquet {
 
 fn as_json(field: &FieldRef, values: &ArrayRef) -> Result<ArrayRef, arrow::error::ArrowError> {
     let options = EncoderOptions::default().with_explicit_nulls(true);
-    let (mut encoder, mut texts, mut text) = (make_encoder(field, values, &options)?, StringBuilder::new(), Vec::new());
+    let (mut encoder, mut texts, mut text) =
+        (make_encoder(field, values, &options)?, StringBuilder::new(), Vec::new());
     for row in 0..values.len() {
         text.clear();
         if !encoder.is_null(row) {

@@ -44,7 +44,13 @@ pub(crate) struct Reading {
 
 impl Reading {
     /// `scratch` is room to respell the value in.
-    pub fn push(&self, text: &str, kind: Kind, builder: &mut ColumnBuilder, scratch: &mut String) -> Result<()> {
+    pub fn push(
+        &self,
+        text: &str,
+        kind: Kind,
+        builder: &mut ColumnBuilder,
+        scratch: &mut String,
+    ) -> Result<()> {
         let trimmed = text.trim();
         match self.family {
             Family::Text => return builder.push_text(text),
@@ -56,7 +62,11 @@ impl Reading {
             _ => scratch.clear(),
         }
         match self.family {
-            Family::Number => self.respell_number(trimmed, if kind == Kind::Literal { '.' } else { self.decimal_mark }, scratch)?,
+            Family::Number => self.respell_number(
+                trimmed,
+                if kind == Kind::Literal { '.' } else { self.decimal_mark },
+                scratch,
+            )?,
             Family::Moment => self.respell_moment(trimmed, scratch)?,
             _ => {}
         }
@@ -66,7 +76,11 @@ impl Reading {
     fn respell_number(&self, text: &str, mark: char, out: &mut String) -> Result<()> {
         let Some(mut number) = Number::parse(text, mark) else {
             let is_misread = mark == ',' && text.contains('.');
-            return if is_misread { Err(self.refusal(text, "it has a point where the others have a comma")) } else { Ok(()) };
+            return if is_misread {
+                Err(self.refusal(text, "it has a point where the others have a comma"))
+            } else {
+                Ok(())
+            };
         };
         let scale = match self.sql_type {
             SqlType::SmallInt | SqlType::Integer | SqlType::BigInt => Some(0),
@@ -76,7 +90,9 @@ impl Reading {
         if let Some(scale) = scale {
             number.fraction = number.fraction.trim_end_matches('0');
             let power: i64 = number.exponent.get(1..).and_then(|power| power.parse().ok()).unwrap_or(0);
-            if !number.fraction.is_empty() && number.fraction.len() as i64 - power > scale || number.fraction.is_empty() && -power > scale {
+            if !number.fraction.is_empty() && number.fraction.len() as i64 - power > scale
+                || number.fraction.is_empty() && -power > scale
+            {
                 return Err(self.refusal(text, "it would be rounded"));
             }
         }
@@ -88,18 +104,27 @@ impl Reading {
     }
 
     fn respell_moment(&self, text: &str, out: &mut String) -> Result<()> {
-        let Some((moment, day)) = Moment::parse(text).and_then(|moment| moment.day(self.date_order).map(|day| (moment, day))) else {
+        let Some((moment, day)) =
+            Moment::parse(text).and_then(|moment| moment.day(self.date_order).map(|day| (moment, day)))
+        else {
             // SQL would take the month to be first.
             let digits = text.bytes().take_while(u8::is_ascii_digit).count();
             return match digits {
                 1 | 2 => Err(self.refusal(text, "it is not a date in the order of the others")),
-                5 => Err(self.refusal(text, "it looks like a spreadsheet's count of days, so format those cells as dates")),
+                5 => Err(self.refusal(
+                    text,
+                    "it looks like a spreadsheet's count of days, so format those cells as dates",
+                )),
                 _ => Ok(()),
             };
         };
         match (self.sql_type.base(), &moment.clock) {
-            (SqlType::Date, Some(clock)) if !clock.is_midnight => Err(self.refusal(text, "its time of day would be lost")),
-            (SqlType::Timestamp, Some(clock)) if clock.has_zone => Err(self.refusal(text, "its time zone would be lost")),
+            (SqlType::Date, Some(clock)) if !clock.is_midnight => {
+                Err(self.refusal(text, "its time of day would be lost"))
+            }
+            (SqlType::Timestamp, Some(clock)) if clock.has_zone => {
+                Err(self.refusal(text, "its time zone would be lost"))
+            }
             _ => {
                 moment.write(day, out);
                 Ok(())

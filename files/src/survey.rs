@@ -46,7 +46,8 @@ fn format_of(path: &Path, options: &Options) -> Result<Format> {
     let name = path.to_string_lossy().to_lowercase();
     match (options.format, &start[..], name.trim_end_matches(".gz").rsplit('.').next()) {
         (_, b"PK\x03\x04" | b"\xd0\xcf\x11\xe0", _) => {
-            Err(bad_file(format!("\"{}\" is a workbook or an archive", path.display())).hint("Save it as CSV, or unpack it."))
+            Err(bad_file(format!("\"{}\" is a workbook or an archive", path.display()))
+                .hint("Save it as CSV, or unpack it."))
         }
         (Some(format), ..) => Ok(format),
         (_, b"PAR1", _) | (_, _, Some("parquet")) => Ok(Format::Parquet),
@@ -59,7 +60,8 @@ impl Survey {
     /// Reads every row of text files, and only the description of Parquet ones. It blocks, and calls
     /// `watch` with the rows so far, which may stop it.
     pub fn of(paths: &[PathBuf], options: Options, watch: &dyn Fn(u64) -> Result<()>) -> Result<Self> {
-        let files = paths.iter().map(|path| Ok((path.clone(), format_of(path, &options)?))).collect::<Result<_>>()?;
+        let files =
+            paths.iter().map(|path| Ok((path.clone(), format_of(path, &options)?))).collect::<Result<_>>()?;
         let (positions, columns, notes) = Default::default();
         let mut survey = Self { options, files, positions, columns, expects_commas: false, rows: 0, notes };
         for (file, path) in paths.iter().enumerate() {
@@ -75,10 +77,15 @@ impl Survey {
             }
         }
         if let Some(stray) = survey.options.text.iter().find(|name| !survey.positions.contains_key(*name)) {
-            return Err(SqlError::new(SqlState::UNDEFINED_COLUMN, format!("the files have no column \"{stray}\"")));
+            return Err(SqlError::new(
+                SqlState::UNDEFINED_COLUMN,
+                format!("the files have no column \"{stray}\""),
+            ));
         }
         match paths.first() {
-            Some(path) if survey.columns.is_empty() => Err(bad_file(format!("file \"{}\" is empty", path.display()))),
+            Some(path) if survey.columns.is_empty() => {
+                Err(bad_file(format!("file \"{}\" is empty", path.display())))
+            }
             _ => Ok(survey),
         }
     }
@@ -100,8 +107,14 @@ impl Survey {
         Ok(())
     }
 
-    fn read(&mut self, file: usize, records: &mut dyn Records, watch: &dyn Fn(u64) -> Result<()>) -> Result<()> {
-        let (mut record, mut last, mut positions, mut first_line) = (Record::default(), Record::default(), Vec::new(), None);
+    fn read(
+        &mut self,
+        file: usize,
+        records: &mut dyn Records,
+        watch: &dyn Fn(u64) -> Result<()>,
+    ) -> Result<()> {
+        let (mut record, mut last, mut positions, mut first_line) =
+            (Record::default(), Record::default(), Vec::new(), None);
         loop {
             let has_record = records.read(&mut record)?;
             for name in &records.names()[positions.len()..] {
@@ -124,7 +137,11 @@ impl Survey {
         }
         self.notes.extend(records.note());
         match first_line {
-            Some(first) if self.options.omit.is_none() && self.files[file].1 == Format::Csv && first != last.line => self.check_edges(file, first, &last),
+            Some(first)
+                if self.options.omit.is_none() && self.files[file].1 == Format::Csv && first != last.line =>
+            {
+                self.check_edges(file, first, &last)
+            }
             _ => Ok(()),
         }
     }
@@ -132,9 +149,15 @@ impl Survey {
     /// Refuses a row of units at the top, or of totals at the bottom, which would pass for data.
     fn check_edges(&self, file: usize, first_line: u64, last: &Record) -> Result<()> {
         let typed = || self.columns.iter().filter(|column| column.evidence.is_typed());
-        let has_lone_stray = |column: &Column| column.evidence.strays().is_some_and(|(count, first)| count == 1 && first.place == (file, first_line));
+        let has_lone_stray = |column: &Column| {
+            column
+                .evidence
+                .strays()
+                .is_some_and(|(count, first)| count == 1 && first.place == (file, first_line))
+        };
         let label = last.values().next().unwrap_or_default().trim_end_matches(':').to_lowercase();
-        let is_units = typed().any(has_lone_stray) && typed().all(|column| !column.evidence.has_usual_at((file, first_line)));
+        let is_units = typed().any(has_lone_stray)
+            && typed().all(|column| !column.evidence.has_usual_at((file, first_line)));
         let (line, looks) = if TOTALS.contains(&label.as_str()) && typed().count() > 0 {
             (last.line, "totals")
         } else if is_units {
@@ -171,7 +194,9 @@ impl Survey {
             } else if *is_in_text {
                 let found = evidence.sql_type(&self.options, self.expects_commas);
                 let (sql_type, cause) = found.map_err(|doubt| self.explain(doubt, column))?;
-                notes.extend(cause.map(|Example { place, value }| format!("Column \"{name}\" is text, to keep {value} ({}).", self.place(*place))));
+                notes.extend(cause.map(|Example { place, value }| {
+                    format!("Column \"{name}\" is text, to keep {value} ({}).", self.place(*place))
+                }));
                 types.push(sql_type);
             }
             columns.push((name.clone(), types.into_iter().reduce(holding_both).unwrap_or(SqlType::Text)));
@@ -183,10 +208,19 @@ impl Survey {
     pub(crate) fn reading(&self, position: usize, sql_type: SqlType) -> Result<(Reading, Option<String>)> {
         let (column, family) = (&self.columns[position], Family::of(sql_type));
         let knows_missing = self.options.null.is_none() && column.is_in_text;
-        let mut reading = Reading { sql_type, family, decimal_mark: '.', date_order: DateOrder::YearMonthDay, knows_missing };
+        let mut reading = Reading {
+            sql_type,
+            family,
+            decimal_mark: '.',
+            date_order: DateOrder::YearMonthDay,
+            knows_missing,
+        };
         let explain = |doubt| self.explain(doubt, column);
         match family {
-            Family::Number => reading.decimal_mark = column.evidence.decimal_mark(&self.options, self.expects_commas).map_err(explain)?,
+            Family::Number => {
+                reading.decimal_mark =
+                    column.evidence.decimal_mark(&self.options, self.expects_commas).map_err(explain)?
+            }
             Family::Moment if column.is_in_text => {
                 let mut proved = self.columns.iter().filter_map(|other| other.evidence.proved_order());
                 let elsewhere = proved.next().filter(|&first| proved.all(|other| other == first));
@@ -195,19 +229,38 @@ impl Survey {
             Family::Moment => reading.date_order = self.options.dates.unwrap_or(DateOrder::YearMonthDay),
             _ => {}
         }
-        let missing = column.evidence.missing.as_ref().filter(|word| ![Family::Text, Family::Json].contains(&family) && word.value != "\"\"");
-        Ok((reading, missing.map(|word| format!("{} in column \"{}\" is read as NULL ({}).", word.value, column.name, self.place(word.place)))))
+        let missing = column
+            .evidence
+            .missing
+            .as_ref()
+            .filter(|word| ![Family::Text, Family::Json].contains(&family) && word.value != "\"\"");
+        Ok((
+            reading,
+            missing.map(|word| {
+                format!(
+                    "{} in column \"{}\" is read as NULL ({}).",
+                    word.value,
+                    column.name,
+                    self.place(word.place)
+                )
+            }),
+        ))
     }
 
     fn explain(&self, doubt: Doubt, Column { name, .. }: &Column) -> SqlError {
         let (example, question, option, choices) = match doubt {
             Doubt::Dates(example) => (example, "which part of the date is the day", "dates", ["dmy", "mdy"]),
-            Doubt::Decimal(example) => (example, "which mark stands before the decimals", "decimal", ["point", "comma"]),
+            Doubt::Decimal(example) => {
+                (example, "which mark stands before the decimals", "decimal", ["point", "comma"])
+            }
         };
         let [one, other] = choices.map(|choice| self.options.flag(option, choice));
         bad_file(format!("{} is ambiguous: the column does not show {question}", example.value))
             .context(format!("{}, column {name}", self.place(example.place)))
-            .hint(format!("Add {one} or {other}, or {} to keep it as it is written.", self.options.flag("text", name)))
+            .hint(format!(
+                "Add {one} or {other}, or {} to keep it as it is written.",
+                self.options.flag("text", name)
+            ))
     }
 }
 

@@ -102,9 +102,15 @@ impl Lines {
     /// Starts below the first `skipped` lines.
     pub fn open(path: &Path, options: &Options, skipped: u64) -> Result<Self> {
         let mut file = BufReader::new(open(path)?);
-        let is_packed = file.fill_buf().map_err(|error| file_error("read", path, &error))?.starts_with(GZIP_MAGIC);
-        let bytes: Box<dyn Read + Send> = if is_packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-        let text = DecodeReaderBytesBuilder::new().encoding(options.encoding).utf8_passthru(true).strip_bom(true).build(bytes);
+        let is_packed =
+            file.fill_buf().map_err(|error| file_error("read", path, &error))?.starts_with(GZIP_MAGIC);
+        let bytes: Box<dyn Read + Send> =
+            if is_packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+        let text = DecodeReaderBytesBuilder::new()
+            .encoding(options.encoding)
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(bytes);
         let mut lines = Self {
             path: path.to_owned(),
             input: BufReader::with_capacity(BUFFER_BYTES, Box::new(text)),
@@ -140,10 +146,14 @@ impl Lines {
         }
         let not_text = |error: SqlError| {
             let cause = if self.bytes.contains(&0) { "Text cannot hold a zero byte. " } else { "" };
-            let hint = format!("{cause}If the file is in another encoding, name that, as in {}.", self.encoding_flag);
+            let hint = format!(
+                "{cause}If the file is in another encoding, name that, as in {}.",
+                self.encoding_flag
+            );
             error.context(place(&self.path, self.number)).hint(hint)
         };
-        Ok(Some(kindred_catalog::codec::text_of(&self.bytes).map_err(not_text)?).filter(|line| !line.is_empty()))
+        Ok(Some(kindred_catalog::codec::text_of(&self.bytes).map_err(not_text)?)
+            .filter(|line| !line.is_empty()))
     }
 }
 

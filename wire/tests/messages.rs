@@ -242,8 +242,7 @@ async fn an_unknown_user_gets_a_steady_salt() {
 
 #[tokio::test]
 async fn a_silent_client_is_dropped_at_the_login_timeout() {
-    let server =
-        Server::within(Limits { login_timeout: Duration::from_secs(3), ..Limits::default() }).await;
+    let server = Server::within(Limits { login_timeout: Duration::from_secs(3), ..Limits::default() }).await;
     let (mut silent, mut stalled) = (Raw::open(server.address).await, Raw::open(server.address).await);
     // Only its first bytes show whether a client could read an error that is not in TLS.
     assert_eq!(stalled.ask(&[100_u32.to_be_bytes().to_vec()]).await, "E:57014 closed");

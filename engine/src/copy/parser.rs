@@ -82,9 +82,12 @@ impl BlockParser {
                 if !records.raw().is_empty() {
                     return Err(self.wrong_field_count(&records));
                 }
-            } else if let Some(&at) = records.defaulted.iter().find(|&&at| self.columns[at].column.default.is_none()) {
+            } else if let Some(&at) =
+                records.defaulted.iter().find(|&&at| self.columns[at].column.default.is_none())
+            {
                 let detail = format!("Column \"{}\" has no default value.", self.columns[at].column.name);
-                return Err(self.in_line(bad_format("unexpected default marker in COPY data").detail(detail), &records));
+                return Err(self
+                    .in_line(bad_format("unexpected default marker in COPY data").detail(detail), &records));
             } else if let Err((done, error)) = self.append_row(&records, &mut builders) {
                 if self.format.skipping.is_none() {
                     return Err(error);

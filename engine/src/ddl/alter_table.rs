@@ -122,9 +122,8 @@ impl Job<'_, '_> {
         Removal { name, if_exists, cascades }: &Removal,
     ) -> Result<()> {
         let table = &draft.table;
-        let is_named = |column: &&Column| {
-            !column.nullable && not_null_name(&table.name, &column.name) == *name
-        };
+        let is_named =
+            |column: &&Column| !column.nullable && not_null_name(&table.name, &column.name) == *name;
         let part = if draft.keys.iter().any(|key| key.name == *name && key.role != Role::Index) {
             Part::Index(table.object, name.clone())
         } else if draft.has_constraint(name) {

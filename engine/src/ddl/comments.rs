@@ -56,7 +56,10 @@ impl Words<'_, '_> {
 
 fn has_constraint(table: &Arc<Table>, name: &str) -> bool {
     Draft::of(table).has_constraint(name)
-        || table.visible_columns().iter().any(|own| !own.nullable && not_null_name(&table.name, &own.name) == name)
+        || table
+            .visible_columns()
+            .iter()
+            .any(|own| !own.nullable && not_null_name(&table.name, &own.name) == name)
 }
 
 impl Job<'_, '_> {
@@ -93,8 +96,12 @@ impl Job<'_, '_> {
             },
             Target::Column(table, name) => match find(Kind::Table, table)? {
                 Found::Object(object @ (Object::Table(_) | Object::View(_))) => {
-                    let column = Reference::new(None, "", &object).columns.into_iter().find(|own| own.name == *name);
-                    Ok((object.id(), Subject::Column(column.ok_or_else(|| missing_column(object.name(), name))?.id)))
+                    let column =
+                        Reference::new(None, "", &object).columns.into_iter().find(|own| own.name == *name);
+                    Ok((
+                        object.id(),
+                        Subject::Column(column.ok_or_else(|| missing_column(object.name(), name))?.id),
+                    ))
                 }
                 _ => Err(wrong_kind(table, Kind::Table)),
             },
@@ -109,16 +116,27 @@ impl Job<'_, '_> {
     }
 
     fn change_comments(&mut self, object: ObjectId, change: impl FnOnce(&mut Comments)) -> Result<()> {
-        let old = self.catalog().comments(object).cloned().unwrap_or(Comments { object, ..Comments::default() });
+        let old =
+            self.catalog().comments(object).cloned().unwrap_or(Comments { object, ..Comments::default() });
         let mut new = old.clone();
         change(&mut new);
-        if new == old { Ok(()) } else { self.context.statement.put(Object::Comments(Arc::new(new))).map(drop) }
+        if new == old {
+            Ok(())
+        } else {
+            self.context.statement.put(Object::Comments(Arc::new(new))).map(drop)
+        }
     }
 
     /// Gives each second part, of table `to`, the comment on the first, which is part of `from`.
-    pub(super) fn copy_comments(&mut self, from: ObjectId, to: ObjectId, parts: Vec<(Subject, Subject)>) -> Result<()> {
+    pub(super) fn copy_comments(
+        &mut self,
+        from: ObjectId,
+        to: ObjectId,
+        parts: Vec<(Subject, Subject)>,
+    ) -> Result<()> {
         let catalog = self.catalog();
-        let copied = |(old, new): (Subject, Subject)| Some((new, catalog.comments(from)?.texts.get(&old)?.clone()));
+        let copied =
+            |(old, new): (Subject, Subject)| Some((new, catalog.comments(from)?.texts.get(&old)?.clone()));
         self.change_comments(to, |comments| comments.texts.extend(parts.into_iter().filter_map(copied)))
     }
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use kindred_catalog::keys::KeyBytes;
 use kindred_catalog::{
-    Catalog, Column, ColumnId, IndexDefinition, ObjectId, Placement, PrimaryKey, Result, SqlError, SqlState, SqlType, Table,
-    TableId, UniqueKey,
+    Catalog, Column, ColumnId, IndexDefinition, ObjectId, Placement, PrimaryKey, Result, SqlError, SqlState,
+    SqlType, Table, TableId, UniqueKey,
 };
 use kindred_cluster::fresh_id;
 
@@ -105,7 +105,8 @@ impl Draft {
             return Err(SqlError::new(SqlState::TOO_MANY_COLUMNS, message));
         }
         if matches!(sql_type.element().unwrap_or(sql_type), SqlType::Reg(_)) {
-            return Err(SqlError::unsupported(format_args!("a column of type {sql_type}")).hint("Cast it to oid or text."));
+            return Err(SqlError::unsupported(format_args!("a column of type {sql_type}"))
+                .hint("Cast it to oid or text."));
         }
         if self.table.position(name).is_some() {
             return Err(repeated_column(name));

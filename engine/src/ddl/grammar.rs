@@ -21,7 +21,10 @@ const UNBUILT: &str = "access aggregate cast collation constraint conversion def
 pub fn parse(parser: &mut Parser<'_>) -> Result<Option<Definition>> {
     let words = &mut Words(parser);
     if words.take("comment on") {
-        return Ok(Some(Definition { command: "COMMENT".to_owned(), action: Action::Comment(words.comment()?) }));
+        return Ok(Some(Definition {
+            command: "COMMENT".to_owned(),
+            action: Action::Comment(words.comment()?),
+        }));
     }
     if let Some(definition) = words.access_statement()? {
         return Ok(Some(definition));
@@ -95,7 +98,11 @@ impl Words<'_, '_> {
         self.expect("on")?;
         self.take("only");
         let table = self.object_name()?;
-        let method = if self.take("using") { self.take_any(&["btree", "hash", "brin", "gin", "gist", "spgist"]) } else { Some("btree") };
+        let method = if self.take("using") {
+            self.take_any(&["btree", "hash", "brin", "gin", "gist", "spgist"])
+        } else {
+            Some("btree")
+        };
         let Some(method) = method else {
             let message = format!("access method \"{}\" does not exist", self.name()?);
             return Err(SqlError::new(SqlState::UNDEFINED_OBJECT, message));
@@ -109,7 +116,17 @@ impl Words<'_, '_> {
         self.null_treatment()?;
         self.storage_hints()?;
         let condition = self.take("where").then(|| self.expression()).transpose()?;
-        Ok(CreateIndex { name, table, is_unique, is_concurrent, if_not_exists, method, items, included, condition })
+        Ok(CreateIndex {
+            name,
+            table,
+            is_unique,
+            is_concurrent,
+            if_not_exists,
+            method,
+            items,
+            included,
+            condition,
+        })
     }
 
     fn enumeration(&mut self) -> Result<Action> {

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::{Expr, IndexColumn};
-use kindred_catalog::{Column, ColumnId, Index, IndexDefinition, IndexItem, IndexValue, Object, ObjectId, Result, SqlError, SqlState, SqlType, Table};
+use kindred_catalog::{
+    Column, ColumnId, Index, IndexDefinition, IndexItem, IndexValue, Object, ObjectId, Result, SqlError,
+    SqlState, SqlType, Table,
+};
 use kindred_cluster::fresh_id;
 use kindred_planner::sql::identifier;
 
@@ -52,8 +55,7 @@ impl Job<'_, '_> {
             draft.add_key(&catalog, create.name.as_deref(), columns, Role::Index)?;
             draft.define_last_key(Some(definition));
         } else {
-            let words: Vec<String> =
-                items().map(word_for).chain(create.included.clone()).collect();
+            let words: Vec<String> = items().map(word_for).chain(create.included.clone()).collect();
             let made_up =
                 || made_up(&table.name, &[&words.join("_")], "idx", |name| draft.is_taken(&catalog, name));
             let name = create.name.clone().unwrap_or_else(made_up);
@@ -62,7 +64,13 @@ impl Job<'_, '_> {
                     format!("queries will not use index \"{name}\", since it starts with an expression");
                 self.notify(SqlError::new(SqlState::SUCCESSFUL_COMPLETION, message));
             }
-            draft.table.indexes.push(Index { id: ObjectId(fresh_id()), name, columns, mentioned: mentioned(&definition), definition });
+            draft.table.indexes.push(Index {
+                id: ObjectId(fresh_id()),
+                name,
+                columns,
+                mentioned: mentioned(&definition),
+                definition,
+            });
         }
         self.apply(draft).await.map(drop)
     }
@@ -73,7 +81,11 @@ impl Job<'_, '_> {
             let is_descending = column.options.asc == Some(false);
             Ok(IndexItem {
                 value: self.index_value(table, &column.expr)?,
-                operator_class: operator_class.as_ref().map(parts).transpose()?.and_then(|mut parts| parts.pop()),
+                operator_class: operator_class
+                    .as_ref()
+                    .map(parts)
+                    .transpose()?
+                    .and_then(|mut parts| parts.pop()),
                 is_descending,
                 nulls_first: column.options.nulls_first.unwrap_or(is_descending),
             })
@@ -94,7 +106,8 @@ impl Job<'_, '_> {
         let any_value = Column::new(ColumnId(0), "", SqlType::Text);
         let sql = self.stored_expression(table, expr, Purpose::Assignment(&any_value))?;
         let references = [sql.references.clone(), vec![own_reference("t", table, &sql.columns)]].concat();
-        let sql_type = self.context.own_query(format!("SELECT {} FROM pg_own.t", sql.text), references)?.columns[0].1;
+        let sql_type =
+            self.context.own_query(format!("SELECT {} FROM pg_own.t", sql.text), references)?.columns[0].1;
         Ok(IndexValue::Expression { name: word_for(expr), sql, sql_type })
     }
 }

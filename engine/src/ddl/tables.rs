@@ -3,8 +3,8 @@
 use datafusion::sql::sqlparser::ast::DataType;
 use kindred_catalog::access::Privileges;
 use kindred_catalog::{
-    Check, Column, ColumnDefault, ColumnId, Identity, Index, Object, ObjectId, OnCommit, Result, SqlError, SqlState, SqlType,
-    StoredSql, Subject,
+    Check, Column, ColumnDefault, ColumnId, Identity, Index, Object, ObjectId, OnCommit, Result, SqlError,
+    SqlState, SqlType, StoredSql, Subject,
 };
 use kindred_cluster::fresh_id;
 use kindred_planner::sql::{Parameters, type_named};
@@ -179,16 +179,19 @@ impl Job<'_, '_> {
         for Check { name, condition, .. } in model.checks.iter().filter(|_| includes("constraints")) {
             parts.push((Subject::Constraint(name.clone()), Subject::Constraint(name.clone())));
             let columns = condition.columns.iter().map(|(name, id)| (name.clone(), own(id))).collect();
-            draft
-                .table
-                .checks
-                .push(Check { name: name.clone(), condition: StoredSql { columns, ..condition.clone() }, is_validated: true });
+            draft.table.checks.push(Check {
+                name: name.clone(),
+                condition: StoredSql { columns, ..condition.clone() },
+                is_validated: true,
+            });
         }
         if includes("indexes") {
             for key in keys_of(&model) {
                 draft.add_key(&catalog, None, key.columns.iter().map(own).collect(), key.role)?;
                 draft.define_last_key(key.definition.map(|definition| definition.copied(own)));
-                parts.extend(draft.keys.last().map(|new| (Subject::Index(key.name), Subject::Index(new.name.clone()))));
+                parts.extend(
+                    draft.keys.last().map(|new| (Subject::Index(key.name), Subject::Index(new.name.clone()))),
+                );
             }
             for Index { name: old_name, columns, mentioned, definition, .. } in &model.indexes {
                 let name = made_up(&draft.table.name, &names_of(&model, columns), "idx", |name| {
@@ -196,9 +199,19 @@ impl Job<'_, '_> {
                 });
                 parts.push((Subject::Index(old_name.clone()), Subject::Index(name.clone())));
                 let [columns, mentioned] = [columns, mentioned].map(|ids| ids.iter().map(own).collect());
-                draft.table.indexes.push(Index { id: ObjectId(fresh_id()), name, columns, mentioned, definition: definition.copied(own) });
+                draft.table.indexes.push(Index {
+                    id: ObjectId(fresh_id()),
+                    name,
+                    columns,
+                    mentioned,
+                    definition: definition.copied(own),
+                });
             }
         }
-        if includes("comments") { self.copy_comments(model.object, draft.table.object, parts) } else { Ok(()) }
+        if includes("comments") {
+            self.copy_comments(model.object, draft.table.object, parts)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::Statement;
-use kindred_catalog::{Catalog, ColumnId, Object, ObjectId, Result, SqlError, SqlState, StoredSql, Table, View};
+use kindred_catalog::{
+    Catalog, ColumnId, Object, ObjectId, Result, SqlError, SqlState, StoredSql, Table, View,
+};
 use kindred_cluster::fresh_id;
 use kindred_planner::sql::{Recorder, bind_query, parse};
 

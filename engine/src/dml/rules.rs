@@ -203,10 +203,15 @@ impl RowTests {
             let arrays = column.as_list_opt::<i32>();
             let texts = arrays.map_or(column, |arrays| arrays.values()).as_string::<i32>();
             for row in (0..column.len()).filter(|&row| column.is_valid(row)) {
-                let [start, end] = [row, row + 1].map(|at| arrays.map_or(at, |arrays| arrays.offsets()[at] as usize));
+                let [start, end] =
+                    [row, row + 1].map(|at| arrays.map_or(at, |arrays| arrays.offsets()[at] as usize));
                 let mut held = (start..end).filter(|&at| texts.is_valid(at)).map(|at| texts.value(at));
                 if let Some(text) = held.find(|text| !labels.contains(*text)) {
-                    return Err(violations::at_line(bad_label(name, text), table, lines.map(|lines| lines[row])));
+                    return Err(violations::at_line(
+                        bad_label(name, text),
+                        table,
+                        lines.map(|lines| lines[row]),
+                    ));
                 }
             }
         }

@@ -59,7 +59,9 @@ fn has_indexes(table: &Table) -> bool {
 }
 
 pub fn pg_class(scene: &Scene, out: &mut Out) -> Result<()> {
-    let access = |class: &Class| class.object().filter(|_| class.index().is_none()).map(|id| scene.catalog().access(id));
+    let access = |class: &Class| {
+        class.object().filter(|_| class.index().is_none()).map(|id| scene.catalog().access(id))
+    };
     fill!(out, for class in &scene.directory().classes => {
         oid: class.oid,
         relname: &class.name,
@@ -213,7 +215,8 @@ pub fn pg_sequence(scene: &Scene, out: &mut Out) -> Result<()> {
 }
 
 pub fn pg_rewrite(scene: &Scene, out: &mut Out) -> Result<()> {
-    let rule = |class: &Class| if let Kind::View(_, rule) = class.kind { Some((class.oid, rule)) } else { None };
+    let rule =
+        |class: &Class| if let Kind::View(_, rule) = class.kind { Some((class.oid, rule)) } else { None };
     fill!(out, for (view, rule) in scene.directory().classes.iter().filter_map(rule) => {
         oid: rule,
         rulename: "_RETURN",

@@ -2,8 +2,8 @@
 
 use kindred_catalog::access::Condition;
 use kindred_catalog::{
-    Column, ColumnDefault, ColumnId, Deferral, ForeignKey, IndexItem, IndexValue, ReferentialAction, Result, SqlError,
-    SqlState, Table,
+    Column, ColumnDefault, ColumnId, Deferral, ForeignKey, IndexItem, IndexValue, ReferentialAction, Result,
+    SqlError, SqlState, Table,
 };
 
 use super::directory::{Class, Index, Rule, column_names};
@@ -25,7 +25,8 @@ pub enum Tree {
 }
 
 impl Tree {
-    const ALL: [Self; 6] = [Self::Default, Self::Check, Self::Items, Self::Predicate, Self::Using, Self::WithCheck];
+    const ALL: [Self; 6] =
+        [Self::Default, Self::Check, Self::Items, Self::Predicate, Self::Using, Self::WithCheck];
 
     pub fn of(self, oid: Oid) -> String {
         format!("{{{self:?} {oid}}}")
@@ -36,7 +37,9 @@ impl Tree {
         let read = parts.and_then(|(kind, oid)| {
             Self::ALL.into_iter().find(|tree| format!("{tree:?}") == kind).zip(oid.parse().ok())
         });
-        read.ok_or_else(|| SqlError::new(SqlState::INVALID_PARAMETER_VALUE, "the text is not an expression of the catalog"))
+        read.ok_or_else(|| {
+            SqlError::new(SqlState::INVALID_PARAMETER_VALUE, "the text is not an expression of the catalog")
+        })
     }
 }
 
@@ -70,7 +73,10 @@ impl Scene {
             (Tree::Default, ..) if let Some(own) = directory.default_value(oid) => {
                 self.default_text(&own.table.columns[own.position], is_pretty)
             }
-            (Tree::Check, ..) if let Some(own) = directory.constraint(oid) && let Rule::Check(check) = &own.rule => {
+            (Tree::Check, ..)
+                if let Some(own) = directory.constraint(oid)
+                    && let Rule::Check(check) = &own.rule =>
+            {
                 text(&own.table, &check.condition).map(Some)
             }
             (Tree::Items, Some((_, index)), _) => {
@@ -86,7 +92,9 @@ impl Scene {
             (Tree::Using | Tree::WithCheck, _, Some(entry)) => {
                 let policy = self.policy(entry);
                 let condition = if matches!(tree, Tree::Using) { policy.using } else { policy.check };
-                let text = |Condition { alias, sql }| self.expression_text(&sql, Place::Row(&entry.table, &alias), is_pretty);
+                let text = |Condition { alias, sql }| {
+                    self.expression_text(&sql, Place::Row(&entry.table, &alias), is_pretty)
+                };
                 condition.map(text).transpose()
             }
             _ => Ok(None),
@@ -96,7 +104,9 @@ impl Scene {
     /// An identity is no default.
     pub fn default_text(&self, column: &Column, is_pretty: bool) -> Result<Option<String>> {
         Ok(match &column.default {
-            Some(ColumnDefault::Expression(sql)) => Some(self.expression_text(sql, Place::Default(column.sql_type), is_pretty)?),
+            Some(ColumnDefault::Expression(sql)) => {
+                Some(self.expression_text(sql, Place::Default(column.sql_type), is_pretty)?)
+            }
             Some(ColumnDefault::Sequence(sequence, None)) => {
                 Some(format!("nextval({}::regclass)", literal(&self.relation_name(*sequence))))
             }
@@ -110,10 +120,13 @@ impl Scene {
         let columns = column_list(&own.table, &own.columns);
         let text = match &own.rule {
             Rule::Key { is_primary, index, .. } => {
-                let included = self.directory().index(*index).map(|(_, index)| included(index)).unwrap_or_default();
+                let included =
+                    self.directory().index(*index).map(|(_, index)| included(index)).unwrap_or_default();
                 format!("{} ({columns}){included}", if *is_primary { "PRIMARY KEY" } else { "UNIQUE" })
             }
-            Rule::Check(_) => format!("CHECK ({})", self.tree_text(Tree::Check, oid, is_pretty)?.unwrap_or_default()),
+            Rule::Check(_) => {
+                format!("CHECK ({})", self.tree_text(Tree::Check, oid, is_pretty)?.unwrap_or_default())
+            }
             Rule::References(key) => format!("FOREIGN KEY ({columns}) REFERENCES {}", self.referenced(key)),
             Rule::NotNull => format!("NOT NULL {columns}"),
         };
@@ -139,7 +152,9 @@ impl Scene {
     fn item_value(&self, table: &Table, item: &IndexItem, is_pretty: bool) -> Result<String> {
         match &item.value {
             IndexValue::Column(id) => Ok(column_list(table, &[*id])),
-            IndexValue::Expression { sql, .. } => self.expression_text(sql, Place::IndexItem(table), is_pretty),
+            IndexValue::Expression { sql, .. } => {
+                self.expression_text(sql, Place::IndexItem(table), is_pretty)
+            }
         }
     }
 
@@ -149,7 +164,8 @@ impl Scene {
         let (table, items) = (&index.table, &index.definition.items);
         if number != 0 {
             let at = usize::try_from(number - 1).unwrap_or(usize::MAX);
-            let included = || index.included().nth(at - items.len()).map(|at| quoted(&table.columns[at].name));
+            let included =
+                || index.included().nth(at - items.len()).map(|at| quoted(&table.columns[at].name));
             return match items.get(at) {
                 Some(item) => self.item_value(table, item, is_pretty).map(Some),
                 None => Ok(Some(included().unwrap_or_default())),
@@ -171,7 +187,11 @@ impl Scene {
             "CREATE {}INDEX {} ON {} USING {} ({}){}{}",
             if index.is_unique { "UNIQUE " } else { "" },
             quoted(&class.name),
-            if is_pretty { self.relation_name(table.object) } else { self.qualified(class.namespace, &table.name) },
+            if is_pretty {
+                self.relation_name(table.object)
+            } else {
+                self.qualified(class.namespace, &table.name)
+            },
             index.definition.method,
             items.iter().map(item).collect::<Result<Vec<_>>>()?.join(", "),
             included(index),

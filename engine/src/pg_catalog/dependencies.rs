@@ -1,6 +1,8 @@
 //! What depends on what, by which dumps are ordered, and the comments on objects.
 
-use kindred_catalog::{ColumnDefault, IndexItem, IndexValue, Object, ObjectId, Result, SqlType, StoredSql, Subject, Table};
+use kindred_catalog::{
+    ColumnDefault, IndexItem, IndexValue, Object, ObjectId, Result, SqlType, StoredSql, Subject, Table,
+};
 
 use super::directory::{Class, Index, Kind, OWN_NAMESPACE, Rule, column_numbers};
 use super::relations::{Out, catalog_oid, fill};
@@ -75,7 +77,8 @@ impl Scene {
                         Address(catalog, directory.class_named(directory.class(oid)?.namespace, name)?.oid, 0)
                     }
                     Subject::Constraint(name) => {
-                        let found = directory.constraints_of(comments.object).iter().find(|own| own.name() == *name);
+                        let found =
+                            directory.constraints_of(comments.object).iter().find(|own| own.name() == *name);
                         Address("pg_constraint", found?.oid, 0)
                     }
                 };
@@ -103,7 +106,8 @@ impl Scene {
             let object = object.or_else(|| directory.namespace(oid)?.object)?;
             (self.address(object).0, object, Subject::Whole)
         };
-        let comments = self.catalog().comments(object).filter(|_| catalog.is_none_or(|name| name == own_catalog))?;
+        let comments =
+            self.catalog().comments(object).filter(|_| catalog.is_none_or(|name| name == own_catalog))?;
         comments.texts.get(&subject)
     }
 }
@@ -133,16 +137,25 @@ impl Links<'_> {
             }
             Kind::Sequence(sequence) => {
                 let owner = sequence.owner.and_then(|(table, id)| Some((scene.catalog().table(table)?, id)));
-                if let Some((table, at)) = owner.and_then(|(table, id)| Some((table, table.position_of(id)?))) {
+                if let Some((table, at)) = owner.and_then(|(table, id)| Some((table, table.position_of(id)?)))
+                {
                     let column = &table.columns[at];
                     let is_identity = matches!(column.default, Some(ColumnDefault::Sequence(id, Some(_))) if id == sequence.object);
-                    self.add(own, scene.column_addresses(table, vec![at + 1]), if is_identity { INTERNAL } else { AUTOMATIC });
+                    self.add(
+                        own,
+                        scene.column_addresses(table, vec![at + 1]),
+                        if is_identity { INTERNAL } else { AUTOMATIC },
+                    );
                 }
             }
         }
         self.add(own, [Address("pg_namespace", class.namespace, 0)], NORMAL);
         for column in class.attributes().iter().filter(|column| column.sql_type.enum_id().is_some()) {
-            self.add(Address("pg_class", class.oid, column.number), [Address("pg_type", scene.type_oid(column.sql_type), 0)], NORMAL);
+            self.add(
+                Address("pg_class", class.oid, column.number),
+                [Address("pg_type", scene.type_oid(column.sql_type), 0)],
+                NORMAL,
+            );
         }
     }
 
@@ -152,7 +165,11 @@ impl Links<'_> {
         }
         let items = &index.definition.items;
         let columns: Vec<_> = items.iter().filter_map(IndexItem::column).collect();
-        self.add(own, self.scene.column_addresses(&index.table, column_numbers(&index.table, &columns)), AUTOMATIC);
+        self.add(
+            own,
+            self.scene.column_addresses(&index.table, column_numbers(&index.table, &columns)),
+            AUTOMATIC,
+        );
         let expressions = items.iter().filter_map(|item| match &item.value {
             IndexValue::Expression { sql, .. } => Some(sql),
             IndexValue::Column(_) => None,
@@ -166,11 +183,16 @@ impl Links<'_> {
         let (scene, directory) = (self.scene, self.scene.directory());
         for constraint in &directory.constraints {
             let (own, table) = (Address("pg_constraint", constraint.oid, 0), &constraint.table);
-            self.add(own, scene.column_addresses(table, column_numbers(table, &constraint.columns)), AUTOMATIC);
+            self.add(
+                own,
+                scene.column_addresses(table, column_numbers(table, &constraint.columns)),
+                AUTOMATIC,
+            );
             match &constraint.rule {
                 Rule::Check(check) => self.add(own, scene.read_by(&check.condition), NORMAL),
                 Rule::References(key) if let Some((class, index)) = directory.parent_index(key) => {
-                    let columns = scene.column_addresses(&index.table, column_numbers(&index.table, &key.parent_columns));
+                    let columns = scene
+                        .column_addresses(&index.table, column_numbers(&index.table, &key.parent_columns));
                     self.add(own, columns.into_iter().chain([Address("pg_class", class.oid, 0)]), NORMAL);
                 }
                 _ => {}
@@ -181,7 +203,9 @@ impl Links<'_> {
             self.add(own, scene.column_addresses(&default.table, vec![default.position + 1]), AUTOMATIC);
             match &default.table.columns[default.position].default {
                 Some(ColumnDefault::Expression(sql)) => self.add(own, scene.read_by(sql), NORMAL),
-                Some(ColumnDefault::Sequence(sequence, _)) => self.add(own, [scene.address(*sequence)], NORMAL),
+                Some(ColumnDefault::Sequence(sequence, _)) => {
+                    self.add(own, [scene.address(*sequence)], NORMAL)
+                }
                 None => {}
             }
         }
@@ -195,12 +219,20 @@ impl Links<'_> {
 
 pub fn pg_depend(scene: &Scene, out: &mut Out) -> Result<()> {
     let mut links = Links { scene, all: Vec::new() };
-    links.add(Address("pg_namespace", OWN_NAMESPACE, 0), [Address("pg_extension", OWN_EXTENSION, 0)], EXTENSION);
+    links.add(
+        Address("pg_namespace", OWN_NAMESPACE, 0),
+        [Address("pg_extension", OWN_EXTENSION, 0)],
+        EXTENSION,
+    );
     scene.directory().classes.iter().for_each(|class| links.add_class(class));
     links.add_parts_of_tables();
     for own in &scene.directory().enumerations {
         let address = Address("pg_type", own.oid, 0);
-        links.add(address, [Address("pg_namespace", scene.type_namespace(SqlType::Enum(own.definition.object)), 0)], NORMAL);
+        links.add(
+            address,
+            [Address("pg_namespace", scene.type_namespace(SqlType::Enum(own.definition.object)), 0)],
+            NORMAL,
+        );
         links.add(Address("pg_type", own.array_oid, 0), [address], INTERNAL);
     }
     fill!(out, for (dependent, needed, kind) in links.all => {

@@ -204,7 +204,13 @@ impl Directory {
         oid
     }
 
-    fn add_namespace(&mut self, wanted: Oid, name: &str, object: Option<ObjectId>, is_temporary: bool) -> Oid {
+    fn add_namespace(
+        &mut self,
+        wanted: Oid,
+        name: &str,
+        object: Option<ObjectId>,
+        is_temporary: bool,
+    ) -> Oid {
         let oid = self.allot(wanted, Entry::Namespace(self.namespaces.len()));
         self.namespaces.push(Namespace { oid, name: name.to_owned(), object, is_temporary });
         oid
@@ -234,13 +240,21 @@ impl Directory {
                 let rule = self.allot(hashed(id, "rule"), Entry::Other);
                 self.add_class(wanted, namespace, name, Kind::View(view.clone(), rule))
             }
-            Object::Sequence(sequence) => self.add_class(wanted, namespace, name, Kind::Sequence(sequence.clone())),
+            Object::Sequence(sequence) => {
+                self.add_class(wanted, namespace, name, Kind::Sequence(sequence.clone()))
+            }
             Object::Enum(definition) => {
                 let entry = Entry::Enumeration(self.enumerations.len());
                 let (oid, array_oid) = (self.allot(wanted, entry), self.allot(hashed(id, "array"), entry));
                 let labels = definition.labels.iter();
-                let label_oids = labels.map(|label| self.allot(hashed(id, &format!("'{label}")), Entry::Other)).collect();
-                self.enumerations.push(Enumeration { oid, array_oid, definition: definition.clone(), label_oids });
+                let label_oids =
+                    labels.map(|label| self.allot(hashed(id, &format!("'{label}")), Entry::Other)).collect();
+                self.enumerations.push(Enumeration {
+                    oid,
+                    array_oid,
+                    definition: definition.clone(),
+                    label_oids,
+                });
                 oid
             }
             _ => return,
@@ -256,11 +270,23 @@ impl Directory {
         let is_primary = |name: &str| table.primary_key.as_ref().is_some_and(|key| key.name == name);
         for key in table.unique_keys.iter().filter(|key| !is_primary(&key.name)) {
             let definition = key.definition.clone().unwrap_or_else(|| IndexDefinition::on(&key.columns));
-            self.add_key(table, key.hidden_table, &key.name, key.columns.clone(), key.is_index.then_some(definition));
+            self.add_key(
+                table,
+                key.hidden_table,
+                &key.name,
+                key.columns.clone(),
+                key.is_index.then_some(definition),
+            );
         }
         for own in &table.indexes {
             let definition = own.definition.clone();
-            let index = Index { table: table.clone(), definition, is_unique: false, is_primary: false, constraint: None };
+            let index = Index {
+                table: table.clone(),
+                definition,
+                is_unique: false,
+                is_primary: false,
+                constraint: None,
+            };
             self.add_index(own.id, &own.name, index);
         }
     }
@@ -277,7 +303,11 @@ impl Directory {
         let (entry, is_primary) = (Entry::Constraint(self.constraints.len()), id == table.object);
         let constraint = definition.is_none().then(|| self.allot(hashed(id, "key"), entry));
         let definition = definition.unwrap_or_else(|| IndexDefinition::on(&columns));
-        let index = self.add_index(id, name, Index { table: table.clone(), definition, is_unique: true, is_primary, constraint });
+        let index = self.add_index(
+            id,
+            name,
+            Index { table: table.clone(), definition, is_unique: true, is_primary, constraint },
+        );
         self.keys.entry(table.object).or_default().push(index);
         if let Some(oid) = constraint {
             let rule = Rule::Key { name: name.to_owned(), is_primary, index };
@@ -380,7 +410,9 @@ impl Directory {
 
     pub fn operator_class(&self, index: &Index, item: &IndexItem) -> Option<&OperatorClass> {
         let name = index.class_name(item);
-        self.operator_classes.iter().find(|class| class.name == name && class.method == index.definition.method)
+        self.operator_classes
+            .iter()
+            .find(|class| class.name == name && class.method == index.definition.method)
     }
 }
 
@@ -396,13 +428,17 @@ fn default_class(of: SqlType) -> String {
 impl Index {
     pub fn type_of(&self, item: &IndexItem) -> SqlType {
         match &item.value {
-            IndexValue::Column(id) => self.table.position_of(*id).map_or(SqlType::Text, |at| self.table.columns[at].sql_type),
+            IndexValue::Column(id) => {
+                self.table.position_of(*id).map_or(SqlType::Text, |at| self.table.columns[at].sql_type)
+            }
             IndexValue::Expression { sql_type, .. } => *sql_type,
         }
     }
 
     fn class_name<'a>(&self, item: &'a IndexItem) -> Cow<'a, str> {
-        item.operator_class.as_deref().map_or_else(|| default_class(self.type_of(item).base()).into(), Cow::Borrowed)
+        item.operator_class
+            .as_deref()
+            .map_or_else(|| default_class(self.type_of(item).base()).into(), Cow::Borrowed)
     }
 
     /// The positions in the table of the columns after `INCLUDE`.
@@ -414,8 +450,12 @@ impl Index {
 impl Constraint {
     pub fn name(&self) -> Cow<'_, str> {
         match &self.rule {
-            Rule::Key { name, .. } | Rule::Check(Check { name, .. }) | Rule::References(ForeignKey { name, .. }) => name.into(),
-            Rule::NotNull => not_null_name(&self.table.name, &column_names(&self.table, &self.columns).concat()).into(),
+            Rule::Key { name, .. }
+            | Rule::Check(Check { name, .. })
+            | Rule::References(ForeignKey { name, .. }) => name.into(),
+            Rule::NotNull => {
+                not_null_name(&self.table.name, &column_names(&self.table, &self.columns).concat()).into()
+            }
         }
     }
 
@@ -424,7 +464,11 @@ impl Constraint {
     }
 
     pub fn is_validated(&self) -> bool {
-        !matches!(self.rule, Rule::Check(Check { is_validated: false, .. }) | Rule::References(ForeignKey { is_validated: false, .. }))
+        !matches!(
+            self.rule,
+            Rule::Check(Check { is_validated: false, .. })
+                | Rule::References(ForeignKey { is_validated: false, .. })
+        )
     }
 }
 
@@ -510,11 +554,19 @@ impl Class {
                 };
                 table.visible_columns().iter().enumerate().map(stored).collect()
             }
-            Kind::View(view, _) => view.columns.iter().map(|(name, of)| (name.as_str(), *of, true)).enumerate().map(plain).collect(),
+            Kind::View(view, _) => view
+                .columns
+                .iter()
+                .map(|(name, of)| (name.as_str(), *of, true))
+                .enumerate()
+                .map(plain)
+                .collect(),
             Kind::Sequence(_) => system(&super::SEQUENCE_COLUMNS),
             Kind::System(relation) => system(&relation.columns),
             Kind::Index(index) => {
-                let column = |at: usize| (index.table.columns[at].name.as_str(), index.table.columns[at].sql_type, true);
+                let column = |at: usize| {
+                    (index.table.columns[at].name.as_str(), index.table.columns[at].sql_type, true)
+                };
                 let items = index.definition.items.iter().filter_map(|item| match &item.value {
                     IndexValue::Column(id) => index.table.position_of(*id).map(column),
                     IndexValue::Expression { name, sql_type, .. } => Some((name.as_str(), *sql_type, true)),

@@ -53,7 +53,11 @@ impl Function {
         for _ in 0..rows {
             let mut given: Vec<_> = columns.iter_mut().filter_map(Iterator::next).collect();
             given.resize(self.parameters.len(), Value::Null);
-            let result = if given[..self.required].contains(&Value::Null) { Value::Null } else { (self.run)(scene, &given)? };
+            let result = if given[..self.required].contains(&Value::Null) {
+                Value::Null
+            } else {
+                (self.run)(scene, &given)?
+            };
             results.push(match self.gives_rows() {
                 true => Value::list(result.items().iter().map(|row| row.items()[output].clone())),
                 false => result,
@@ -238,7 +242,14 @@ fn forms(name: &'static str, choices: &[&[SqlType]], run: Run) -> impl Iterator<
         lists.iter().flat_map(|list| types.iter().map(move |of| [list, &[*of][..]].concat())).collect()
     });
     let outputs = &[(VALUE, Boolean)];
-    lists.into_iter().map(move |list| Function { name, required: list.len(), parameters: list.into(), outputs, is_volatile: false, run })
+    lists.into_iter().map(move |list| Function {
+        name,
+        required: list.len(),
+        parameters: list.into(),
+        outputs,
+        is_volatile: false,
+        run,
+    })
 }
 
 /// The bits that `pg_relation_is_updatable` gives for a table.
@@ -257,7 +268,9 @@ fn found<T>(result: Result<T>) -> Result<Option<T>> {
 }
 
 fn numbered(list: &Value) -> Value {
-    Value::list(list.items().iter().zip(1..).map(|(item, number): (_, i32)| vec![item.clone(), number.into()]))
+    Value::list(
+        list.items().iter().zip(1..).map(|(item, number): (_, i32)| vec![item.clone(), number.into()]),
+    )
 }
 
 fn view_definition(scene: &Scene, oid: &Value) -> Result<Option<String>> {
@@ -268,13 +281,20 @@ fn view_definition(scene: &Scene, oid: &Value) -> Result<Option<String>> {
 fn rule_definition(scene: &Scene, oid: &Value) -> Result<Option<String>> {
     let is_it = |class: &&super::directory::Class| matches!(class.kind, super::directory::Kind::View(_, rule) if rule == oid.oid());
     let Some(view) = scene.directory().classes.iter().find(is_it) else { return Ok(None) };
-    let rule = |query| format!("CREATE RULE \"_RETURN\" AS ON SELECT TO {} DO INSTEAD {query}", scene.class_name(view));
+    let rule = |query| {
+        format!("CREATE RULE \"_RETURN\" AS ON SELECT TO {} DO INSTEAD {query}", scene.class_name(view))
+    };
     Ok(scene.view_definition(view)?.map(rule))
 }
 
 fn serial_sequence(scene: &Scene, table: &str, column: &str) -> Result<Option<String>> {
     let class = scene.class_called(table)?;
-    let id = class.attributes().iter().find(|own| own.name == column).ok_or_else(|| missing_column(&class.name, column))?.id;
+    let id = class
+        .attributes()
+        .iter()
+        .find(|own| own.name == column)
+        .ok_or_else(|| missing_column(&class.name, column))?
+        .id;
     let owner = Some((class.object().unwrap_or(ObjectId::ROOT), id));
     let found = scene.sequences().find(|(_, sequence)| sequence.owner == owner);
     Ok(found.map(|(sequence, _)| scene.qualified(sequence.namespace, &sequence.name)))

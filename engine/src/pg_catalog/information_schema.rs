@@ -2,7 +2,8 @@
 
 use kindred_catalog::access::{Grant, Privileges, Securable};
 use kindred_catalog::{
-    ColumnDefault, Deferral, ForeignKey, Identity, IndexItem, Object, ObjectId, Result, Sequence, SqlType, View,
+    ColumnDefault, Deferral, ForeignKey, Identity, IndexItem, Object, ObjectId, Result, Sequence, SqlType,
+    View,
 };
 
 use super::CATALOG_SCHEMA;
@@ -31,13 +32,18 @@ impl Scene {
 
     /// With no `column`, a privilege on any column is enough.
     fn may_know(&self, class: &Class, column: Option<&Attribute>) -> bool {
-        let has_any = |id| !self.rights.held_on_column(self.catalog(), id, column.map(|own| own.id)).is_empty();
-        !self.is_others_temporary(class.namespace) && class.object().is_none_or(|id| self.owns(id) || has_any(id))
+        let has_any =
+            |id| !self.rights.held_on_column(self.catalog(), id, column.map(|own| own.id)).is_empty();
+        !self.is_others_temporary(class.namespace)
+            && class.object().is_none_or(|id| self.owns(id) || has_any(id))
     }
 
     /// Tables and views.
     fn known_relations(&self) -> impl Iterator<Item = &Class> {
-        self.directory().classes.iter().filter(|class| ['r', 'v'].contains(&class.letter()) && self.may_know(class, None))
+        self.directory()
+            .classes
+            .iter()
+            .filter(|class| ['r', 'v'].contains(&class.letter()) && self.may_know(class, None))
     }
 
     fn known_constraints(&self) -> impl Iterator<Item = &Constraint> {
@@ -85,7 +91,9 @@ pub fn tables(scene: &Scene, out: &mut Out) -> Result<()> {
 /// Precision, its radix, and scale.
 fn digits(of: SqlType) -> (Option<i32>, Option<i32>, Option<i32>) {
     match of {
-        SqlType::SmallInt | SqlType::Integer | SqlType::BigInt => (Some(8 * i32::from(of.size())), Some(2), Some(0)),
+        SqlType::SmallInt | SqlType::Integer | SqlType::BigInt => {
+            (Some(8 * i32::from(of.size())), Some(2), Some(0))
+        }
         SqlType::Real => (Some(24), Some(2), None),
         SqlType::Double => (Some(53), Some(2), None),
         SqlType::Numeric(own) => (own.map(|own| own.0.into()), Some(10), own.map(|own| own.1.into())),
@@ -94,7 +102,10 @@ fn digits(of: SqlType) -> (Option<i32>, Option<i32>, Option<i32>) {
 }
 
 pub fn columns(scene: &Scene, out: &mut Out) -> Result<()> {
-    let columns = scene.known_relations().flat_map(Class::attributes).filter(|own| scene.may_know(own.class, Some(own)));
+    let columns = scene
+        .known_relations()
+        .flat_map(Class::attributes)
+        .filter(|own| scene.may_know(own.class, Some(own)));
     fill!(out, for (of, identity, column) in columns.map(|own| (own.sql_type, scene.identity_sequence(&own), own)) => {
         table_catalog: scene.database_name(),
         table_schema: scene.namespace_name(column.class.namespace),
@@ -267,8 +278,11 @@ pub fn check_constraints(scene: &Scene, out: &mut Out) -> Result<()> {
 }
 
 pub fn key_column_usage(scene: &Scene, out: &mut Out) -> Result<()> {
-    let keys = scene.known_constraints().filter(|own| matches!(own.rule, Rule::Key { .. } | Rule::References(_)));
-    let columns = keys.flat_map(|own| column_names(&own.table, &own.columns).into_iter().enumerate().map(move |at| (own, at)));
+    let keys =
+        scene.known_constraints().filter(|own| matches!(own.rule, Rule::Key { .. } | Rule::References(_)));
+    let columns = keys.flat_map(|own| {
+        column_names(&own.table, &own.columns).into_iter().enumerate().map(move |at| (own, at))
+    });
     fill_constraints!(scene, out, for (own, (at, name)) in columns => {
         table_catalog: scene.database_name(),
         table_schema: scene.name(own.table.schema),
@@ -285,7 +299,8 @@ pub fn key_column_usage(scene: &Scene, out: &mut Out) -> Result<()> {
 
 pub fn referential_constraints(scene: &Scene, out: &mut Out) -> Result<()> {
     let parent = |key| scene.directory().parent_index(key).filter(|(_, index)| index.constraint.is_some());
-    let keys = scene.known_constraints().filter_map(|own| own.foreign_key().map(|key| (own, (key, parent(key)))));
+    let keys =
+        scene.known_constraints().filter_map(|own| own.foreign_key().map(|key| (own, (key, parent(key)))));
     fill_constraints!(scene, out, for (own, (key, parent)) in keys => {
         unique_constraint_catalog: parent.map(|_| scene.database_name()),
         unique_constraint_schema: parent.map(|(class, _)| scene.namespace_name(class.namespace)),
@@ -298,7 +313,9 @@ pub fn referential_constraints(scene: &Scene, out: &mut Out) -> Result<()> {
 }
 
 /// Each constraint with the table and the columns that it uses. Those of a foreign key are its parent's.
-fn constraint_uses(scene: &Scene) -> impl Iterator<Item = (&Constraint, (&kindred_catalog::Table, Vec<&str>))> {
+fn constraint_uses(
+    scene: &Scene,
+) -> impl Iterator<Item = (&Constraint, (&kindred_catalog::Table, Vec<&str>))> {
     with_keys(scene.directory().constraints.iter()).filter_map(|(own, key)| {
         let (table, columns) = match key {
             Some(key) => (scene.catalog().table(key.parent)?, &key.parent_columns),
@@ -309,7 +326,8 @@ fn constraint_uses(scene: &Scene) -> impl Iterator<Item = (&Constraint, (&kindre
 }
 
 pub fn constraint_table_usage(scene: &Scene, out: &mut Out) -> Result<()> {
-    let keys = constraint_uses(scene).filter(|(own, _)| matches!(own.rule, Rule::Key { .. } | Rule::References(_)));
+    let keys =
+        constraint_uses(scene).filter(|(own, _)| matches!(own.rule, Rule::Key { .. } | Rule::References(_)));
     fill_constraints!(scene, out, for (own, (table, _)) in keys => {
         table_catalog: scene.database_name(),
         table_schema: scene.name(table.schema),
@@ -319,7 +337,8 @@ pub fn constraint_table_usage(scene: &Scene, out: &mut Out) -> Result<()> {
 }
 
 pub fn constraint_column_usage(scene: &Scene, out: &mut Out) -> Result<()> {
-    let uses = constraint_uses(scene).flat_map(|(own, (table, names))| names.into_iter().map(move |name| (own, (table, name))));
+    let uses = constraint_uses(scene)
+        .flat_map(|(own, (table, names))| names.into_iter().map(move |name| (own, (table, name))));
     fill_constraints!(scene, out, for (own, (table, name)) in uses => {
         table_catalog: scene.database_name(),
         table_schema: scene.name(table.schema),
@@ -340,10 +359,15 @@ struct Granted<'a> {
 /// Those among `wanted` that the current role gave or got.
 fn granted<'a>(scene: &Scene, class: &'a Class, grants: &[Grant], wanted: Privileges) -> Vec<Granted<'a>> {
     let (owner, mut rows) = (scene.owner(class.object()), Vec::new());
-    for &grant in grants.iter().filter(|own| scene.rights.acts_as(own.grantee) || scene.rights.acts_as(own.grantor)) {
+    for &grant in
+        grants.iter().filter(|own| scene.rights.acts_as(own.grantee) || scene.rights.acts_as(own.grantor))
+    {
         let held = Privileges::EACH.into_iter().filter(|each| (grant.privileges & wanted).contains(each.0));
-        rows.extend(held.map(|(one, name, _)| {
-            Granted { class, grant, name, is_grantable: grant.grantee == owner || grant.grantable.contains(one) }
+        rows.extend(held.map(|(one, name, _)| Granted {
+            class,
+            grant,
+            name,
+            is_grantable: grant.grantee == owner || grant.grantable.contains(one),
         }));
     }
     rows
@@ -369,7 +393,8 @@ fn grants_on_tables(scene: &Scene, out: &mut Out, is_shown: fn(&Scene, &Grant) -
     for (class, id) in scene.known_relations().filter_map(|class| Some((class, class.object()?))) {
         let wanted = Securable::Table.privileges() - Privileges::MAINTAIN;
         let rows = granted(scene, class, &scene.catalog().access(id).grants_on(Securable::Table), wanted);
-        let rows = rows.iter().filter(|own| is_shown(scene, &own.grant)).map(|own| (own, own.name == "SELECT"));
+        let rows =
+            rows.iter().filter(|own| is_shown(scene, &own.grant)).map(|own| (own, own.name == "SELECT"));
         fill_privileges!(scene, out, for (own, is_select) in rows => { with_hierarchy: yes_or_no(is_select) });
     }
     Ok(())
@@ -381,7 +406,9 @@ pub fn table_privileges(scene: &Scene, out: &mut Out) -> Result<()> {
 
 /// Leaves out what the current role has only as one of `PUBLIC`.
 pub fn role_table_grants(scene: &Scene, out: &mut Out) -> Result<()> {
-    grants_on_tables(scene, out, |scene, grant| grant.grantee != ObjectId::PUBLIC || scene.rights.acts_as(grant.grantor))
+    grants_on_tables(scene, out, |scene, grant| {
+        grant.grantee != ObjectId::PUBLIC || scene.rights.acts_as(grant.grantor)
+    })
 }
 
 pub fn column_privileges(scene: &Scene, out: &mut Out) -> Result<()> {
@@ -389,8 +416,15 @@ pub fn column_privileges(scene: &Scene, out: &mut Out) -> Result<()> {
         let access = scene.catalog().access(id);
         let rows = class.attributes().into_iter().flat_map(|column| {
             let mut grants = access.grants_on(Securable::Table).into_owned();
-            access.column_grants.get(&column.id).into_iter().flatten().for_each(|own| own.add_to(&mut grants));
-            granted(scene, class, &grants, Privileges::OF_COLUMNS).into_iter().map(move |own| (own, column.name))
+            access
+                .column_grants
+                .get(&column.id)
+                .into_iter()
+                .flatten()
+                .for_each(|own| own.add_to(&mut grants));
+            granted(scene, class, &grants, Privileges::OF_COLUMNS)
+                .into_iter()
+                .map(move |own| (own, column.name))
         });
         fill_privileges!(scene, out, for (own, name) in rows => { column_name: name });
     }

@@ -47,7 +47,8 @@ pub const STANDARD_SCHEMA: &str = "information_schema";
 const FOR_SUPERUSERS: [&str; 2] = ["pg_authid", "pg_shadow"];
 
 /// How the names start of PostgreSQL's relations whose rows Kindred could have, but does not list.
-const UNBUILT: [&str; 6] = ["pg_aggregate", "pg_locks", "pg_shdepend", "pg_stat_", "pg_statio_", "pg_timezone_"];
+const UNBUILT: [&str; 6] =
+    ["pg_aggregate", "pg_locks", "pg_shdepend", "pg_stat_", "pg_statio_", "pg_timezone_"];
 
 static SEQUENCE_COLUMNS: [RelationColumn; 3] = [
     RelationColumn { name: "last_value", sql_type: SqlType::BigInt, nullable: false },

@@ -1,8 +1,8 @@
 //! The names behind `regclass` and its kin, read from text and printed.
 
+use datafusion::sql::sqlparser::ast::DataType;
 use kindred_catalog::{Object, ObjectId, Reg, Result, SqlError, SqlState, SqlType};
 use kindred_planner::sql::{name_parts, parse_each, parse_error, type_spelt};
-use datafusion::sql::sqlparser::ast::DataType;
 
 use super::CATALOG_SCHEMA;
 use super::directory::{Class, Namespace};
@@ -18,12 +18,20 @@ fn missing(state: SqlState, kind: &str, name: &str) -> SqlError {
 /// Whether an error says only that a name means nothing, for which `to_regclass` and its kin give NULL.
 pub fn is_miss(error: &SqlError) -> bool {
     use SqlState as S;
-    [S::UNDEFINED_TABLE, S::UNDEFINED_OBJECT, S::UNDEFINED_FUNCTION, S::AMBIGUOUS_FUNCTION, S::INVALID_SCHEMA_NAME, S::INVALID_NAME]
-        .contains(&error.state)
+    [
+        S::UNDEFINED_TABLE,
+        S::UNDEFINED_OBJECT,
+        S::UNDEFINED_FUNCTION,
+        S::AMBIGUOUS_FUNCTION,
+        S::INVALID_SCHEMA_NAME,
+        S::INVALID_NAME,
+    ]
+    .contains(&error.state)
 }
 
 fn only_name(text: &str) -> Result<String> {
-    let [name] = <[String; 1]>::try_from(name_parts(text)?).map_err(|_| SqlError::new(SqlState::INVALID_NAME, "invalid name syntax"))?;
+    let [name] = <[String; 1]>::try_from(name_parts(text)?)
+        .map_err(|_| SqlError::new(SqlState::INVALID_NAME, "invalid name syntax"))?;
     Ok(name)
 }
 
@@ -36,7 +44,9 @@ impl Scene {
     fn places<'a>(&self, parts: &'a [String]) -> Result<(Vec<Oid>, Option<&'a str>, &'a str)> {
         match parts {
             [name] => Ok((self.path().to_vec(), None, name)),
-            [database @ .., schema, name] if database.len() < 2 && database.iter().all(|own| own == self.name(self.database)) => {
+            [database @ .., schema, name]
+                if database.len() < 2 && database.iter().all(|own| own == self.name(self.database)) =>
+            {
                 let namespace = self.schema_called(schema)?;
                 match namespace.object.filter(|_| !self.may_use(namespace)) {
                     Some(schema) => Err(self.catalog().denial(schema)),
@@ -57,10 +67,11 @@ impl Scene {
     fn enumeration_called(&self, schema: Option<&str>, name: &str) -> Option<ObjectId> {
         let parts = Vec::from_iter(schema.into_iter().chain([name]).map(str::to_owned));
         let (places, ..) = self.places(&parts).ok()?;
-        let within = |namespace| match self.catalog().find(self.directory().namespace(namespace)?.object?, name)? {
-            Object::Enum(found) => Some(found.object),
-            _ => None,
-        };
+        let within =
+            |namespace| match self.catalog().find(self.directory().namespace(namespace)?.object?, name)? {
+                Object::Enum(found) => Some(found.object),
+                _ => None,
+            };
         places.into_iter().find_map(within)
     }
 
@@ -71,7 +82,9 @@ impl Scene {
     }
 
     fn types_called(&self, text: &str) -> Result<Vec<SqlType>> {
-        let lists = parse_each(text, |parser| parser.parse_comma_separated(|parser| parser.parse_data_type()).map_err(parse_error))?;
+        let lists = parse_each(text, |parser| {
+            parser.parse_comma_separated(|parser| parser.parse_data_type()).map_err(parse_error)
+        })?;
         lists.iter().flatten().map(|data_type| self.type_spelt(data_type)).collect()
     }
 
@@ -85,17 +98,23 @@ impl Scene {
     /// Takes a bare name, or one with its parameters' types.
     fn routine_called(&self, text: &str) -> Result<Oid> {
         let (name, list) = text.trim_end().strip_suffix(')').and_then(|text| text.split_once('(')).unzip();
-        let (parts, types) = (name_parts(name.unwrap_or(text))?, list.map(|list| self.types_called(list)).transpose()?);
+        let (parts, types) =
+            (name_parts(name.unwrap_or(text))?, list.map(|list| self.types_called(list)).transpose()?);
         let is_it = |routine: &Routine| {
             parts.last() == Some(&routine.name)
                 && parts.iter().rev().skip(1).all(|schema| schema == CATALOG_SCHEMA)
-                && types.as_ref().is_none_or(|types| types.iter().map(|of| of.base()).eq(routine.parameters.iter().copied()))
+                && types.as_ref().is_none_or(|types| {
+                    types.iter().map(|of| of.base()).eq(routine.parameters.iter().copied())
+                })
         };
         let mut found = ROUTINES.iter().filter(|(_, routine)| is_it(routine));
         match (found.next(), found.next()) {
             (Some((oid, _)), None) => Ok(*oid),
             (None, _) => Err(missing(SqlState::UNDEFINED_FUNCTION, "function", text)),
-            _ => Err(SqlError::new(SqlState::AMBIGUOUS_FUNCTION, format!("more than one function named \"{text}\""))),
+            _ => Err(SqlError::new(
+                SqlState::AMBIGUOUS_FUNCTION,
+                format!("more than one function named \"{text}\""),
+            )),
         }
     }
 
@@ -123,7 +142,9 @@ impl Scene {
             Reg::Class => self.directory().class(oid).map(|class| self.class_name(class)),
             Reg::Type => self.type_with_oid(oid).map(|_| self.formatted_type(oid, None)),
             Reg::Proc => ROUTINES.get(&oid).map(|routine| quoted(&routine.name)),
-            Reg::Procedure => ROUTINES.get(&oid).map(|routine| format!("{}({})", quoted(&routine.name), routine.parameter_list(","))),
+            Reg::Procedure => ROUTINES
+                .get(&oid)
+                .map(|routine| format!("{}({})", quoted(&routine.name), routine.parameter_list(","))),
             Reg::Role => self.role(oid).map(|role| quoted(&role.name)),
             Reg::Namespace => self.directory().namespace(oid).map(|namespace| quoted(&namespace.name)),
         };
@@ -131,7 +152,8 @@ impl Scene {
     }
 
     pub fn is_type_visible(&self, of: SqlType) -> bool {
-        self.enumeration(of).is_none_or(|own| self.enumeration_called(None, &own.definition.name) == of.enum_id())
+        self.enumeration(of)
+            .is_none_or(|own| self.enumeration_called(None, &own.definition.name) == of.enum_id())
     }
 
     /// As a definition would spell it, so that it is read back as the very same type.

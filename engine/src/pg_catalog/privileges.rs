@@ -46,10 +46,14 @@ impl Scene {
         let directory = self.directory();
         Ok(match (kind, given) {
             (Securable::Database, Value::Text(name)) => Some(Some(find_database(self.catalog(), name)?)),
-            (Securable::Database, _) => directory.shared(given.oid()).filter(|&id| self.catalog().role(id).is_none()).map(Some),
+            (Securable::Database, _) => {
+                directory.shared(given.oid()).filter(|&id| self.catalog().role(id).is_none()).map(Some)
+            }
             (Securable::Schema, Value::Text(name)) => Some(self.schema_called(name)?.object),
             (Securable::Schema, _) => directory.namespace(given.oid()).map(|own| own.object),
-            (Securable::Type, _) => self.type_with_oid(self.oid_given(Reg::Type, given)?).map(|of| of.enum_id()),
+            (Securable::Type, _) => {
+                self.type_with_oid(self.oid_given(Reg::Type, given)?).map(|of| of.enum_id())
+            }
             (Securable::Function, _) => ROUTINES.get(&self.oid_given(Reg::Procedure, given)?).map(|_| None),
             (Securable::Table | Securable::Sequence, _) => {
                 directory.class(self.oid_given(Reg::Class, given)?).map(|class| class.object())
@@ -68,7 +72,9 @@ impl Scene {
         let (held, grantable) = match (object, column) {
             (None, _) => (Privileges::SELECT | Privileges::USAGE | Privileges::EXECUTE, Privileges::NONE),
             (Some(id), None) => (rights.held(catalog, id), rights.grantable(catalog, id, None)),
-            (Some(id), Some(column)) => (rights.held_on_column(catalog, id, column), rights.grantable(catalog, id, column)),
+            (Some(id), Some(column)) => {
+                (rights.held_on_column(catalog, id, column), rights.grantable(catalog, id, column))
+            }
         };
         let is_superuser = rights.is_superuser;
         move |privilege, to_grant| is_superuser || if to_grant { grantable } else { held }.contains(privilege)
@@ -86,7 +92,8 @@ impl Scene {
     /// Takes `[role,] table, privileges`.
     pub fn has_any_column_privilege(&self, arguments: &[Value]) -> Result<Value> {
         let [role @ .., table, list] = arguments else { return Ok(Value::Null) };
-        let (rights, Some(table)) = (self.rights_of(role.first())?, self.securable(Securable::Table, table)?) else {
+        let (rights, Some(table)) = (self.rights_of(role.first())?, self.securable(Securable::Table, table)?)
+        else {
             return Ok(Value::Null);
         };
         any_of(list.text(), Privileges::OF_COLUMNS, self.holds(&rights, table, Some(None))).map(Value::from)
@@ -96,15 +103,22 @@ impl Scene {
     pub fn has_column_privilege(&self, arguments: &[Value]) -> Result<Value> {
         let [role @ .., table, column, list] = arguments else { return Ok(Value::Null) };
         let rights = self.rights_of(role.first())?;
-        let Some(class) = self.directory().class(self.oid_given(Reg::Class, table)?) else { return Ok(Value::Null) };
+        let Some(class) = self.directory().class(self.oid_given(Reg::Class, table)?) else {
+            return Ok(Value::Null);
+        };
         let columns = class.attributes();
         let found = match column {
-            Value::Text(name) => {
-                Some(columns.iter().find(|own| own.name == name).ok_or_else(|| missing_column(&class.name, name))?)
-            }
+            Value::Text(name) => Some(
+                columns
+                    .iter()
+                    .find(|own| own.name == name)
+                    .ok_or_else(|| missing_column(&class.name, name))?,
+            ),
             number => columns.iter().find(|own| number.integer() == Some(own.number as i64)),
         };
-        let has = |id| any_of(list.text(), Privileges::OF_COLUMNS, self.holds(&rights, class.object(), Some(Some(id))));
+        let has = |id| {
+            any_of(list.text(), Privileges::OF_COLUMNS, self.holds(&rights, class.object(), Some(Some(id))))
+        };
         Ok(found.map(|own| has(own.id)).transpose()?.into())
     }
 
@@ -121,8 +135,12 @@ impl Scene {
         let has = |name: &str| match name.to_lowercase().as_str() {
             "usage" => Ok(rights.acts_as(role)),
             "set" => Ok(rights.can_set_role(catalog, role)),
-            "member" => Ok(rights.acts_as(role) || catalog.roles_reached(rights.role, |_| true).contains(&role)),
-            way if way.ends_with(" with admin option") || way.ends_with(WITH_GRANT_OPTION) => Ok(rights.administers(catalog, role)),
+            "member" => {
+                Ok(rights.acts_as(role) || catalog.roles_reached(rights.role, |_| true).contains(&role))
+            }
+            way if way.ends_with(" with admin option") || way.ends_with(WITH_GRANT_OPTION) => {
+                Ok(rights.administers(catalog, role))
+            }
             _ => Err(unrecognized(name)),
         };
         list.text().split(',').try_fold(false, |found, name| Ok(has(name.trim())? || found)).map(Value::from)

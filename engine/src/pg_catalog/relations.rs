@@ -115,15 +115,28 @@ pub static RELATIONS: LazyLock<Vec<Relation>> = LazyLock::new(|| {
     while let Some(word) = words.next() {
         if let Some((schema, name)) = word.split_once('.') {
             let oid = words.next().and_then(|oid| oid.parse().ok()).expect("an OID follows the name");
-            relations.push(Relation { schema, name, oid, is_view: words.next() == Some("v"), columns: Vec::new() });
+            relations.push(Relation {
+                schema,
+                name,
+                oid,
+                is_view: words.next() == Some("v"),
+                columns: Vec::new(),
+            });
         } else if let (Some((name, of)), Some(relation)) = (word.split_once(':'), relations.last_mut()) {
             let (sql_type, nullable) = (types[of.trim_end_matches('!')], !of.ends_with('!'));
             relation.columns.push(RelationColumn { name, sql_type, nullable });
         }
     }
     for (oid, (name, columns)) in (OWN_VIEWS..).zip(system_views::shapes()) {
-        let columns = columns.into_iter().map(|(name, sql_type)| RelationColumn { name, sql_type, nullable: true });
-        relations.push(Relation { schema: SYSTEM_SCHEMA, name, oid, is_view: true, columns: columns.collect() });
+        let columns =
+            columns.into_iter().map(|(name, sql_type)| RelationColumn { name, sql_type, nullable: true });
+        relations.push(Relation {
+            schema: SYSTEM_SCHEMA,
+            name,
+            oid,
+            is_view: true,
+            columns: columns.collect(),
+        });
     }
     relations
 });
@@ -164,7 +177,8 @@ pub struct Out<'a> {
 impl Out<'_> {
     pub fn slot(&self, name: &str) -> Result<Option<usize>> {
         let position = self.columns.iter().position(|column| column.name == name);
-        let position = position.ok_or_else(|| SqlError::internal(format_args!("no column is named {name}")))?;
+        let position =
+            position.ok_or_else(|| SqlError::internal(format_args!("no column is named {name}")))?;
         Ok(self.read.iter().position(|(read, ..)| *read == position))
     }
 
@@ -198,7 +212,8 @@ impl Listing {
 
     pub fn of(scene: Scene, relation: &'static Relation) -> Arc<Self> {
         let source = SOURCES.iter().find(|(name, _)| *name == relation.name);
-        let list = move |scene: &Scene, out: &mut Out| source.map_or(Ok(()), |(_, source)| source(scene, out));
+        let list =
+            move |scene: &Scene, out: &mut Out| source.map_or(Ok(()), |(_, source)| source(scene, out));
         Self::new(scene, &relation.columns, Box::new(list))
     }
 
@@ -209,8 +224,10 @@ impl Listing {
         };
         let mut out = Out { columns: self.columns, read: read.iter().map(start).collect(), rows: 0 };
         (self.list)(&self.scene, &mut out)?;
-        let arrays = out.read.into_iter().map(|(at, _, values)| to_array(values, self.schema.field(at).data_type()));
-        let (schema, options) = (self.schema.project(read)?, RecordBatchOptions::new().with_row_count(Some(out.rows)));
+        let arrays =
+            out.read.into_iter().map(|(at, _, values)| to_array(values, self.schema.field(at).data_type()));
+        let (schema, options) =
+            (self.schema.project(read)?, RecordBatchOptions::new().with_row_count(Some(out.rows)));
         Ok(RecordBatch::try_new_with_options(Arc::new(schema), arrays.collect::<Result<_>>()?, &options)?)
     }
 }

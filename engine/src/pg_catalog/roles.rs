@@ -32,10 +32,13 @@ impl Scene {
     /// Grants as PostgreSQL prints `aclitem`s, such as `reader=r/kindred`.
     pub fn acl(&self, grants: &[Grant]) -> Vec<String> {
         let role = |id| match self.name(id) {
-            name if name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_') => name.to_owned(),
+            name if name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_') => {
+                name.to_owned()
+            }
             name => format!("\"{}\"", name.replace('"', "\"\"")),
         };
-        let item = |grant: &Grant| format!("{}={}/{}", role(grant.grantee), grant.letters(), role(grant.grantor));
+        let item =
+            |grant: &Grant| format!("{}={}/{}", role(grant.grantee), grant.letters(), role(grant.grantor));
         grants.iter().map(item).collect()
     }
 
@@ -50,7 +53,10 @@ impl Scene {
             Some((kind, ..)) => Ok(self.acl(&kind.default_grants(owner))),
             // Columns, and the kinds of object that Kindred lacks.
             None if kind.starts_with(['c', 'l', 'L', 'F', 'S', 't', 'p']) => Ok(Vec::new()),
-            None => Err(SqlError::new(SqlState::INVALID_PARAMETER_VALUE, format!("no kind of object is called \"{kind}\""))),
+            None => Err(SqlError::new(
+                SqlState::INVALID_PARAMETER_VALUE,
+                format!("no kind of object is called \"{kind}\""),
+            )),
         }
     }
 
@@ -58,20 +64,33 @@ impl Scene {
     pub fn exploded_acl(&self, items: &[Value]) -> Result<Vec<Vec<Value>>> {
         let mut rows = Vec::new();
         for item in items.iter().map(Value::text) {
-            let invalid = || SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, format!("invalid ACL item \"{item}\""));
+            let invalid = || {
+                SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, format!("invalid ACL item \"{item}\""))
+            };
             let mut is_quoted = false;
             let parts = item.split(|letter| {
                 is_quoted ^= letter == '"';
                 !is_quoted && ['=', '/'].contains(&letter)
             });
             let [grantee, letters, grantor] = parts.collect::<Vec<_>>()[..] else { return Err(invalid()) };
-            let role = |name: &str| match name.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(name) {
+            let role = |name: &str| match name
+                .strip_prefix('"')
+                .and_then(|rest| rest.strip_suffix('"'))
+                .unwrap_or(name)
+            {
                 "" => Ok(0),
-                name => self.catalog().role_named(&name.replace("\"\"", "\"")).map(|role| self.oid(role.object)),
+                name => {
+                    self.catalog().role_named(&name.replace("\"\"", "\"")).map(|role| self.oid(role.object))
+                }
             };
             for (_, name, letter) in kindred_catalog::access::Privileges::EACH {
                 if let Some((_, rest)) = letters.split_once(letter) {
-                    rows.push(vec![role(grantor)?.into(), role(grantee)?.into(), name.into(), rest.starts_with('*').into()]);
+                    rows.push(vec![
+                        role(grantor)?.into(),
+                        role(grantee)?.into(),
+                        name.into(),
+                        rest.starts_with('*').into(),
+                    ]);
                 }
             }
         }
@@ -176,10 +195,16 @@ pub fn pg_auth_members(scene: &Scene, out: &mut Out) -> Result<()> {
 
 pub fn pg_db_role_setting(scene: &Scene, out: &mut Out) -> Result<()> {
     let catalog = scene.catalog();
-    let mut rows: Vec<_> = catalog.roles().map(|role| (0, role.object, assignments(&role.settings))).collect();
+    let mut rows: Vec<_> =
+        catalog.roles().map(|role| (0, role.object, assignments(&role.settings))).collect();
     for database in catalog.children(ObjectId::ROOT).map(|database| database.id()) {
         let access = catalog.access(database);
-        rows.extend(access.settings.iter().map(|(role, settings)| (scene.oid(database), *role, assignments(settings))));
+        rows.extend(
+            access
+                .settings
+                .iter()
+                .map(|(role, settings)| (scene.oid(database), *role, assignments(settings))),
+        );
     }
     fill!(out, for (database, role, settings) in rows.into_iter().filter(|(.., settings)| settings.is_some()) => {
         setdatabase: database,

@@ -124,7 +124,9 @@ impl Scene {
 
     /// Whether the current role may look into a schema.
     pub fn may_use(&self, namespace: &Namespace) -> bool {
-        let may_use = |schema| self.rights.held(self.catalog(), schema).contains(kindred_catalog::access::Privileges::USAGE);
+        let may_use = |schema| {
+            self.rights.held(self.catalog(), schema).contains(kindred_catalog::access::Privileges::USAGE)
+        };
         namespace.object.is_none_or(|schema| schema == self.temporary_schema || may_use(schema))
     }
 
@@ -166,7 +168,11 @@ impl Scene {
 
     /// As SQL in this session would name it: with its schema only if that is needed.
     pub fn class_name(&self, class: &Class) -> String {
-        if self.is_visible(class) { quoted(&class.name) } else { self.qualified(class.namespace, &class.name) }
+        if self.is_visible(class) {
+            quoted(&class.name)
+        } else {
+            self.qualified(class.namespace, &class.name)
+        }
     }
 
     /// The same for a table, view or sequence.

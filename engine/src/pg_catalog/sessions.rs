@@ -13,7 +13,8 @@ use crate::activity::may_see;
 pub fn pg_stat_activity(scene: &Scene, out: &mut Out) -> Result<()> {
     let mut sessions = scene.wait(scene.engine.cluster.ask_sessions(SessionRequest::List));
     sessions.sort_by_key(|session| session.process_id);
-    let with_details = sessions.iter().map(|session| (session, Some(session).filter(|one| may_see(&scene.rights, one))));
+    let with_details =
+        sessions.iter().map(|session| (session, Some(session).filter(|one| may_see(&scene.rights, one))));
     fill!(out, for (session, details) in with_details => {
         datid: scene.oid(session.database),
         datname: scene.name(session.database),

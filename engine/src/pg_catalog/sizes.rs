@@ -27,7 +27,8 @@ impl Scene {
             statement.share_writes().await?;
             cluster.copy_sizes(statement.state(), tables, statement.view).await
         })?;
-        let partitions: HashMap<_, _> = copies.into_iter().map(|copy| ((copy.table, copy.partition), copy.bytes)).collect();
+        let partitions: HashMap<_, _> =
+            copies.into_iter().map(|copy| ((copy.table, copy.partition), copy.bytes)).collect();
         Ok(partitions.values().sum())
     }
 
@@ -36,12 +37,17 @@ impl Scene {
         let Some(class) = self.directory().class(oid) else { return Ok(None) };
         let ids: Vec<ObjectId> = match &class.kind {
             Kind::Table(table) => {
-                let keys = table.unique_keys.iter().map(|key| key.hidden_table).filter(|_| stores != Stores::Rows);
+                let keys =
+                    table.unique_keys.iter().map(|key| key.hidden_table).filter(|_| stores != Stores::Rows);
                 keys.chain((stores != Stores::Keys).then_some(table.object)).collect()
             }
-            Kind::Index(index) if stores != Stores::Keys => {
-                index.table.unique_keys.iter().filter(|key| key.name == class.name).map(|key| key.hidden_table).collect()
-            }
+            Kind::Index(index) if stores != Stores::Keys => index
+                .table
+                .unique_keys
+                .iter()
+                .filter(|key| key.name == class.name)
+                .map(|key| key.hidden_table)
+                .collect(),
             _ => Vec::new(),
         };
         let tables: Vec<_> = ids.into_iter().filter_map(|id| self.catalog().table(id).cloned()).collect();
@@ -61,7 +67,8 @@ impl Scene {
     pub fn sequence_position(&self, sequence: &Sequence) -> Result<(i64, bool)> {
         let next = self.wait(self.engine.cluster.take_values(counter(sequence), 0))?;
         let (last, step) = (next - i128::from(sequence.increment), i128::from(sequence.increment.signum()));
-        let (first, end) = if step > 0 { (sequence.least, sequence.greatest) } else { (sequence.greatest, sequence.least) };
+        let (first, end) =
+            if step > 0 { (sequence.least, sequence.greatest) } else { (sequence.greatest, sequence.least) };
         if next == i128::from(sequence.first) || (last - i128::from(first)) * step < 0 {
             return Ok((value_at(sequence, next)?, false));
         }
@@ -71,7 +78,8 @@ impl Scene {
 
     /// The same, if it is a sequence on which the current role has any of `privileges`.
     pub fn readable_position(&self, class: &Class, privileges: Privileges) -> Result<Option<(i64, bool)>> {
-        let may_read = |own: &&Arc<Sequence>| self.rights.held(self.catalog(), own.object).overlaps(privileges);
+        let may_read =
+            |own: &&Arc<Sequence>| self.rights.held(self.catalog(), own.object).overlaps(privileges);
         class.sequence().filter(may_read).map(|sequence| self.sequence_position(sequence)).transpose()
     }
 }

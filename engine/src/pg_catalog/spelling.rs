@@ -12,9 +12,8 @@ use std::convert::Infallible;
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    self, BinaryOperator, DataType, Expr, FunctionArg, FunctionArgExpr,
-    FunctionArguments, Ident, ObjectName, Query, TableFactor, UnaryOperator, VisitMut, VisitorMut,
-    visit_expressions_mut,
+    self, BinaryOperator, DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Ident, ObjectName,
+    Query, TableFactor, UnaryOperator, VisitMut, VisitorMut, visit_expressions_mut,
 };
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
@@ -83,7 +82,10 @@ const COMPARISON: u8 = 4;
 const OTHER_OPERATOR: u8 = 5;
 
 fn is_atom(expr: &Expr) -> bool {
-    matches!(expr, Expr::Identifier(_) | Expr::Value(_) | Expr::Function(_) | Expr::Nested(_) | Expr::Cast { .. })
+    matches!(
+        expr,
+        Expr::Identifier(_) | Expr::Value(_) | Expr::Function(_) | Expr::Nested(_) | Expr::Cast { .. }
+    )
 }
 
 fn unwrap_if(expr: &mut Expr, is_safe: impl Fn(&Expr) -> bool) {
@@ -98,7 +100,9 @@ fn unwrap_if(expr: &mut Expr, is_safe: impl Fn(&Expr) -> bool) {
 fn drop_brackets(node: &mut Expr) -> ControlFlow<Infallible> {
     let own = precedence(node);
     let holds_tighter = |inner: &Expr| {
-        own.zip(precedence(inner)).is_some_and(|(own, inner)| inner > own && own != OTHER_OPERATOR && (own < COMPARISON || inner != OTHER_OPERATOR))
+        own.zip(precedence(inner)).is_some_and(|(own, inner)| {
+            inner > own && own != OTHER_OPERATOR && (own < COMPARISON || inner != OTHER_OPERATOR)
+        })
     };
     match node {
         Expr::BinaryOp { left, right, .. } => {
@@ -152,7 +156,9 @@ impl<'a> Respeller<'a> {
         let tokens = Tokenizer::new(&PostgreSqlDialect {}, &sql.text).tokenize().unwrap_or_default();
         let word = |pair: &[Token]| match pair {
             [_, Token::Word(word)] if word.value.eq_ignore_ascii_case("natural") => Some("*".to_owned()),
-            [_, Token::Word(word)] => Some(identifier(&Ident { quote_style: word.quote_style, ..word.value.as_str().into() })),
+            [_, Token::Word(word)] => {
+                Some(identifier(&Ident { quote_style: word.quote_style, ..word.value.as_str().into() }))
+            }
             [before, Token::Mul] if *before != Token::LParen => Some("*".to_owned()),
             _ => None,
         };
@@ -179,7 +185,11 @@ impl<'a> Respeller<'a> {
             name if *name == known.name => Some(quoted(name)),
             name => Some(format!("{} AS {}", quoted(name), quoted(&known.name))),
         });
-        let text = format!("SELECT {} FROM {}", outputs.collect::<Vec<_>>().join(", "), self.scene.relation_name(reference.object));
+        let text = format!(
+            "SELECT {} FROM {}",
+            outputs.collect::<Vec<_>>().join(", "),
+            self.scene.relation_name(reference.object)
+        );
         stored_query(&StoredSql { text, ..StoredSql::default() }).ok()
     }
 
@@ -203,7 +213,8 @@ impl<'a> Respeller<'a> {
             && let (Some(column), Some(text)) = (self.column(name), string_of(other))
             && self.queries.is_empty()
         {
-            let of = if matches!(column.sql_type, SqlType::Varchar(_)) { SqlType::Text } else { column.sql_type };
+            let of =
+                if matches!(column.sql_type, SqlType::Varchar(_)) { SqlType::Text } else { column.sql_type };
             *other = self.scene.typed_literal(&text, of);
         }
     }
@@ -236,7 +247,12 @@ impl VisitorMut for Respeller<'_> {
     type Break = Infallible;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Infallible> {
-        let names: Vec<_> = query.with.iter().flat_map(|with| &with.cte_tables).map(|own| identifier(&own.alias.name)).collect();
+        let names: Vec<_> = query
+            .with
+            .iter()
+            .flat_map(|with| &with.cte_tables)
+            .map(|own| identifier(&own.alias.name))
+            .collect();
         let is_recursive = query.with.as_ref().is_some_and(|with| with.recursive);
         self.queries.push(CommonTables { in_sight: if is_recursive { names.len() } else { 0 }, names });
         GO_ON
@@ -253,7 +269,10 @@ impl VisitorMut for Respeller<'_> {
     fn post_visit_table_factor(&mut self, factor: &mut TableFactor) -> ControlFlow<Infallible> {
         let TableFactor::Table { name, alias, args: None, .. } = factor else { return GO_ON };
         let written = parts(name).unwrap_or_default();
-        let is_common = self.queries.iter().any(|own| matches!(&written[..], [name] if own.names[..own.in_sight].contains(name)));
+        let is_common = self
+            .queries
+            .iter()
+            .any(|own| matches!(&written[..], [name] if own.names[..own.in_sight].contains(name)));
         let Some(reference) = self.reference(&written).filter(|_| !is_common) else { return GO_ON };
         let Some(object) = self.scene.catalog().get(reference.object) else { return GO_ON };
         let subquery = self.as_remembered(reference);
@@ -268,7 +287,9 @@ impl VisitorMut for Respeller<'_> {
             false => self.scene.relation_name(reference.object),
         };
         match subquery {
-            Some(subquery) => *factor = TableFactor::Derived { lateral: false, subquery, alias: alias.take(), sample: None },
+            Some(subquery) => {
+                *factor = TableFactor::Derived { lateral: false, subquery, alias: alias.take(), sample: None }
+            }
             None => *name = ObjectName::from(verbatim(shown)),
         }
         GO_ON
@@ -289,7 +310,10 @@ impl VisitorMut for Respeller<'_> {
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Infallible> {
         match expr {
-            Expr::Identifier(name) if self.queries.is_empty() && let Some(column) = self.column(name) => {
+            Expr::Identifier(name)
+                if self.queries.is_empty()
+                    && let Some(column) = self.column(name) =>
+            {
                 *name = verbatim(quoted(&column.name));
             }
             Expr::CompoundIdentifier(parts) => {
@@ -305,9 +329,12 @@ impl VisitorMut for Respeller<'_> {
             Expr::Cast { data_type, .. } | Expr::TypedString(ast::TypedString { data_type, .. })
                 if let Some(of) = self.type_of(data_type) =>
             {
-                *data_type = DataType::Custom(ObjectName::from(verbatim(self.scene.type_text(of))), Vec::new());
+                *data_type =
+                    DataType::Custom(ObjectName::from(verbatim(self.scene.type_text(of))), Vec::new());
             }
-            Expr::Value(_) if let Some(text) = string_of(expr) => *expr = Expr::Identifier(verbatim(literal(&text))),
+            Expr::Value(_) if let Some(text) = string_of(expr) => {
+                *expr = Expr::Identifier(verbatim(literal(&text)))
+            }
             _ => {}
         }
         GO_ON
@@ -327,7 +354,9 @@ impl Scene {
         let row = match place {
             Place::Row(table, alias) => Some((table, alias)),
             Place::IndexItem(table) => Some((table, table.name.as_str())),
-            Place::Default(of) if let Some(text) = string_of(&expr) => return Ok(self.typed_literal(&text, of).to_string()),
+            Place::Default(of) if let Some(text) = string_of(&expr) => {
+                return Ok(self.typed_literal(&text, of).to_string());
+            }
             Place::Default(_) => None,
         };
         let is_call = matches!(expr, Expr::Function(_));
@@ -335,7 +364,11 @@ impl Scene {
         if !is_pretty {
             let _ = visit_expressions_mut(&mut expr, add_brackets);
         }
-        Ok(if matches!(place, Place::IndexItem(_)) && !is_call { format!("({expr})") } else { expr.to_string() })
+        Ok(if matches!(place, Place::IndexItem(_)) && !is_call {
+            format!("({expr})")
+        } else {
+            expr.to_string()
+        })
     }
 
     /// Its outputs have the names of the view's columns.

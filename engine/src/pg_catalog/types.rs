@@ -36,13 +36,15 @@ pub static ROUTINES: LazyLock<BTreeMap<Oid, Routine>> = LazyLock::new(|| {
         is_volatile,
         gives_rows: false,
     };
-    let mut all: Vec<_> = plain_functions().map(|(name, takes, gives, varies)| plain(name, takes, gives, varies)).collect();
+    let mut all: Vec<_> =
+        plain_functions().map(|(name, takes, gives, varies)| plain(name, takes, gives, varies)).collect();
     all.extend(FUNCTIONS.iter().filter(|own| !own.name.contains([':', '.'])).map(|own| Routine {
         gives_rows: own.gives_rows(),
         ..plain(own.name, &own.parameters, own.outputs[0].1, own.is_volatile)
     }));
     for of in SqlType::all().chain([SqlType::Enum(ObjectId::ROOT)]) {
-        let signatures = [(SqlType::Text, of), (of, SqlType::Text), (SqlType::Bytea, of), (of, SqlType::Bytea)];
+        let signatures =
+            [(SqlType::Text, of), (of, SqlType::Text), (SqlType::Bytea, of), (of, SqlType::Bytea)];
         for (ending, (takes, gives)) in CODEC_ENDINGS.into_iter().zip(signatures) {
             let name = codec_name(of, ending);
             if all.iter().all(|known| known.name != name) {
@@ -65,7 +67,17 @@ fn codec_name(of: SqlType, ending: &str) -> String {
     match of {
         SqlType::Array(_) => format!("array_{ending}"),
         SqlType::Enum(_) => format!("enum_{ending}"),
-        Date | Time | Timestamp | TimestampTz | Interval | Numeric(_) | Uuid | Json | Jsonb | Void | SqlType::Record(_) => {
+        Date
+        | Time
+        | Timestamp
+        | TimestampTz
+        | Interval
+        | Numeric(_)
+        | Uuid
+        | Json
+        | Jsonb
+        | Void
+        | SqlType::Record(_) => {
             format!("{}_{ending}", of.short_name())
         }
         _ => format!("{}{ending}", of.short_name()),

@@ -108,9 +108,9 @@ pub fn to_array(values: Vec<Value>, of: &DataType) -> Result<ArrayRef> {
     let all = values.iter();
     Ok(match of {
         _ if all.clone().all(|value| *value == Value::Null) => new_null_array(of, values.len()),
-        DataType::Boolean => {
-            Arc::new(all.map(|value| (*value != Value::Null).then(|| value.is_true())).collect::<BooleanArray>())
-        }
+        DataType::Boolean => Arc::new(
+            all.map(|value| (*value != Value::Null).then(|| value.is_true())).collect::<BooleanArray>(),
+        ),
         DataType::Utf8 => {
             Arc::new(all.map(|value| (*value != Value::Null).then(|| value.text())).collect::<StringArray>())
         }

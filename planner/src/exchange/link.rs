@@ -181,9 +181,10 @@ fn client(peer: &Peer, context: &TaskContext) -> Result<Box<dyn WorkerChannel>> 
 
 /// An error that a fragment raised passes as it is. Any other means that the member did not answer.
 fn blame(peer: &Peer, error: DataFusionError) -> DataFusionError {
-    to_engine_error(carried(&error).unwrap_or_else(|| {
-        SqlError::conflict(format!("Member \"{}\" stopped sending rows.", peer.name))
-    }))
+    to_engine_error(
+        carried(&error)
+            .unwrap_or_else(|| SqlError::conflict(format!("Member \"{}\" stopped sending rows.", peer.name))),
+    )
 }
 
 #[derive(Debug)]

@@ -74,7 +74,13 @@ impl Writer<'_> {
         plan.children().into_iter().try_for_each(|input| self.step(input, gather, depth))
     }
 
-    fn operator(&mut self, operator: &dyn Operator, runs: &RunsExec, gather: Option<&Gather>, depth: usize) -> Result<()> {
+    fn operator(
+        &mut self,
+        operator: &dyn Operator,
+        runs: &RunsExec,
+        gather: Option<&Gather>,
+        depth: usize,
+    ) -> Result<()> {
         let depth = self.line(operator.describe(), depth);
         runs.hashed_for(operator).map(|hashed| self.step(hashed, gather, depth)).transpose()?;
         operator.inputs().into_iter().try_for_each(|input| self.operator(input.as_ref(), runs, gather, depth))

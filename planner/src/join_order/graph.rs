@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Schema};
 use datafusion::common::tree_node::TreeNode;
-use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::common::{JoinType, NullEquality, Result};
 use datafusion::logical_expr::Operator;
+use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::{BinaryExpr, Column};
 use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_plan::joins::{CrossJoinExec, HashJoinExec, NestedLoopJoinExec};
@@ -171,7 +171,9 @@ impl Builder {
     /// it must not see rows that one of them would drop, such as those that a policy hides.
     fn condition(&self, expr: &Expr, first: usize) -> Term {
         let mut term = self.term(expr.clone());
-        let is_call = |node: &Expr| Ok(node.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| call.name() != KEY));
+        let is_call = |node: &Expr| {
+            Ok(node.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| call.name() != KEY))
+        };
         if expr.exists(is_call).unwrap_or(true) {
             term.reads = (first..self.relations.len()).fold(0, |set, relation| set | 1 << relation);
         }

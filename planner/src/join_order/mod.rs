@@ -232,7 +232,9 @@ impl<'g> Search<'g> {
                 (fewer + more + rows) * MERGE_COST
             }
             // Only the partners of the first side's rows are hashed.
-            Move::Colocated => (fewer + more) * MERGE_COST + input_rows[0] * (BUILD_COST + UNCACHED_PROBE_COST),
+            Move::Colocated => {
+                (fewer + more) * MERGE_COST + input_rows[0] * (BUILD_COST + UNCACHED_PROBE_COST)
+            }
             _ if keys.is_empty() => fewer * more * OUTPUT_COST,
             _ => {
                 let probe_cost = if fewer > CACHED_ROWS { UNCACHED_PROBE_COST } else { 1.0 };

@@ -67,7 +67,8 @@ impl Placer<'_> {
             reducers.push(can_reduce(&relation.plan)?.then(|| self.visit(&relation.plan)).transpose()?);
         }
         let estimates: Vec<_> = reducers.iter().map(|reducer| Some(&reducer.as_ref()?.estimate)).collect();
-        let (mut values, mut relations) = (vec![Values::unique(2.0); graph.schema.fields().len()], Vec::new());
+        let (mut values, mut relations) =
+            (vec![Values::unique(2.0); graph.schema.fields().len()], Vec::new());
         for (number, relation) in graph.relations.iter().enumerate() {
             let placed = match &reducers[number] {
                 Some(placed) => placed.clone(),

@@ -314,7 +314,8 @@ pub fn join_type(plan: &Plan) -> Option<JoinType> {
 }
 
 fn calls_session(expr: &Expr) -> bool {
-    expr.downcast_ref::<ScalarFunctionExpr>().is_some_and(|call| is_session_function(call.fun()) || is_catalog_function(call.fun()))
+    expr.downcast_ref::<ScalarFunctionExpr>()
+        .is_some_and(|call| is_session_function(call.fun()) || is_catalog_function(call.fun()))
 }
 
 /// Whether a step calls a function of the session, which must see every row, one call at a time.

@@ -34,8 +34,12 @@ const GROUPED_ROWS_MIN: usize = 5000;
 /// Whether `plan` only filters one table, and perhaps drops repeated rows.
 pub fn can_reduce(plan: &Plan) -> Result<bool> {
     let is_other = |step: &Plan| {
-        let is_distinct = step.downcast_ref::<AggregateExec>().is_some_and(|groups| groups.aggr_expr().is_empty());
-        let is_known = is_distinct || step.is::<FilterExec>() || step.is::<ProjectionExec>() || TableScan::of(step).is_some();
+        let is_distinct =
+            step.downcast_ref::<AggregateExec>().is_some_and(|groups| groups.aggr_expr().is_empty());
+        let is_known = is_distinct
+            || step.is::<FilterExec>()
+            || step.is::<ProjectionExec>()
+            || TableScan::of(step).is_some();
         Ok(!is_known || !Traits::of(step)?.is_plain())
     };
     Ok(!plan.exists(is_other)?)
@@ -52,15 +56,28 @@ pub fn reduced(graph: &Graph, relation: usize, reducers: &[Option<&Estimate>]) -
     };
     // Each column of its own, with a term that equals it wherever one of its rows matters.
     let mut tied: Vec<(&Term, &Term)> = match &own.attachment {
-        Some(attached) if attached.kind == JoinType::Full || attached.nulls == NullEquality::NullEqualsNull => Vec::new(),
+        Some(attached)
+            if attached.kind == JoinType::Full || attached.nulls == NullEquality::NullEqualsNull =>
+        {
+            Vec::new()
+        }
         Some(attached) => attached.keys.iter().map(|[kept, own]| (own, kept)).collect(),
-        None => graph.classes.iter().flatten().filter(|term| term.reads == 1 << relation).map(|term| (term, term)).collect(),
+        None => graph
+            .classes
+            .iter()
+            .flatten()
+            .filter(|term| term.reads == 1 << relation)
+            .map(|term| (term, term))
+            .collect(),
     };
     for at in 0..tied.len() {
         let (own, term) = tied[at];
-        let class = graph.classes.iter().filter(|class| class.iter().any(|member| member.expr.eq(&term.expr)));
+        let class =
+            graph.classes.iter().filter(|class| class.iter().any(|member| member.expr.eq(&term.expr)));
         let semi_joined = graph.relations.iter().filter_map(|other| other.attachment.as_ref());
-        let semi_joined = semi_joined.filter(|attached| attached.kind == JoinType::LeftSemi).flat_map(|attached| &attached.keys);
+        let semi_joined = semi_joined
+            .filter(|attached| attached.kind == JoinType::LeftSemi)
+            .flat_map(|attached| &attached.keys);
         let partners = semi_joined.filter(|[kept, _]| kept.expr.eq(&term.expr)).map(|[_, partner]| partner);
         tied.extend(class.flatten().chain(partners).map(|other| (own, other)));
     }
@@ -70,24 +87,33 @@ pub fn reduced(graph: &Graph, relation: usize, reducers: &[Option<&Estimate>]) -
         let share = estimate.rows / estimate.columns[key].source_rows;
         (share <= KEY_SHARE_MAX).then_some((share, own, other, key))
     });
-    let Some((_, own_key, other, key)) = options.min_by(|a, b| a.0.total_cmp(&b.0)) else { return Ok(own.plan.clone()) };
-    Ok(under_grouping(&own.plan, own_key, (&graph.relations[other].plan, key))?.unwrap_or_else(|| own.plan.clone()))
+    let Some((_, own_key, other, key)) = options.min_by(|a, b| a.0.total_cmp(&b.0)) else {
+        return Ok(own.plan.clone());
+    };
+    Ok(under_grouping(&own.plan, own_key, (&graph.relations[other].plan, key))?
+        .unwrap_or_else(|| own.plan.clone()))
 }
 
 /// `plan`, without the groups whose value in column `own_key` is not in that column of the reducer.
 fn under_grouping(plan: &Plan, own_key: usize, reducer: (&Plan, usize)) -> Result<Option<Plan>> {
     let over = |step: &Plan, input: Plan| replace_children_if_necessary(step.clone(), vec![input]);
     if let Some(partial) = partial_aggregate(plan).filter(|partial| partial.group_expr().is_single()) {
-        let is_large = |step: &Plan| Ok(TableScan::of(step).is_some_and(|scan| scan.estimated_rows >= GROUPED_ROWS_MIN));
-        let Some((key, _)) = partial.group_expr().expr().get(own_key).filter(|(key, _)| as_column(key).is_some()) else {
+        let is_large =
+            |step: &Plan| Ok(TableScan::of(step).is_some_and(|scan| scan.estimated_rows >= GROUPED_ROWS_MIN));
+        let Some((key, _)) =
+            partial.group_expr().expr().get(own_key).filter(|(key, _)| as_column(key).is_some())
+        else {
             return Ok(None);
         };
         if !partial.input().exists(is_large)? {
             return Ok(None);
         }
-        let (input, on) = (partial.input().clone(), vec![(key.clone(), column(&reducer.0.schema(), reducer.1))]);
-        let (kind, mode, nulls) = (JoinType::LeftSemi, PartitionMode::CollectLeft, NullEquality::NullEqualsNothing);
-        let join = HashJoinExec::try_new(input, reducer.0.clone(), on, None, &kind, None, mode, nulls, false)?;
+        let (input, on) =
+            (partial.input().clone(), vec![(key.clone(), column(&reducer.0.schema(), reducer.1))]);
+        let (kind, mode, nulls) =
+            (JoinType::LeftSemi, PartitionMode::CollectLeft, NullEquality::NullEqualsNothing);
+        let join =
+            HashJoinExec::try_new(input, reducer.0.clone(), on, None, &kind, None, mode, nulls, false)?;
         return over(plan, over(plan.children()[0], Arc::new(join))?).map(Some);
     }
     let below = match plan.downcast_ref::<ProjectionExec>() {

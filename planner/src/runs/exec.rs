@@ -7,14 +7,14 @@ use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::compute::{BatchCoalescer, concat_batches};
 use arrow::datatypes::SchemaRef;
 use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::collect;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::TryFutureExt;
 use futures::future::try_join_all;
-use tokio::sync::OnceCell;
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use kindred_catalog::{PartitionId, ReadView};
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use super::hash_table::HashTable;
 use super::piece::{Columns, PIECE_ROWS, Pieces};
@@ -188,9 +188,17 @@ impl Reader {
         };
         let columns = vec![true; self.pipeline.schema.fields().len()];
         let round = self.round.clone();
-        let built = round.tables.get_or_init(|| self.pipeline.build_tables(&self.context).map_err(Arc::new)).await;
+        let built =
+            round.tables.get_or_init(|| self.pipeline.build_tables(&self.context).map_err(Arc::new)).await;
         let tables = built.as_ref().map_err(|error| DataFusionError::Shared(error.clone()))?;
-        let request = Request { host: self.host.as_ref(), tables, partition, columns: &columns, keyed: false, sieve: None };
+        let request = Request {
+            host: self.host.as_ref(),
+            tables,
+            partition,
+            columns: &columns,
+            keyed: false,
+            sieve: None,
+        };
         let mut runs = self.pipeline.root.clone().read(request).await?;
         if runs.pieces.is_none() && runs.key_count <= PIECE_ROWS {
             self.push(runs.per_key.drain(..).flatten().collect(), runs.key_count)?;

@@ -57,7 +57,8 @@ impl Term {
         let tested = tested.unwrap_or(expr);
         let is_harmless = !tested.exists(|expr| Ok(!is_plain_test(expr)))?;
         let width = |column: usize| schema.field(column).data_type().primitive_width();
-        let widest = columns_read([expr]).into_iter().try_fold(0, |widest, column| Some(width(column)?.max(widest)));
+        let widest =
+            columns_read([expr]).into_iter().try_fold(0, |widest, column| Some(width(column)?.max(widest)));
         let dropping_share = match widest {
             _ if !is_harmless => 1.0,
             _ if expr.exists(|expr| Ok(expr.is::<InListExpr>()))? => 0.6,
@@ -87,7 +88,13 @@ impl Filter {
     }
 
     /// Tests `terms` in order. One that can fail sees only the rows that passed those before it.
-    fn test_rows(&self, mut piece: Piece, terms: &[usize], per_key: &Columns, wanted: &[bool]) -> Result<Piece> {
+    fn test_rows(
+        &self,
+        mut piece: Piece,
+        terms: &[usize],
+        per_key: &Columns,
+        wanted: &[bool],
+    ) -> Result<Piece> {
         let mut passed = None;
         for term in terms.iter().map(|&term| &self.terms[term]) {
             if let Some(mask) = passed.take_if(|passed| term.wants_dropped(passed)) {

@@ -140,7 +140,9 @@ fn joined(join: &HashJoinExec, left: &Pipeline, right: &Pipeline) -> Result<Opti
         JoinType::RightSemi => (Kind::Semi, true),
         JoinType::LeftAnti => (Kind::Anti, false),
         JoinType::RightAnti => (Kind::Anti, true),
-        JoinType::Full | JoinType::LeftMark | JoinType::RightMark => return looked_up_beside(join, left, right),
+        JoinType::Full | JoinType::LeftMark | JoinType::RightMark => {
+            return looked_up_beside(join, left, right);
+        }
     };
     let nulls_match = join.null_equality() == NullEquality::NullEqualsNull;
     let is_on_key = |pair: &&(Expr, Expr)| {
@@ -198,7 +200,8 @@ fn looked_up_beside(join: &HashJoinExec, left: &Pipeline, right: &Pipeline) -> R
         }
         _ => return Ok(None),
     }
-    let hashed = Hashed::Beside { source: left.root.clone(), schema: left.schema.clone(), keys: hashed_keys(join) };
+    let hashed =
+        Hashed::Beside { source: left.root.clone(), schema: left.schema.clone(), keys: hashed_keys(join) };
     Ok(lookup(join, hashed, right)?.map(|pipeline| pipeline.with_tables_of(left)))
 }
 
@@ -209,14 +212,21 @@ fn hashed_keys(join: &HashJoinExec) -> Vec<Expr> {
 fn lookup(join: &HashJoinExec, hashed: Hashed, probe: &Pipeline) -> Result<Option<Pipeline>> {
     let (kind, schema) = (*join.join_type(), join.left().schema());
     // Equal floats can differ in their bits.
-    let compares_plainly = |(left, right): &(Expr, Expr)| match (left.data_type(&schema), right.data_type(&probe.schema)) {
-        (Ok(left), Ok(right)) => left == right && !left.is_floating() && !left.is_nested() && !left.is_null(),
-        _ => false,
-    };
-    if join.null_equality() == NullEquality::NullEqualsNull || join.contains_projection() || !join.on().iter().all(compares_plainly) {
+    let compares_plainly =
+        |(left, right): &(Expr, Expr)| match (left.data_type(&schema), right.data_type(&probe.schema)) {
+            (Ok(left), Ok(right)) => {
+                left == right && !left.is_floating() && !left.is_nested() && !left.is_null()
+            }
+            _ => false,
+        };
+    if join.null_equality() == NullEquality::NullEqualsNull
+        || join.contains_projection()
+        || !join.on().iter().all(compares_plainly)
+    {
         return Ok(None);
     }
-    let (both, hashed_width) = (Schema::new([&schema.fields()[..], &probe.schema.fields()[..]].concat()), schema.fields().len());
+    let (both, hashed_width) =
+        (Schema::new([&schema.fields()[..], &probe.schema.fields()[..]].concat()), schema.fields().len());
     let filter = join.filter().map(|filter| Formula::new(&on_both_sides(filter, hashed_width)?, &both));
     let root = Arc::new(Lookup {
         input: probe.root.clone(),
@@ -228,7 +238,11 @@ fn lookup(join: &HashJoinExec, hashed: Hashed, probe: &Pipeline) -> Result<Optio
         filter: filter.transpose()?,
         title: format!("{} on {}", join_name(kind), equalities(join.on())),
     });
-    Ok(Some(Pipeline { root, keys: KeyColumns::after(join, &KeyColumns::default(), &probe.keys), ..probe.clone() }))
+    Ok(Some(Pipeline {
+        root,
+        keys: KeyColumns::after(join, &KeyColumns::default(), &probe.keys),
+        ..probe.clone()
+    }))
 }
 
 /// What a join asks beyond equal keys, as a condition on both sides' columns together.

@@ -65,7 +65,8 @@ impl Spread {
 
 impl Codes {
     pub fn of(keys: &[ArrayRef]) -> Result<Self> {
-        let present = keys.iter().fold(None, |all, key| NullBuffer::union(all.as_ref(), key.logical_nulls().as_ref()));
+        let present =
+            keys.iter().fold(None, |all, key| NullBuffer::union(all.as_ref(), key.logical_nulls().as_ref()));
         if let [key] = keys
             && let Some(values) = widened(key)
         {
@@ -77,7 +78,11 @@ impl Codes {
     }
 
     fn present_rows(&self) -> impl DoubleEndedIterator<Item = (usize, i64)> {
-        self.values.iter().copied().enumerate().filter(|&(row, _)| self.present.as_ref().is_none_or(|all| all.is_valid(row)))
+        self.values
+            .iter()
+            .copied()
+            .enumerate()
+            .filter(|&(row, _)| self.present.as_ref().is_none_or(|all| all.is_valid(row)))
     }
 }
 
@@ -87,12 +92,15 @@ impl HashTable {
         if count >= NONE as usize {
             return resources_err!("both sides of a join have over four billion rows on one member");
         }
-        let keys = keys.iter().map(|key| key.evaluate(&rows)?.into_array(count)).collect::<Result<Vec<_>>>()?;
+        let keys =
+            keys.iter().map(|key| key.evaluate(&rows)?.into_array(count)).collect::<Result<Vec<_>>>()?;
         let codes = Codes::of(&keys)?;
-        let (least, greatest) =
-            codes.present_rows().fold((i64::MAX, i64::MIN), |(least, greatest), (_, code)| (least.min(code), greatest.max(code)));
+        let (least, greatest) = codes
+            .present_rows()
+            .fold((i64::MAX, i64::MIN), |(least, greatest), (_, code)| (least.min(code), greatest.max(code)));
         let span = greatest.abs_diff(least);
-        let (spread, positions) = if codes.is_exact && span < FEW_SLOTS.max(SLOTS_PER_ROW_MAX * count as u64) {
+        let (spread, positions) = if codes.is_exact && span < FEW_SLOTS.max(SLOTS_PER_ROW_MAX * count as u64)
+        {
             (Spread::Dense { least }, span as usize + 1)
         } else {
             let bits = (2 * count).next_power_of_two().max(64).ilog2() + BITS_PER_SLOT_LOG;
@@ -152,7 +160,9 @@ impl HashTable {
             let position = position(code);
             self.taken.get((position / 64) as usize).map_or(0, |word| word >> (position % 64) & 1)
         };
-        let word = |codes: &[i64]| codes.iter().enumerate().fold(0, |word, (bit, code)| word | is_taken(code) << bit);
+        let word = |codes: &[i64]| {
+            codes.iter().enumerate().fold(0, |word, (bit, code)| word | is_taken(code) << bit)
+        };
         BooleanBuffer::new(codes.chunks(64).map(word).collect::<Vec<u64>>().into(), 0, codes.len())
     }
 
@@ -190,7 +200,8 @@ impl HashTable {
     pub fn verify(&self, keys: &[ArrayRef], rows: &[u32], partners: &[u32]) -> Result<Option<BooleanBuffer>> {
         let mut equal: Option<BooleanBuffer> = None;
         for (theirs, ours) in keys.iter().zip(&self.keys).filter(|_| !self.codes.is_exact) {
-            let part = truth(&(std::sync::Arc::new(eq(&pick(theirs, rows)?, &pick(ours, partners)?)?) as ArrayRef));
+            let part =
+                truth(&(std::sync::Arc::new(eq(&pick(theirs, rows)?, &pick(ours, partners)?)?) as ArrayRef));
             equal = Some(equal.map_or(part.clone(), |equal| &equal & &part));
         }
         Ok(equal)

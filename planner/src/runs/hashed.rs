@@ -33,7 +33,10 @@ impl Hashed {
     /// The table in which to look up the rows of `probe`. A partition's own has only the keys that those have.
     pub async fn table(&self, probe: &mut Runs, request: Request<'_>) -> Result<Arc<HashTable>> {
         let Self::Beside { source, schema, keys } = self else {
-            return self.shared(request.tables).cloned().ok_or_else(|| internal_datafusion_err!("a hash table was not built"));
+            return self
+                .shared(request.tables)
+                .cloned()
+                .ok_or_else(|| internal_datafusion_err!("a hash table was not built"));
         };
         let (mut live, mut held) = (vec![probe.pieces.is_none(); probe.key_count], Vec::new());
         if let Some(mut pieces) = probe.pieces.take().map(Iterator::fuse) {
@@ -51,7 +54,8 @@ impl Hashed {
         let columns = vec![true; schema.fields().len()];
         let runs = source.clone().read(request.keyed(&columns)).await?;
         let numbers = matches(&runs.keys, &probe.keys, false)?;
-        let mut runs = runs.retain_keys(&numbers.iter().map(|&key| key != NONE && live[key as usize]).collect())?;
+        let mut runs =
+            runs.retain_keys(&numbers.iter().map(|&key| key != NONE && live[key as usize]).collect())?;
         let mut batches = Vec::new();
         for piece in runs.take_pieces() {
             let piece = piece?;

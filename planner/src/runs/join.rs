@@ -123,8 +123,8 @@ impl Join {
             let keys: Vec<u32> = unseen.take(PIECE_ROWS).collect();
             next_key = keys.last()? + 1;
             let nulls = schema.fields().iter().zip(&wanted);
-            let columns =
-                nulls.map(|(field, wanted)| wanted.then(|| new_null_array(field.data_type(), keys.len()).into()));
+            let columns = nulls
+                .map(|(field, wanted)| wanted.then(|| new_null_array(field.data_type(), keys.len()).into()));
             Some(Ok(Piece { columns: columns.collect(), runs: RunList::single_rows(keys) }))
         };
         let pieces = std::iter::from_fn(next).map(move |piece| {
@@ -156,8 +156,7 @@ fn as_rows(runs: &mut Runs, wanted: &[bool]) -> Pieces {
     let (per_key, wanted) = (runs.per_key.clone(), wanted.to_vec());
     Box::new(runs.take_pieces().map(move |piece| {
         let piece = piece?;
-        let column =
-            |(position, wanted): (usize, &bool)| match &piece.columns[position] {
+        let column = |(position, wanted): (usize, &bool)| match &piece.columns[position] {
             None if *wanted => Ok(Some(piece.column(position, &per_key)?.into())),
             held => Ok(held.clone().filter(|_| *wanted)),
         };

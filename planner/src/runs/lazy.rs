@@ -79,10 +79,11 @@ pub fn choose(columns: &[Option<Lazy>], choice: &Arc<Choice>) -> Vec<Option<Lazy
     let mut combined: Vec<(Arc<Choice>, Arc<Choice>)> = Vec::new();
     let mut narrow = |column: &Lazy| match (column.copy.get(), &column.choice) {
         (None, Some(earlier)) => {
-            let known = combined.iter().position(|(from, _)| Arc::ptr_eq(from, earlier)).unwrap_or_else(|| {
-                combined.push((earlier.clone(), earlier.then(choice)));
-                combined.len() - 1
-            });
+            let known =
+                combined.iter().position(|(from, _)| Arc::ptr_eq(from, earlier)).unwrap_or_else(|| {
+                    combined.push((earlier.clone(), earlier.then(choice)));
+                    combined.len() - 1
+                });
             Lazy::chosen(column.source.clone(), &combined[known].1)
         }
         (copy, _) => Lazy::chosen(copy.unwrap_or(&column.source).clone(), choice),

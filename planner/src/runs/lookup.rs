@@ -74,7 +74,9 @@ impl Operator for Lookup {
         let columns = &mut columns[table_width..];
         self.keys.iter().for_each(|key| key.mark_inputs(columns));
         let sieve = match (self.kind, self.keys.as_slice(), self.hashed.shared(request.tables)) {
-            (JoinType::Inner | JoinType::RightSemi, [key], Some(table)) if table.is_sparse() => key.as_column().map(|column| (column, table)),
+            (JoinType::Inner | JoinType::RightSemi, [key], Some(table)) if table.is_sparse() => {
+                key.as_column().map(|column| (column, table))
+            }
             _ => None,
         };
         let keyed = request.keyed || matches!(self.hashed, Hashed::Beside { .. });
@@ -152,7 +154,9 @@ impl Joiner {
         let mut partners = vec![NONE; if self.lookup.gives_pairs() { runs.key_count } else { 0 }];
         while !probe.is_done() {
             let pairs = self.advance(&mut probe)?;
-            for (row, partner) in pairs.rows.into_iter().zip(pairs.partners).filter(|_| self.lookup.gives_pairs()) {
+            for (row, partner) in
+                pairs.rows.into_iter().zip(pairs.partners).filter(|_| self.lookup.gives_pairs())
+            {
                 partners[row as usize] = partner;
             }
             breathe().await;
@@ -165,10 +169,13 @@ impl Joiner {
         };
         partners.retain(|&partner| partner != NONE || kind == JoinType::Right);
         let (at, added): (usize, Columns) = match kind {
-            JoinType::RightMark => (self.lookup.input_width, vec![Some(Arc::new(BooleanArray::new(matched, None)) as ArrayRef)]),
+            JoinType::RightMark => {
+                (self.lookup.input_width, vec![Some(Arc::new(BooleanArray::new(matched, None)) as ArrayRef)])
+            }
             JoinType::Inner | JoinType::Right => {
                 let columns = self.table.rows.columns().iter().zip(&self.wanted);
-                let picked = columns.map(|(column, wanted)| wanted.then(|| pick(column, &partners)).transpose());
+                let picked =
+                    columns.map(|(column, wanted)| wanted.then(|| pick(column, &partners)).transpose());
                 (0, picked.collect::<Result<_>>()?)
             }
             _ => return Ok(runs),
@@ -179,7 +186,10 @@ impl Joiner {
             piece.columns.splice(at..at, vec![None; width]);
             piece
         };
-        Ok(Runs { pieces: runs.pieces.map(|pieces| Box::new(pieces.map(move |piece| piece.map(widen))) as Pieces), ..runs })
+        Ok(Runs {
+            pieces: runs.pieces.map(|pieces| Box::new(pieces.map(move |piece| piece.map(widen))) as Pieces),
+            ..runs
+        })
     }
 
     fn start(&self, piece: Piece) -> Result<Probe> {
@@ -252,7 +262,10 @@ impl Joiner {
             pairs.retain(&equal);
         }
         if let Some(filter) = &self.lookup.filter {
-            let (tried, all) = (Pairs { rows: pairs.rows.clone(), partners: pairs.partners.clone() }, vec![true; self.wanted.len()]);
+            let (tried, all) = (
+                Pairs { rows: pairs.rows.clone(), partners: pairs.partners.clone() },
+                vec![true; self.wanted.len()],
+            );
             let per_key = [vec![None; all.len()], self.per_key.clone()].concat();
             pairs.retain(&truth(&filter.array_on_rows(&self.paired(&probe.piece, tried, &all), &per_key)?));
         }
@@ -266,7 +279,10 @@ impl Joiner {
 
     fn with_partners(&self, mut piece: Piece, partners: Vec<u32>, wanted: &[bool]) -> Piece {
         let (partners, columns) = (Choice::of_rows(partners), self.table.rows.columns().iter().zip(wanted));
-        piece.columns.splice(0..0, columns.map(|(column, wanted)| wanted.then(|| Lazy::chosen(column.clone(), &partners))));
+        piece.columns.splice(
+            0..0,
+            columns.map(|(column, wanted)| wanted.then(|| Lazy::chosen(column.clone(), &partners))),
+        );
         piece
     }
 

@@ -22,7 +22,9 @@ impl Pattern {
     pub fn of(test: &Expr) -> Option<(Self, &Expr)> {
         let negation = test.downcast_ref::<NotExpr>();
         let like = negation.map_or(test, NotExpr::arg).downcast_ref::<LikeExpr>()?;
-        let ScalarValue::Utf8(Some(pattern)) = like.pattern().downcast_ref::<Literal>()?.value() else { return None };
+        let ScalarValue::Utf8(Some(pattern)) = like.pattern().downcast_ref::<Literal>()?.value() else {
+            return None;
+        };
         let words = pattern.strip_prefix('%')?.strip_suffix('%')?.split('%').filter(|word| !word.is_empty());
         let words: Vec<_> = words.map(|word| Finder::new(word).into_owned()).collect();
         let is_plain = !like.case_insensitive() && !pattern.contains(['_', '\\']) && !words.is_empty();
@@ -47,7 +49,8 @@ impl Pattern {
     }
 
     fn has_later_words(&self, text: &[u8]) -> bool {
-        let after = |start: usize, word: &Finder| Some(start + word.find(&text[start..])? + word.needle().len());
+        let after =
+            |start: usize, word: &Finder| Some(start + word.find(&text[start..])? + word.needle().len());
         self.words[1..].iter().try_fold(0, after).is_some()
     }
 }

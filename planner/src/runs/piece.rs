@@ -8,8 +8,8 @@ use arrow::compute::take;
 use datafusion::common::{Result, internal_datafusion_err};
 
 use super::lazy::{Choice, Lazy, choose};
-use crate::interrupt::breathe;
 use crate::compress::compress;
+use crate::interrupt::breathe;
 
 /// Enough rows to spread the cost of a call, and few enough that results stay in the L2 cache.
 pub const PIECE_ROWS: usize = 16_384;

@@ -23,7 +23,8 @@ impl Operator for Project {
             || self.outputs.iter().zip(request.columns).map(|(output, wanted)| wanted.then_some(output));
         let mut columns = vec![false; self.input_width];
         outputs().flatten().for_each(|output| output.mark_inputs(&mut columns));
-        let sieve = request.sieve.and_then(|(column, table)| Some((self.outputs[column].as_column()?, table)));
+        let sieve =
+            request.sieve.and_then(|(column, table)| Some((self.outputs[column].as_column()?, table)));
         let input = self.input.clone().read(Request { columns: &columns, sieve, ..request }).await?;
 
         let Some(pieces) = input.pieces else {

@@ -281,7 +281,10 @@ fn with_item(operands: Operands) -> Result<ArrayRef> {
     let (lists, subscripts) = (Lists::new(&operands.values[0])?, integers(operands, 1)?);
     let (values, mask) = opened(&operands.values[2])?;
     let position = |row| match (optional(&subscripts, row), lists.range(row).unwrap_or_default().len()) {
-        (None, _) => Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "array subscript in assignment must not be null")),
+        (None, _) => Err(SqlError::new(
+            SqlState::NULL_VALUE_NOT_ALLOWED,
+            "array subscript in assignment must not be null",
+        )),
         (Some(..=0), _) | (Some(2..), 0) => Err(kindred_catalog::codec::array::other_lower_bound()),
         (Some(subscript), _) => check_items(subscript as usize).map(|()| subscript as usize - 1),
     };
@@ -303,7 +306,10 @@ fn bucket(operands: Operands) -> Result<ArrayRef> {
     Integer::build(operands.rows, |row| {
         let Some(range) = lists.range(row).filter(|_| values.is_valid(row & mask)) else { return Ok(None) };
         if range.clone().any(|at| lists.items.is_null(at)) {
-            return Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "thresholds array must not contain NULLs"));
+            return Err(SqlError::new(
+                SqlState::NULL_VALUE_NOT_ALLOWED,
+                "thresholds array must not contain NULLs",
+            ));
         }
         let (mut low, mut high) = (0, range.len());
         while low < high {

@@ -344,7 +344,10 @@ impl Template {
                 }
                 "AM" | "PM" => (7, take_name(&mut rest, code, &["AM", "PM"])?),
                 "DAY" | "DY" => (8, take_name(&mut rest, code, &WEEKDAYS)?),
-                "FF1" | "FF2" | "FF3" | "FF4" | "FF5" | "FF6" if source.bytes().take_while(u8::is_ascii_digit).count() <= usize::from(code.as_bytes()[2] - b'0') => {
+                "FF1" | "FF2" | "FF3" | "FF4" | "FF5" | "FF6"
+                    if source.bytes().take_while(u8::is_ascii_digit).count()
+                        <= usize::from(code.as_bytes()[2] - b'0') =>
+                {
                     let (digits, length) = (number(6)?, source.len() - rest.len());
                     (6, digits * 10_i64.pow(6 - length as u32))
                 }
@@ -359,11 +362,17 @@ impl Template {
                     (9, hours)
                 }
                 "DDD" if !self.has("MM") && !self.has("DD") && self.has("YYYY") => (11, number(3)?),
-                "IYYY" | "IW" | "ID" if self.has("IYYY") && self.has("IW") && !["YYYY", "MM", "DD"].iter().any(|code| self.has(code)) => match code {
-                    "IYYY" => (0, number(4)?),
-                    "IW" => (12, number(2)?),
-                    _ => (13, number(1)?),
-                },
+                "IYYY" | "IW" | "ID"
+                    if self.has("IYYY")
+                        && self.has("IW")
+                        && !["YYYY", "MM", "DD"].iter().any(|code| self.has(code)) =>
+                {
+                    match code {
+                        "IYYY" => (0, number(4)?),
+                        "IW" => (12, number(2)?),
+                        _ => (13, number(1)?),
+                    }
+                }
                 _ => return Err(SqlError::unsupported(format_args!("reading the pattern {code}"))),
             };
             if values[slot].replace(value).is_some_and(|earlier| earlier != 0 && earlier != value) {
@@ -377,8 +386,22 @@ impl Template {
             }
             rest = rest.trim_start();
         }
-        let [year, month, day, mut hour, minute, second, fraction, half, _, east_hours, east_minutes, day_of_year, week, week_day] =
-            values.map(|value| value.unwrap_or(0));
+        let [
+            year,
+            month,
+            day,
+            mut hour,
+            minute,
+            second,
+            fraction,
+            half,
+            _,
+            east_hours,
+            east_minutes,
+            day_of_year,
+            week,
+            week_day,
+        ] = values.map(|value| value.unwrap_or(0));
         if has_twelve_hours {
             if !(1..=12).contains(&hour) {
                 return Err(format_error(format!("hour \"{hour}\" is invalid for the 12-hour clock")));
@@ -404,9 +427,19 @@ impl Template {
             return Err(overflow(format!("date/time field value out of range: \"{text}\"")));
         }
         // The first ISO week is the one that holds the fourth of January.
-        let later = if week > 0 { 3 - weekday(i64::from(date) + 3) + (week - 1) * 7 + week_day.max(1) - 1 } else { day_of_year.max(1) - 1 };
-        let offset = values[9].or(values[10]).map(|_| (east_hours * 3600 + east_minutes * 60) * if is_west { -1 } else { 1 });
-        Ok(Read { date: date + later as i32, time: hour * HOUR + minute * MINUTE + second * SECOND + fraction, offset })
+        let later = if week > 0 {
+            3 - weekday(i64::from(date) + 3) + (week - 1) * 7 + week_day.max(1) - 1
+        } else {
+            day_of_year.max(1) - 1
+        };
+        let offset = values[9]
+            .or(values[10])
+            .map(|_| (east_hours * 3600 + east_minutes * 60) * if is_west { -1 } else { 1 });
+        Ok(Read {
+            date: date + later as i32,
+            time: hour * HOUR + minute * MINUTE + second * SECOND + fraction,
+            offset,
+        })
     }
 
     fn has(&self, code: &str) -> bool {

@@ -61,11 +61,14 @@ impl OptimizerRule for LiftFences {
             return Ok(Transformed::no(plan));
         }
         let is_join = |step: &LogicalPlan| matches!(step, LogicalPlan::Join(_));
-        let has_risky_join = plan.exists(|step| Ok(is_join(step) && step.expressions().iter().any(can_fail)))?;
+        let has_risky_join =
+            plan.exists(|step| Ok(is_join(step) && step.expressions().iter().any(can_fail)))?;
         plan.transform_up(|step| match fenced(&step) {
             // Joins are put in order later, but never across a filter.
             Some(below) if has_risky_join && below.exists(|step| Ok(is_join(step)))? => {
-                Filter::try_new(lit(true), Arc::new(below.clone())).map(LogicalPlan::Filter).map(Transformed::yes)
+                Filter::try_new(lit(true), Arc::new(below.clone()))
+                    .map(LogicalPlan::Filter)
+                    .map(Transformed::yes)
             }
             Some(below) => Ok(Transformed::yes(below.clone())),
             None => Ok(Transformed::no(step)),

@@ -184,7 +184,10 @@ fn assign(value: Option<&str>, path: &[Option<&str>], new: &str) -> Result<Strin
 
 fn index_of(step: &str) -> Result<i32> {
     step.trim_start().parse().map_err(|_| {
-        SqlError::new(SqlState::INVALID_TEXT_REPRESENTATION, format!("path element is not an integer: \"{step:.60}\""))
+        SqlError::new(
+            SqlState::INVALID_TEXT_REPRESENTATION,
+            format!("path element is not an integer: \"{step:.60}\""),
+        )
     })
 }
 

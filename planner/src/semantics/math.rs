@@ -132,7 +132,10 @@ fn whole_quotient(dividend: &Number, divisor: &Number) -> Result<Number> {
 /// How many whole steps of a series lie between its ends, or -1 if they lead away from the last.
 fn last_step(start: &Number, end: &Number, step: &Number) -> Result<i64> {
     let (Finite(_), Finite(_), Finite(size)) = (start, end, step) else {
-        return Err(SqlError::new(SqlState::INVALID_PARAMETER_VALUE, "the bounds of a series must be finite"));
+        return Err(SqlError::new(
+            SqlState::INVALID_PARAMETER_VALUE,
+            "the bounds of a series must be finite",
+        ));
     };
     match (size.sign(), start.cmp(end)) {
         (Sign::NoSign, _) => Err(super::series::zero_step()),

@@ -198,7 +198,12 @@ impl Binder<'_> {
             Some(Named { name: name.clone(), value: Typed { expr, sql_type, origin: Origin::Declared } })
         };
         let columns: Vec<_> = sql.columns.iter().filter_map(named).collect();
-        let relations = vec![Relation { alias: alias.clone(), columns: columns.clone(), primary_key: None, system_name: None }];
+        let relations = vec![Relation {
+            alias: alias.clone(),
+            columns: columns.clone(),
+            primary_key: None,
+            system_name: None,
+        }];
         let names = Names { relations, columns, schema: plan.schema().clone() };
 
         let (expr, relations) =

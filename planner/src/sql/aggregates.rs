@@ -287,7 +287,9 @@ impl<'a> Binder<'a> {
             (_, [.., value]) if matches!(value.sql_type, SqlType::Json | SqlType::Record(_)) => {
                 return Err(no_function(name, &arguments));
             }
-            ("percentile_cont" | "percentile_disc", [fractions, value]) if fractions.sql_type.element().is_some() => {
+            ("percentile_cont" | "percentile_disc", [fractions, value])
+                if fractions.sql_type.element().is_some() =>
+            {
                 return self.percentiles(name, fractions, value, is_descending, input);
             }
             ("mode", [value]) => (None, self.settled(value.clone())?),
@@ -312,9 +314,17 @@ impl<'a> Binder<'a> {
     }
 
     /// An array with one percentile for each of `fractions`.
-    fn percentiles(&mut self, name: &str, fractions: &Typed, value: &Typed, is_descending: bool, input: &Input) -> Result<Typed> {
+    fn percentiles(
+        &mut self,
+        name: &str,
+        fractions: &Typed,
+        value: &Typed,
+        is_descending: bool,
+        input: &Input,
+    ) -> Result<Typed> {
         let fractions = self.cast(fractions.clone(), SqlType::Double.array(), Context::Implicit)?;
-        let fractions = self.constant(&fractions.expr, "an array of percentiles")?.to_array().map_err(to_sql_error)?;
+        let fractions =
+            self.constant(&fractions.expr, "an array of percentiles")?.to_array().map_err(to_sql_error)?;
         let mut items = Vec::new();
         for fraction in fractions.as_list::<i32>().value(0).as_primitive::<Float64Type>() {
             let fraction = Typed::literal(ScalarValue::Float64(fraction), SqlType::Double);

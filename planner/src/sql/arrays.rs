@@ -36,7 +36,9 @@ pub(super) fn item_type(array: SqlType) -> Option<SqlType> {
 
 /// The items of an array that is a constant, and not NULL.
 pub(super) fn constant_items(array: &Typed) -> Option<Result<Vec<Typed>>> {
-    let (ScalarValue::List(list), held) = (array.constant()?, item_type(array.sql_type)?) else { return None };
+    let (ScalarValue::List(list), held) = (array.constant()?, item_type(array.sql_type)?) else {
+        return None;
+    };
     let items = list.is_valid(0).then(|| list.value(0))?;
     let item = |at| Ok(narrow(Typed::literal(plans::built(ScalarValue::try_from_array(&items, at))?, held)));
     Some((0..items.len()).map(item).collect())
@@ -140,7 +142,9 @@ impl<'a> Binder<'a> {
 
     /// The new value of a column in `SET column[subscript] = value`.
     pub fn with_item(&mut self, target: &'a ast::Expr, value: &'a ast::Expr) -> Result<Typed> {
-        let ast::Expr::CompoundFieldAccess { root, access_chain } = target else { return Err(syntax_error_near(":=")) };
+        let ast::Expr::CompoundFieldAccess { root, access_chain } = target else {
+            return Err(syntax_error_near(":="));
+        };
         let (whole, value, mut steps) = (self.expression(root)?, self.expression(value)?, Vec::new());
         if access_chain.len() > super::calls::ARGUMENTS_MAX {
             return Err(super::parse::too_complex());
@@ -158,14 +162,20 @@ impl<'a> Binder<'a> {
             }
             (Some(_), _) => return Err(too_many_dimensions()),
             _ if whole.sql_type == SqlType::Jsonb => {
-                let empty = Typed::unknown(Some(if is_integer(steps[0].sql_type) { "[]" } else { "{}" }.into()));
+                let empty =
+                    Typed::unknown(Some(if is_integer(steps[0].sql_type) { "[]" } else { "{}" }.into()));
                 let value = Typed::new(self.require(value, SqlType::Jsonb, "an assignment")?, SqlType::Jsonb);
                 let path = self.printed(&steps)?;
                 let whole = self.coalesce(vec![whole, empty])?;
                 let value = self.coalesce(vec![value, Typed::unknown(Some("null".into()))])?;
                 return self.function("jsonb with", vec![whole, path, value]);
             }
-            _ => return Err(SqlError::new(SqlState::DATATYPE_MISMATCH, format!("cannot subscript type {}", whole.type_name()))),
+            _ => {
+                return Err(SqlError::new(
+                    SqlState::DATATYPE_MISMATCH,
+                    format!("cannot subscript type {}", whole.type_name()),
+                ));
+            }
         };
         Ok(Typed::new(fold(call("array_with", operands)), whole.sql_type.base()))
     }
@@ -221,7 +231,8 @@ impl<'a> Binder<'a> {
             && let Some(items) = constant_items(&array)
         {
             let value = self.settled_as(value, base)?;
-            let item = |item| if is_integer(base) { Ok(item) } else { self.cast(item, base, Context::Implicit) };
+            let item =
+                |item| if is_integer(base) { Ok(item) } else { self.cast(item, base, Context::Implicit) };
             let items = items?.into_iter().map(item).collect::<Result<_>>()?;
             let value = if is_integer(base) { value } else { self.cast(value, base, Context::Implicit)? };
             return self.in_list(value, items);
@@ -348,7 +359,9 @@ impl<'a> Binder<'a> {
                 return Err(untyped_argument());
             }
             ("width_bucket", [bounds]) if is_array(bounds) => match self.compatible("ia", arguments)? {
-                Some((exprs, _)) if first.sql_type.enum_id().is_none() => integer(fold(call("array_bucket", exprs))),
+                Some((exprs, _)) if first.sql_type.enum_id().is_none() => {
+                    integer(fold(call("array_bucket", exprs)))
+                }
                 _ => return Ok(None),
             },
             _ if !is_array(first) => return Ok(None),

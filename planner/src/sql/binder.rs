@@ -168,7 +168,7 @@ impl<'a> Binder<'a> {
             records: Vec::new(),
             padded: HashSet::new(),
             lone_values: HashSet::new(),
-bound_at: None,
+            bound_at: None,
             policed: Vec::new(),
             qualifiers: HashSet::new(),
             names_made: 0,
@@ -184,7 +184,9 @@ bound_at: None,
         target: Option<&[kindred_catalog::Column]>,
     ) -> Result<BoundQuery> {
         let values = super::values::plain_values(query).map(|values| self.values_statement(values, target));
-        let has_names = |bound: &BoundQuery| bound.columns.iter().any(|&(_, of)| super::catalog_calls::kind_of_name(of).is_some());
+        let has_names = |bound: &BoundQuery| {
+            bound.columns.iter().any(|&(_, of)| super::catalog_calls::kind_of_name(of).is_some())
+        };
         let bound = match values.transpose()?.filter(|bound| !has_names(bound)) {
             Some(bound) => bound,
             None => {

@@ -190,10 +190,13 @@ impl<'a> Binder<'a> {
                 let rounded = type_names::with_digits(exact.sql_type, Some(digits as u64));
                 self.cast(exact, rounded, Context::Explicit)
             }
-            ("session_user", []) => {
-                Ok(Typed::literal(ScalarValue::Utf8((self.scope.setting)("session_authorization")), SqlType::Name))
+            ("session_user", []) => Ok(Typed::literal(
+                ScalarValue::Utf8((self.scope.setting)("session_authorization")),
+                SqlType::Name,
+            )),
+            ("current_user" | "current_role" | "user", []) => {
+                Ok(Typed::literal(self.scope.user.into(), SqlType::Name))
             }
-            ("current_user" | "current_role" | "user", []) => Ok(Typed::literal(self.scope.user.into(), SqlType::Name)),
             ("current_database" | "current_catalog", []) => {
                 Ok(Typed::literal(self.scope.relations.place().0.into(), SqlType::Name))
             }

@@ -53,7 +53,10 @@ pub(crate) fn is_catalog_function(function: &ScalarUDF) -> bool {
 }
 
 pub(super) fn calls_catalog(expr: &Expr) -> bool {
-    plans::contains(expr, |node| matches!(node, Expr::ScalarFunction(call) if is_catalog_function(&call.func)))
+    plans::contains(
+        expr,
+        |node| matches!(node, Expr::ScalarFunction(call) if is_catalog_function(&call.func)),
+    )
 }
 
 /// The kind of name that a type, or each item of it, stands for.
@@ -77,22 +80,34 @@ impl Binder<'_> {
         let (function, column) = name.split_once(' ').unwrap_or((name, ""));
         let takes = |(value, &to): (&Typed, &SqlType)| match value.known_type() {
             None => Some(usize::from(is_text(to))),
-            Some(from) if from == to || from.element().is_some_and(|item| Some(item) == to.element()) => Some(2),
-            Some(from) => (can_cast(from, to, Context::Implicit) || is_text(from) && to == SqlType::Reg(Reg::Class)).then_some(0),
+            Some(from) if from == to || from.element().is_some_and(|item| Some(item) == to.element()) => {
+                Some(2)
+            }
+            Some(from) => (can_cast(from, to, Context::Implicit)
+                || is_text(from) && to == SqlType::Reg(Reg::Class))
+            .then_some(0),
         };
         let scored = |form: CatalogFunction| {
             let score: Option<usize> = arguments.iter().zip(form.parameters).map(takes).sum();
             let output = form.outputs.iter().position(|(own, _)| *own == column)?;
-            (form.required..=form.parameters.len()).contains(&arguments.len()).then_some((score?, output, form))
+            (form.required..=form.parameters.len())
+                .contains(&arguments.len())
+                .then_some((score?, output, form))
         };
         let forms = self.scope.session.catalog_functions(function).into_iter().rev().filter_map(scored);
-        let (_, output, form) = forms.max_by_key(|(score, ..)| *score).ok_or_else(|| no_function(name, &arguments))?;
+        let (_, output, form) =
+            forms.max_by_key(|(score, ..)| *score).ok_or_else(|| no_function(name, &arguments))?;
         let exprs = arguments.into_iter().zip(form.parameters).map(|(value, &to)| self.convert(value, to));
         let exprs = exprs.collect::<Result<_>>()?;
         let result = if column.is_empty() { form.outputs[0].1 } else { form.outputs[output].1.array() };
         let volatility = if form.is_volatile { Volatility::Volatile } else { Volatility::Stable };
-        let bound =
-            Bound { name: name.to_owned(), output, result, signature: Signature::user_defined(volatility), run: form.run };
+        let bound = Bound {
+            name: name.to_owned(),
+            output,
+            result,
+            signature: Signature::user_defined(volatility),
+            run: form.run,
+        };
         Ok(Typed::new(plans::fold(Arc::new(ScalarUDF::from(bound)).call(exprs)), result))
     }
 
@@ -103,9 +118,14 @@ impl Binder<'_> {
             (None, Some(kind)) if value.is_unknown() || is_text(items(value.sql_type)) => {
                 let text = if to.is_array() { SqlType::Text.array() } else { SqlType::Text };
                 let names = Typed::new(self.convert(value.clone(), text)?, text);
-                let found = self.catalog_call("reg:in", vec![Typed::new(lit(kind.oid()), SqlType::Oid), names])?.expr;
+                let found =
+                    self.catalog_call("reg:in", vec![Typed::new(lit(kind.oid()), SqlType::Oid), names])?.expr;
                 // A bad constant is refused at once.
-                if plans::reads_columns(&found) || found.is_volatile() { Ok(Some(found)) } else { Ok(Some(lit(plans::evaluate(&found)?))) }
+                if plans::reads_columns(&found) || found.is_volatile() {
+                    Ok(Some(found))
+                } else {
+                    Ok(Some(lit(plans::evaluate(&found)?)))
+                }
             }
             (Some(_), None) if is_text(items(to)) => {
                 let names = self.names_for(value.clone())?;
@@ -118,13 +138,19 @@ impl Binder<'_> {
     /// The text that stands for a `regclass` or its kin. Any other value is left as it is.
     pub fn names_for(&mut self, value: Typed) -> Result<Typed> {
         let Some(kind) = kind_of_name(value.sql_type) else { return Ok(value) };
-        let oids = Typed::new(value.expr, if value.sql_type.is_array() { SqlType::Oid.array() } else { SqlType::Oid });
+        let oids = Typed::new(
+            value.expr,
+            if value.sql_type.is_array() { SqlType::Oid.array() } else { SqlType::Oid },
+        );
         self.catalog_call("reg:out", vec![Typed::new(lit(kind.oid()), SqlType::Oid), oids])
     }
 
     /// The hidden column `tableoid` of a system table, whose first column is never NULL but in an outer join.
     pub fn table_oid(&mut self, relation: &Relation) -> Result<Typed> {
-        let name = relation.system_name.as_ref().ok_or_else(|| SqlError::unsupported("tableoid outside the system's tables"))?;
+        let name = relation
+            .system_name
+            .as_ref()
+            .ok_or_else(|| SqlError::unsupported("tableoid outside the system's tables"))?;
         let oid = self.convert(Typed::text(name), SqlType::Reg(Reg::Class))?;
         let has_row = relation.columns[0].value.expr.clone().is_not_null();
         let expr = choose(None, [(has_row, oid)], plans::null(SqlType::Oid));
@@ -178,7 +204,8 @@ impl ScalarUDFImpl for Bound {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> datafusion::common::Result<ColumnarValue> {
-        let arguments = call.args.iter().map(|value| value.to_array(call.number_rows)).collect::<Result<Vec<_>, _>>()?;
+        let arguments =
+            call.args.iter().map(|value| value.to_array(call.number_rows)).collect::<Result<Vec<_>, _>>()?;
         Ok((self.run)(self.output, &arguments, call.number_rows).map_err(to_engine_error)?.into())
     }
 }

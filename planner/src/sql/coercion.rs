@@ -376,13 +376,16 @@ impl Binder<'_> {
         // Narrowing constants leaves the column bare, so that a filter on it can prune partitions.
         let mut columns = values.iter().filter(|value| value.constant().is_none());
         let only_column = columns.next().filter(|_| columns.next().is_none()).map(|value| value.sql_type);
-        let can_narrow = |own| is_integer(own) && is_integer(base) || (own, base) == (SqlType::Date, SqlType::Timestamp);
+        let can_narrow =
+            |own| is_integer(own) && is_integer(base) || (own, base) == (SqlType::Date, SqlType::Timestamp);
         if let Some(own) = only_column.filter(|&own| own != base && can_narrow(own)) {
             let is_exact = |narrow: &ScalarValue, constant: &ScalarValue| {
                 narrow.cast_to(&constant.data_type()).is_ok_and(|back| back == *constant)
             };
             let narrowed = |value: &Typed| match value.constant() {
-                Some(constant) if !value.is_unknown() => constant.cast_to(&own.arrow()).ok().filter(|narrow| is_exact(narrow, constant)).map(lit),
+                Some(constant) if !value.is_unknown() => {
+                    constant.cast_to(&own.arrow()).ok().filter(|narrow| is_exact(narrow, constant)).map(lit)
+                }
                 Some(_) => None,
                 None => Some(value.expr.clone()),
             };

@@ -132,7 +132,8 @@ impl Binder<'_> {
             true => call("coalesce", vec![column.clone().into()]),
             false => column.clone().into(),
         };
-        let keys: Vec<_> = read.iter().zip(&carried).map(|(outer, carrier)| plans::named(exact(outer), carrier)).collect();
+        let keys: Vec<_> =
+            read.iter().zip(&carried).map(|(outer, carrier)| plans::named(exact(outer), carrier)).collect();
         if keys.is_empty() {
             return Ok((plans::one_row(), carried));
         }
@@ -394,8 +395,11 @@ impl Rewrite<'_, '_> {
             (other, also_carried) = self.carry(&other)?;
             conditions.extend(self.matching(&carried, &also_carried));
             if join.join_type == JoinType::Full {
-                let either = as_exprs(&carried).zip(as_exprs(&also_carried)).map(|both| call("coalesce", vec![both.0, both.1]));
-                return self.with_columns(&plans::join(kept, other, JoinType::Full, conditions)?, either.collect());
+                let either = as_exprs(&carried)
+                    .zip(as_exprs(&also_carried))
+                    .map(|both| call("coalesce", vec![both.0, both.1]));
+                return self
+                    .with_columns(&plans::join(kept, other, JoinType::Full, conditions)?, either.collect());
             }
         }
         let (left, right) = if keeps_right { (other, kept) } else { (kept, other) };

@@ -44,12 +44,15 @@ fn starts_set_operation(parser: &Parser) -> bool {
     if *parser.get_current_token() != Token::LParen || *parser.peek_token_ref() != Token::LParen {
         return false;
     }
-    let tokens = (parser.index()..).map(|index| &parser.token_at(index).token).take_while(|token| **token != Token::EOF);
+    let tokens = (parser.index()..)
+        .map(|index| &parser.token_at(index).token)
+        .take_while(|token| **token != Token::EOF);
     let (mut tokens, mut depth) = (tokens.filter(|token| !matches!(token, Token::Whitespace(_))), 0);
-    let is_among = |token: Option<&Token>, keywords: [Keyword; 3]| {
-        matches!(token, Some(Token::Word(word)) if keywords.contains(&word.keyword))
-    };
-    if !is_among(tokens.clone().find(|token| **token != Token::LParen), [Keyword::SELECT, Keyword::WITH, Keyword::VALUES]) {
+    let is_among = |token: Option<&Token>, keywords: [Keyword; 3]| matches!(token, Some(Token::Word(word)) if keywords.contains(&word.keyword));
+    if !is_among(
+        tokens.clone().find(|token| **token != Token::LParen),
+        [Keyword::SELECT, Keyword::WITH, Keyword::VALUES],
+    ) {
         return false;
     }
     tokens.find(|token| {
@@ -83,7 +86,11 @@ impl Dialect for KindredDialect {
         }
         if starts_typed_literal(parser) {
             return Some(parser.parse_data_type().and_then(|data_type| {
-                Ok(Expr::TypedString(TypedString { data_type, value: parser.parse_value()?, uses_odbc_syntax: false }))
+                Ok(Expr::TypedString(TypedString {
+                    data_type,
+                    value: parser.parse_value()?,
+                    uses_odbc_syntax: false,
+                }))
             }));
         }
         let (op, precedence) = match parser.peek_token_ref().token {

@@ -45,7 +45,9 @@ impl Binder<'_> {
     fn json_member(&mut self, key: Typed, value: Typed, to: SqlType) -> Result<Expr> {
         let key = match key.sql_type {
             // Not even a JSON string can be a key.
-            SqlType::Json | SqlType::Jsonb => choose(None, [(fold(key.expr.is_null()), lit("null"))], lit("{}")),
+            SqlType::Json | SqlType::Jsonb => {
+                choose(None, [(fold(key.expr.is_null()), lit("null"))], lit("{}"))
+            }
             _ => self.json_text(key)?,
         };
         let key = fold(call("json key", vec![key, lit(to == SqlType::Jsonb)]));
@@ -129,7 +131,8 @@ impl Binder<'_> {
             }
             _ => return Ok(None),
         };
-        let joined = self.string_agg(Typed::new(part, SqlType::Text), Typed::new(between, SqlType::Text), input)?;
+        let joined =
+            self.string_agg(Typed::new(part, SqlType::Text), Typed::new(between, SqlType::Text), input)?;
         let text = call("||", vec![call("||", vec![lit(open), joined.expr]), lit(close)]);
         self.document(text, to).map(Some)
     }

@@ -23,7 +23,10 @@ pub fn type_named(relations: &dyn Relations, data_type: &DataType) -> Result<Sql
 }
 
 /// The same, where `find` gives the enum that a schema and a name mean.
-pub fn type_spelt(data_type: &DataType, find: &dyn Fn(Option<&str>, &str) -> Option<ObjectId>) -> Result<SqlType> {
+pub fn type_spelt(
+    data_type: &DataType,
+    find: &dyn Fn(Option<&str>, &str) -> Option<ObjectId>,
+) -> Result<SqlType> {
     if let DataType::Array(ast::ArrayElemTypeDef::SquareBracket(item, _)) = data_type {
         return super::type_names::with_brackets(type_spelt(item, find)?);
     }

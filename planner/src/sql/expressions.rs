@@ -78,17 +78,21 @@ impl<'a> Binder<'a> {
                 self.chain(expr, &BinaryOperator::Or, Operator::Or)
             }
             Syntax::BinaryOp { left, op: BinaryOperator::Assignment, right } => self.with_item(left, right),
-            Syntax::BinaryOp { left, op, right } => match (row_items(left), symbol_of(op), row_items(right)) {
-                (_, symbol, _) if let Some(op) = comparison_named(&symbol) => self.comparison(left, op, right),
-                (Some(left), _, Some(right)) if *op == BinaryOperator::Overlaps => {
-                    let bounds = self.expressions([left, right].concat())?;
-                    self.function("overlaps", bounds)
+            Syntax::BinaryOp { left, op, right } => {
+                match (row_items(left), symbol_of(op), row_items(right)) {
+                    (_, symbol, _) if let Some(op) = comparison_named(&symbol) => {
+                        self.comparison(left, op, right)
+                    }
+                    (Some(left), _, Some(right)) if *op == BinaryOperator::Overlaps => {
+                        let bounds = self.expressions([left, right].concat())?;
+                        self.function("overlaps", bounds)
+                    }
+                    (_, symbol, _) => {
+                        let (left, right) = (self.expression(left)?, self.expression(right)?);
+                        self.binary(left, &symbol, right)
+                    }
                 }
-                (_, symbol, _) => {
-                    let (left, right) = (self.expression(left)?, self.expression(right)?);
-                    self.binary(left, &symbol, right)
-                }
-            },
+            }
             Syntax::UnaryOp { op, expr } => match (op, without_brackets(expr)) {
                 (
                     UnaryOperator::Minus,
@@ -313,11 +317,17 @@ impl<'a> Binder<'a> {
         self.compare_values(left, op, right)
     }
 
-    fn compare_rows(&mut self, left: &[&'a ast::Expr], op: Operator, right: &[&'a ast::Expr]) -> Result<Typed> {
+    fn compare_rows(
+        &mut self,
+        left: &[&'a ast::Expr],
+        op: Operator,
+        right: &[&'a ast::Expr],
+    ) -> Result<Typed> {
         if left.len() != right.len() {
             return Err(syntax_error("unequal number of entries in row expressions"));
         }
-        let (left, right) = (self.expressions(left.iter().copied())?, self.expressions(right.iter().copied())?);
+        let (left, right) =
+            (self.expressions(left.iter().copied())?, self.expressions(right.iter().copied())?);
         self.compare_lists(&left, op, &right)
     }
 
@@ -333,7 +343,9 @@ impl<'a> Binder<'a> {
         let mut pairs = left.iter().cloned().zip(right.iter().cloned());
         let needs_all = matches!(op, Operator::Eq | Operator::IsNotDistinctFrom);
         if needs_all || matches!(op, Operator::NotEq | Operator::IsDistinctFrom) {
-            let tests = pairs.map(|(left, right)| Ok(self.compare_values(left, op, right)?.expr)).collect::<Result<_>>()?;
+            let tests = pairs
+                .map(|(left, right)| Ok(self.compare_values(left, op, right)?.expr))
+                .collect::<Result<_>>()?;
             return Ok(connect(if needs_all { Operator::And } else { Operator::Or }, tests));
         }
         let Some((first, second)) = pairs.next() else { return Err(syntax_error_near(")")) };

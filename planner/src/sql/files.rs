@@ -34,13 +34,20 @@ pub(super) fn format_of(name: &ast::ObjectName) -> Option<String> {
 
 impl<'a> Binder<'a> {
     pub fn file_rows(&mut self, format: String, arguments: &'a [FunctionArg]) -> Result<Rows> {
-        let usage = || syntax_error(format!("read_{format} takes a path, and then options written as name => value"));
-        let [FunctionArg::Unnamed(FunctionArgExpr::Expr(path)), rest @ ..] = arguments else { return Err(usage()) };
+        let usage =
+            || syntax_error(format!("read_{format} takes a path, and then options written as name => value"));
+        let [FunctionArg::Unnamed(FunctionArgExpr::Expr(path)), rest @ ..] = arguments else {
+            return Err(usage());
+        };
         let (pattern, mut options) = (self.known_text(path)?, Vec::new());
         for argument in rest {
             match argument {
                 FunctionArg::Named { name, arg: FunctionArgExpr::Expr(value), .. }
-                | FunctionArg::ExprNamed { name: ast::Expr::Identifier(name), arg: FunctionArgExpr::Expr(value), .. } => {
+                | FunctionArg::ExprNamed {
+                    name: ast::Expr::Identifier(name),
+                    arg: FunctionArgExpr::Expr(value),
+                    ..
+                } => {
                     options.push((identifier(name), self.known_text(value)?));
                 }
                 _ => return Err(usage()),
@@ -49,7 +56,10 @@ impl<'a> Binder<'a> {
         let qualifier = self.fresh_qualifier(&format!("read_{format}"));
         let (columns, provider) = self.scope.relations.files(FileCall { format, pattern, options })?;
         let plan = plans::scan(qualifier, provider)?;
-        let named = |((name, sql_type), expr)| Named { name, value: Typed { expr, sql_type, origin: Origin::Declared } };
+        let named = |((name, sql_type), expr)| Named {
+            name,
+            value: Typed { expr, sql_type, origin: Origin::Declared },
+        };
         let columns = columns.into_iter().zip(plans::columns_of(&plan)).map(named).collect();
         Ok(Rows { plan, columns })
     }
@@ -60,7 +70,10 @@ impl<'a> Binder<'a> {
         let text = self.cast(value, SqlType::Text, Context::Explicit)?.expr;
         match self.constant(&text, "a file's path or option")? {
             ScalarValue::Utf8(Some(text)) => Ok(text),
-            _ => Err(SqlError::new(SqlState::NULL_VALUE_NOT_ALLOWED, "a file's path or option cannot be null or a parameter")),
+            _ => Err(SqlError::new(
+                SqlState::NULL_VALUE_NOT_ALLOWED,
+                "a file's path or option cannot be null or a parameter",
+            )),
         }
     }
 }

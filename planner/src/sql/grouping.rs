@@ -42,7 +42,8 @@ impl Binder<'_> {
         let mut exprs = Vec::new();
         for Key { value, column } in keys {
             // DataFusion already groups -0 with 0, and equal texts of one length have the same padding.
-            let is_own_key = matches!(value.sql_type, SqlType::Real | SqlType::Double | SqlType::Char(Some(_)));
+            let is_own_key =
+                matches!(value.sql_type, SqlType::Real | SqlType::Double | SqlType::Char(Some(_)));
             let key =
                 if is_own_key { value.expr.clone() } else { sort_key(value.expr.clone(), value.sql_type) };
             if key == value.expr {

@@ -38,7 +38,8 @@ impl Binder<'_> {
         for ((given, value), key) in row.into_iter().zip(&values).zip(order).rev() {
             let OrderKey { ascending, nulls_first, .. } = OrderKey::new(value.clone(), &key.options);
             let (first, last) = if nulls_first { (value, &given) } else { (&given, value) };
-            let by_null = plans::fold(first.expr.clone().is_null()).and(plans::fold(last.expr.clone().is_not_null()));
+            let by_null =
+                plans::fold(first.expr.clone().is_null()).and(plans::fold(last.expr.clone().is_not_null()));
             let op = if ascending { Operator::Lt } else { Operator::Gt };
             let by_value = self.compare(value.clone(), op, given.clone())?.expr.is_true();
             let ties = self.compare(value.clone(), Operator::IsNotDistinctFrom, given)?.expr;
@@ -55,7 +56,9 @@ impl Binder<'_> {
                 let all = self.aggregate("count", true, Vec::new(), &input)?.expr;
                 (before, all.clone() + plans::cast(all.eq(lit(0_i64)), SqlType::BigInt.arrow()))
             }
-            "cume_dist" => (before + lit(1_i64), self.aggregate("count", true, Vec::new(), &input)?.expr + lit(1_i64)),
+            "cume_dist" => {
+                (before + lit(1_i64), self.aggregate("count", true, Vec::new(), &input)?.expr + lit(1_i64))
+            }
             _ => return Ok(Typed::new(before + lit(1_i64), SqlType::BigInt)),
         };
         let share = self.cast(Typed::new(share, SqlType::BigInt), SqlType::Double, Context::Implicit)?;

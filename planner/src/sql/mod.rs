@@ -63,15 +63,17 @@ use kindred_catalog::access::Rights;
 use kindred_catalog::codec::Zone;
 use kindred_catalog::{Catalog, Column, Object, Reference, Result, Sequence, SqlError, SqlType, Table};
 
+pub use crate::semantics::quoting::{KEYWORDS, quote_ident, quote_literal};
 pub use access::{Demand, demands};
 pub(crate) use catalog_calls::is_catalog_function;
 pub use catalog_calls::{CatalogFunction, cast_context, plain_functions};
-pub use crate::semantics::quoting::{KEYWORDS, quote_ident, quote_literal};
 pub use enums::{can_assign, can_refer_to, type_name, type_named, type_spelt};
 pub use files::{FileCall, FileRows};
 pub use parse::{identifier, parse, parse_each, parse_error, syntax_error};
 pub(crate) use session_calls::is_session_function;
-pub use session_calls::{AdvisoryLock, SessionCall, SessionFunction, SessionScope, name_parts, unrecognized_setting};
+pub use session_calls::{
+    AdvisoryLock, SessionCall, SessionFunction, SessionScope, name_parts, unrecognized_setting,
+};
 pub use stored::{Recorder, Remembered, stored_query};
 pub use type_names::{check_collation, sql_type};
 

@@ -205,10 +205,14 @@ impl Binder<'_> {
         {
             let mut padded = Vec::new();
             for value in values.iter().cloned() {
-                let value = if value.sql_type == own { value } else { self.cast(value, base, Context::Implicit)? };
+                let value =
+                    if value.sql_type == own { value } else { self.cast(value, base, Context::Implicit)? };
                 let is_constant = value.constant().is_some();
                 // A constant that is too long stays a cast that would fail.
-                padded.push(Some(self.convert(value, own)?).filter(|expr| !is_constant || expr.as_literal().is_some()));
+                padded.push(
+                    Some(self.convert(value, own)?)
+                        .filter(|expr| !is_constant || expr.as_literal().is_some()),
+                );
             }
             if let Some(exprs) = padded.into_iter().collect() {
                 return Ok(exprs);

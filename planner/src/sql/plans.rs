@@ -174,7 +174,10 @@ pub(super) fn limit(input: LogicalPlan, skip: Option<i64>, fetch: Option<i64>) -
         return input;
     }
     if fetch == Some(0) {
-        return LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: input.schema().clone() });
+        return LogicalPlan::EmptyRelation(EmptyRelation {
+            produce_one_row: false,
+            schema: input.schema().clone(),
+        });
     }
     // DataFusion keeps a subquery's sort only if a limit above it has an end.
     let fetch = fetch.or(matches!(input, LogicalPlan::Sort(_)).then_some(ROWS_MAX));

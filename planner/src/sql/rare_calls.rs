@@ -24,7 +24,9 @@ fn parameter_names(function: &str) -> Option<&'static str> {
 impl<'a> Binder<'a> {
     /// `None` for a call of any other form.
     pub fn rare_call(&mut self, name: &str, function: &'a ast::Function) -> Result<Option<Typed>> {
-        let (ast::FunctionArguments::List(list), None, None) = (&function.args, &function.over, &function.filter) else {
+        let (ast::FunctionArguments::List(list), None, None) =
+            (&function.args, &function.over, &function.filter)
+        else {
             return Ok(None);
         };
         let (mut exprs, mut has_names) = (Vec::new(), false);
@@ -32,7 +34,10 @@ impl<'a> Binder<'a> {
             // Names are taken only in the order of the parameters.
             let is_next = |given: &ast::Ident| match (name, position) {
                 ("make_date", 2) => identifier(given) == "day",
-                _ => parameter_names(name).and_then(|names| names.split(' ').nth(position)) == Some(identifier(given).as_str()),
+                _ => {
+                    parameter_names(name).and_then(|names| names.split(' ').nth(position))
+                        == Some(identifier(given).as_str())
+                }
             };
             match argument {
                 FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => exprs.push(expr),
@@ -45,7 +50,8 @@ impl<'a> Binder<'a> {
         }
         match (list.clauses.as_slice(), exprs.as_slice()) {
             ([FunctionArgumentClause::JsonReturningClause(returning)], _) if name == "json_build_object" => {
-                let (to, arguments) = (type_named(self.scope.relations, &returning.data_type)?, self.expressions(exprs)?);
+                let (to, arguments) =
+                    (type_named(self.scope.relations, &returning.data_type)?, self.expressions(exprs)?);
                 let object = self.function(name, arguments)?;
                 self.cast(object, to, Context::Assignment).map(Some)
             }
@@ -53,7 +59,9 @@ impl<'a> Binder<'a> {
                 let (fixed, array) = (self.expressions(fixed.iter().copied())?, self.expression(value)?);
                 self.variadic_call(name, fixed, array).map(Some)
             }
-            ([], _) if has_names => self.expressions(exprs).and_then(|arguments| self.function(name, arguments)).map(Some),
+            ([], _) if has_names => {
+                self.expressions(exprs).and_then(|arguments| self.function(name, arguments)).map(Some)
+            }
             _ => Ok(None),
         }
     }
@@ -63,11 +71,15 @@ impl<'a> Binder<'a> {
             ("concat", []) => self.function("array_to_string", vec![array, Typed::text("")]),
             ("concat_ws", [separator]) => self.function("array_to_string", vec![array, separator.clone()]),
             ("format", [template]) if array.sql_type.is_array() => {
-                let texts = Typed::new(self.output_text(array, SqlType::Text.array())?, SqlType::Text.array());
+                let texts =
+                    Typed::new(self.output_text(array, SqlType::Text.array())?, SqlType::Text.array());
                 let texts = self.coalesce(vec![texts, Typed::unknown(Some("{}".into()))])?;
                 self.function("format with", vec![template.clone(), texts])
             }
-            (_, [document]) if let Some((kind @ ("json" | "jsonb"), rest @ ("" | "_text"))) = name.split_once("_extract_path") => {
+            (_, [document])
+                if let Some((kind @ ("json" | "jsonb"), rest @ ("" | "_text"))) =
+                    name.split_once("_extract_path") =>
+            {
                 let document = self.function(&format!("{kind} itself"), vec![document.clone()])?;
                 self.operator(if rest.is_empty() { "#>" } else { "#>>" }, vec![document, array])
             }

@@ -24,7 +24,9 @@ pub(super) fn is_record(sql_type: SqlType) -> bool {
 pub(super) fn row_items(expr: &ast::Expr) -> Option<Vec<&ast::Expr>> {
     match without_brackets(expr) {
         ast::Expr::Tuple(items) => Some(items.iter().collect()),
-        ast::Expr::Function(call) if call.name.to_string().eq_ignore_ascii_case("row") => Some(Call::of(call).ok()?.arguments),
+        ast::Expr::Function(call) if call.name.to_string().eq_ignore_ascii_case("row") => {
+            Some(Call::of(call).ok()?.arguments)
+        }
         _ => None,
     }
 }
@@ -32,7 +34,8 @@ pub(super) fn row_items(expr: &ast::Expr) -> Option<Vec<&ast::Expr>> {
 /// The record in `(record).*`, whose star has been quoted for the parser.
 pub(super) fn starred(expr: &ast::Expr) -> Option<&ast::Expr> {
     let ast::Expr::CompoundFieldAccess { root, access_chain } = expr else { return None };
-    matches!(access_chain.as_slice(), [AccessExpr::Dot(ast::Expr::Identifier(name))] if name.value == "*").then_some(&**root)
+    matches!(access_chain.as_slice(), [AccessExpr::Dot(ast::Expr::Identifier(name))] if name.value == "*")
+        .then_some(&**root)
 }
 
 impl<'a> Binder<'a> {
@@ -71,7 +74,13 @@ impl<'a> Binder<'a> {
         let (mut fields, schema) = (relation.columns.clone(), schema.clone());
         let is_padded =
             |field: &Named| field.value.expr.try_as_col().is_some_and(|column| self.padded.contains(column));
-        let is_lone = fields.iter().any(|field| field.value.expr.try_as_col().is_some_and(|column| self.lone_values.contains(&(alias.to_owned(), column.clone()))));
+        let is_lone = fields.iter().any(|field| {
+            field
+                .value
+                .expr
+                .try_as_col()
+                .is_some_and(|column| self.lone_values.contains(&(alias.to_owned(), column.clone())))
+        });
         let can_be_absent = fields.iter().any(is_padded);
         for field in &mut fields {
             self.name_value(&field.value)?;
@@ -178,8 +187,11 @@ impl<'a> Binder<'a> {
             let message = "cannot compare record types with different numbers of columns";
             return Err(SqlError::new(SqlState::DATATYPE_MISMATCH, message));
         }
-        let test = |(own, other): (Named, Named)| Ok(self.compare(own.value, Operator::IsNotDistinctFrom, other.value)?.expr);
-        let are_same = connect(Operator::And, own.into_iter().zip(other).map(test).collect::<Result<_>>()?).expr;
+        let test = |(own, other): (Named, Named)| {
+            Ok(self.compare(own.value, Operator::IsNotDistinctFrom, other.value)?.expr)
+        };
+        let are_same =
+            connect(Operator::And, own.into_iter().zip(other).map(test).collect::<Result<_>>()?).expr;
         let [left, right] = [left, right].map(|record| fold(record.expr.is_null()));
         let if_null = match op {
             Operator::Eq | Operator::NotEq => plans::null(SqlType::Boolean),

@@ -14,9 +14,7 @@ fn respell_objects(tokens: &mut [TokenWithSpan]) {
     let (mut open, mut previous) = (Vec::<Option<(usize, Option<bool>)>>::new(), 0);
     for at in 0..tokens.len() {
         let follows_period = tokens[previous].token == Token::Period;
-        let is_word = |at: usize, wanted: &str| {
-            matches!(&tokens[at].token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
-        };
+        let is_word = |at: usize, wanted: &str| matches!(&tokens[at].token, Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted));
         match (&tokens[at].token, open.last_mut()) {
             (Token::Whitespace(_), _) => continue,
             (Token::LParen | Token::LBracket, call) => {
@@ -27,7 +25,9 @@ fn respell_objects(tokens: &mut [TokenWithSpan]) {
             }
             (Token::RParen | Token::RBracket, _) => _ = open.pop(),
             (Token::Comma, Some(Some((_, key)))) => *key = Some(false),
-            (token, Some(Some((name, key @ Some(true))))) if *token == Token::Colon || is_word(at, "value") && !follows_period => {
+            (token, Some(Some((name, key @ Some(true)))))
+                if *token == Token::Colon || is_word(at, "value") && !follows_period =>
+            {
                 *key = None;
                 tokens[at].token = Token::Comma;
                 tokens[*name].token = Token::make_word("json_build_object", None);
@@ -51,10 +51,13 @@ fn respell_targets(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     for mut next in tokens {
         match (&next.token, depth) {
             (token, None) if is_keyword(token, &[Keyword::SET]) => depth = Some(0),
-            (token, Some(0)) if is_keyword(token, &[Keyword::WHERE, Keyword::FROM, Keyword::RETURNING]) => depth = None,
+            (token, Some(0)) if is_keyword(token, &[Keyword::WHERE, Keyword::FROM, Keyword::RETURNING]) => {
+                depth = None
+            }
             (Token::SemiColon, _) => depth = None,
             (Token::LBracket, Some(0)) => {
-                let mut before = out.iter().rev().filter(|earlier| !matches!(earlier.token, Token::Whitespace(_)));
+                let mut before =
+                    out.iter().rev().filter(|earlier| !matches!(earlier.token, Token::Whitespace(_)));
                 if let (Some(name), Some(start)) = (before.next().cloned(), before.next())
                     && (start.token == Token::Comma || is_keyword(&start.token, &[Keyword::SET]))
                 {
@@ -80,10 +83,15 @@ fn respell_stars(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
         if next.token == Token::Mul {
             let mut before = out.iter().map(|earlier| &earlier.token).rev();
             match std::array::from_fn::<_, 4, _>(|_| before.next()) {
-                [Some(Token::Period), Some(Token::RParen), ..] => next.token = Token::make_word("*", Some('"')),
-                [Some(Token::Period), Some(Token::Word(_)), Some(Token::LParen), Some(Token::Word(function))]
-                    if function.keyword != Keyword::ROW =>
-                {
+                [Some(Token::Period), Some(Token::RParen), ..] => {
+                    next.token = Token::make_word("*", Some('"'))
+                }
+                [
+                    Some(Token::Period),
+                    Some(Token::Word(_)),
+                    Some(Token::LParen),
+                    Some(Token::Word(function)),
+                ] if function.keyword != Keyword::ROW => {
                     out.insert(out.len() - 2, TokenWithSpan { token: Token::LParen, span: next.span });
                     out.push(next.clone());
                     next.token = Token::RParen;

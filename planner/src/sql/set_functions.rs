@@ -68,7 +68,11 @@ pub(super) fn never_empty(plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
     let mut below = plan;
     let unnest = loop {
         match below {
-            LogicalPlan::Projection(outputs) if outputs.expr.iter().all(|expr| expr.try_as_col().is_some()) => below = &outputs.input,
+            LogicalPlan::Projection(outputs)
+                if outputs.expr.iter().all(|expr| expr.try_as_col().is_some()) =>
+            {
+                below = &outputs.input
+            }
             LogicalPlan::Unnest(unnest) => break unnest,
             _ => return Ok(None),
         }

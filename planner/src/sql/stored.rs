@@ -11,8 +11,8 @@ use datafusion::common::Column;
 use datafusion::logical_expr::Expr;
 use datafusion::sql::sqlparser::ast;
 use kindred_catalog::{
-    Catalog, ColumnId, Object, ObjectId, Reference, ReferencedColumn, Result, Sequence, SqlError, StoredSql, Table,
-    View,
+    Catalog, ColumnId, Object, ObjectId, Reference, ReferencedColumn, Result, Sequence, SqlError, StoredSql,
+    Table, View,
 };
 use parking_lot::Mutex;
 
@@ -67,7 +67,13 @@ pub struct Recorder<'a> {
 
 impl<'a> Recorder<'a> {
     pub fn new(base: &'a dyn Relations) -> Self {
-        Self { base, references: Mutex::default(), scans: Mutex::default(), read: Mutex::default(), determined: Mutex::default() }
+        Self {
+            base,
+            references: Mutex::default(),
+            scans: Mutex::default(),
+            read: Mutex::default(),
+            determined: Mutex::default(),
+        }
     }
 
     /// What the names meant in the text that has been bound.

@@ -37,7 +37,11 @@ impl Subquery {
 
     /// The columns of `outer` that it reads.
     fn columns_from(&self, outer: &LogicalPlan) -> Vec<Column> {
-        let tested = self.conditions.iter().flat_map(Expr::column_refs).filter(|column| outer.schema().has_column(column));
+        let tested = self
+            .conditions
+            .iter()
+            .flat_map(Expr::column_refs)
+            .filter(|column| outer.schema().has_column(column));
         tested.cloned().chain(outer_columns(&self.plan, outer.schema())).collect()
     }
 }
@@ -117,16 +121,17 @@ impl<'a> Binder<'a> {
             call("only_row", vec![any.into(), count.clone().into()])
         };
         for value in &mut values {
- let expr = std::mem::take(&mut value.expr);
- value.expr = if can_fail(&expr) && !expr.is_volatile() {
-            // The join aggregates rows that no outer row asks for, and those must raise no error.
-            let late =
-                plans::replace(expr, |node| node.try_as_col().map(|_| only(self, node.clone())))?;
-            let has_row = call("only_row", vec![count.clone().into(), count.clone().into()]).gt(lit(0_i64));
-            choose(None, [(has_row, self.as_local(late)?)], plans::null(value.sql_type))
-        } else {
-            only(self, expr)
-        };}
+            let expr = std::mem::take(&mut value.expr);
+            value.expr = if can_fail(&expr) && !expr.is_volatile() {
+                // The join aggregates rows that no outer row asks for, and those must raise no error.
+                let late = plans::replace(expr, |node| node.try_as_col().map(|_| only(self, node.clone())))?;
+                let has_row =
+                    call("only_row", vec![count.clone().into(), count.clone().into()]).gt(lit(0_i64));
+                choose(None, [(has_row, self.as_local(late)?)], plans::null(value.sql_type))
+            } else {
+                only(self, expr)
+            };
+        }
         let plan = plans::aggregate(plan, Vec::new(), calls)?;
         self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
         Ok(values)
@@ -146,7 +151,10 @@ impl<'a> Binder<'a> {
         let [column] = &columns[..] else { return Err(syntax_error("subquery must return only one column")) };
         let input = Input { order_by: plans::order_of(&plan), ..Input::default() };
         let ((array, calls), _) = self.in_level(Default::default(), Clause::Output, |binder| {
-            Ok((binder.array_agg(column.value.clone(), &input)?, std::mem::take(&mut binder.level().aggregates)))
+            Ok((
+                binder.array_agg(column.value.clone(), &input)?,
+                std::mem::take(&mut binder.level().aggregates),
+            ))
         })?;
         let plan = plans::aggregate(plan, Vec::new(), named_calls(calls))?;
         self.level().subqueries.push(Subquery { plan, conditions: Vec::new(), mark: None });
@@ -161,11 +169,7 @@ impl<'a> Binder<'a> {
             plan = match &plan {
                 LogicalPlan::Projection(projection) => LogicalPlan::clone(&projection.input),
                 LogicalPlan::Sort(sort) => LogicalPlan::clone(&sort.input),
-                LogicalPlan::Limit(limit)
-                    if limit.skip.is_none() =>
-                {
-                    LogicalPlan::clone(&limit.input)
-                }
+                LogicalPlan::Limit(limit) if limit.skip.is_none() => LogicalPlan::clone(&limit.input),
                 _ => return Ok(Typed::new(self.exists(plan, Vec::new())?, SqlType::Boolean)),
             };
         }
@@ -305,17 +309,25 @@ impl<'a> Binder<'a> {
     }
 
     /// An outer join whose `conditions` have subqueries. Each is joined to the one side that it reads.
-    pub fn outer_join(&mut self, mut sides: [LogicalPlan; 2], kind: JoinType, conditions: Vec<Expr>) -> Result<LogicalPlan> {
+    pub fn outer_join(
+        &mut self,
+        mut sides: [LogicalPlan; 2],
+        kind: JoinType,
+        conditions: Vec<Expr>,
+    ) -> Result<LogicalPlan> {
         let waiting = &self.level().subqueries;
-        let reads = |subquery: &Subquery| sides.each_ref().map(|side| !subquery.columns_from(side).is_empty());
+        let reads =
+            |subquery: &Subquery| sides.each_ref().map(|side| !subquery.columns_from(side).is_empty());
         let reading: Vec<_> = waiting.iter().map(reads).collect();
-        let is_chained = waiting.iter().flat_map(|one| one.conditions.iter().flat_map(Expr::column_refs)).any(|column| {
-            waiting.iter().any(|other| other.supplies(column))
-        });
+        let is_chained = waiting
+            .iter()
+            .flat_map(|one| one.conditions.iter().flat_map(Expr::column_refs))
+            .any(|column| waiting.iter().any(|other| other.supplies(column)));
         if is_chained || reading.contains(&[true, true]) {
             return self.join_by_pairs(sides, kind, conditions);
         }
-        for (subquery, [is_left, _]) in std::mem::take(&mut self.level().subqueries).into_iter().zip(reading) {
+        for (subquery, [is_left, _]) in std::mem::take(&mut self.level().subqueries).into_iter().zip(reading)
+        {
             let side = &mut sides[usize::from(!is_left)];
             *side = self.attach(side.clone(), subquery, JoinType::LeftMark)?;
         }
@@ -324,21 +336,35 @@ impl<'a> Binder<'a> {
     }
 
     /// Finds which pairs of the two sides' values meet `conditions`, and joins the sides through those.
-    fn join_by_pairs(&mut self, sides: [LogicalPlan; 2], kind: JoinType, conditions: Vec<Expr>) -> Result<LogicalPlan> {
-        if !outer_columns(&sides[1], sides[0].schema()).is_empty() || conditions.iter().any(Expr::is_volatile) {
-            return Err(SqlError::unsupported("a subquery that reads both sides of a LATERAL or volatile outer join"));
+    fn join_by_pairs(
+        &mut self,
+        sides: [LogicalPlan; 2],
+        kind: JoinType,
+        conditions: Vec<Expr>,
+    ) -> Result<LogicalPlan> {
+        if !outer_columns(&sides[1], sides[0].schema()).is_empty() || conditions.iter().any(Expr::is_volatile)
+        {
+            return Err(SqlError::unsupported(
+                "a subquery that reads both sides of a LATERAL or volatile outer join",
+            ));
         }
         let is_pair = self.fresh("pair");
         let (mut outputs, mut parts) = (vec![plans::named(lit(true), &is_pair)], Vec::new());
         for side in sides {
             let side = self.repeatable(side)?;
-            let tested = conditions.iter().flat_map(Expr::column_refs).filter(|column| side.schema().has_column(column));
+            let tested = conditions
+                .iter()
+                .flat_map(Expr::column_refs)
+                .filter(|column| side.schema().has_column(column));
             let mut read: Vec<Column> = tested.cloned().collect();
             read.extend(self.level().subqueries.iter().flat_map(|subquery| subquery.columns_from(&side)));
             read.sort();
             read.dedup();
             let (values, carried) = self.distinct_values(&side, &read)?;
-            let restored = carried.iter().zip(&read).map(|(carrier, column)| plans::named(carrier.clone().into(), column));
+            let restored = carried
+                .iter()
+                .zip(&read)
+                .map(|(carrier, column)| plans::named(carrier.clone().into(), column));
             let values = plans::project(values, restored.collect())?;
             let mut matching = Vec::new();
             for column in read {
@@ -348,7 +374,8 @@ impl<'a> Binder<'a> {
             }
             parts.push((side, values, matching));
         }
-        let ((right, right_values, on_right), (left, left_values, mut on_left)) = (parts.remove(1), parts.remove(0));
+        let ((right, right_values, on_right), (left, left_values, mut on_left)) =
+            (parts.remove(1), parts.remove(0));
         let pairs = plans::join(left_values, right_values, JoinType::Inner, Vec::new())?;
         let pairs = plans::project(self.filter(pairs, connect(Operator::And, conditions).expr)?, outputs)?;
         on_left.push(is_pair.into());

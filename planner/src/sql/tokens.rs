@@ -43,10 +43,18 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
                 token = Token::make_keyword("NULL");
             }
             // `TABLE t` is `SELECT * FROM t`.
-            (Token::Word(word), [Recent::Open | Recent::Word(Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT), ..])
-            | (Token::Word(word), [Recent::Word(Keyword::ALL), Recent::Word(Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT), _])
-                if word.keyword == Keyword::TABLE =>
-            {
+            (
+                Token::Word(word),
+                [Recent::Open | Recent::Word(Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT), ..],
+            )
+            | (
+                Token::Word(word),
+                [
+                    Recent::Word(Keyword::ALL),
+                    Recent::Word(Keyword::UNION | Keyword::INTERSECT | Keyword::EXCEPT),
+                    _,
+                ],
+            ) if word.keyword == Keyword::TABLE => {
                 [Token::make_keyword("SELECT"), Token::Mul].into_iter().for_each(&mut push);
                 token = Token::make_keyword("FROM");
             }
@@ -64,7 +72,11 @@ pub(super) fn tokenize(dialect: &dyn Dialect, text: &str) -> Result<Vec<TokenWit
             }
             (_, [Recent::Word(Keyword::FROM), Recent::Word(Keyword::DELETE), _]) => {}
             // No table inherits from another.
-            (Token::Word(word), [Recent::Word(Keyword::FROM | Keyword::JOIN), ..]) if word.keyword == Keyword::ONLY => continue,
+            (Token::Word(word), [Recent::Word(Keyword::FROM | Keyword::JOIN), ..])
+                if word.keyword == Keyword::ONLY =>
+            {
+                continue;
+            }
             (Token::Word(word), [Recent::Word(before), ..]) if is_unbuilt(before, word.keyword) => {
                 return Err(SqlError::unsupported(format_args!("{before:?} {:?}", word.keyword)));
             }
@@ -85,8 +97,12 @@ fn with_array_brackets(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     let mut respelt = Vec::with_capacity(tokens.len());
     let (mut rest, mut follows_type) = (tokens.drain(..), false);
     while let Some(TokenWithSpan { token, span }) = rest.next() {
-        let next = || rest.as_slice().iter().map(|own| &own.token).find(|own| !matches!(own, Token::Whitespace(_)));
-        if follows_type && is_word(&token, Keyword::ARRAY) && !matches!(next(), Some(Token::LBracket | Token::LParen)) {
+        let next =
+            || rest.as_slice().iter().map(|own| &own.token).find(|own| !matches!(own, Token::Whitespace(_)));
+        if follows_type
+            && is_word(&token, Keyword::ARRAY)
+            && !matches!(next(), Some(Token::LBracket | Token::LParen))
+        {
             respelt.extend([Token::LBracket, Token::RBracket].map(|token| TokenWithSpan { token, span }));
             continue;
         }
@@ -120,10 +136,7 @@ fn is_unbuilt(first: Keyword, second: Keyword) -> bool {
     use Keyword::*;
     matches!(
         (first, second),
-        (ROW | PRECEDING | FOLLOWING, EXCLUDE)
-            | (AT, LOCAL)
-            | (IS, JSON)
-            | (BY, DISTINCT | ALL)
+        (ROW | PRECEDING | FOLLOWING, EXCLUDE) | (AT, LOCAL) | (IS, JSON) | (BY, DISTINCT | ALL)
     )
 }
 

@@ -165,7 +165,8 @@ impl<'a> Binder<'a> {
         column: &Column,
     ) -> Result<(Cells, Typed)> {
         let assigned = Typed::new(plans::null(column.sql_type), column.sql_type);
-        let mut builder = ColumnBuilder::new(column.sql_type, self.scope.zone.clone(), syntax.len()).at(self.scope.now);
+        let mut builder =
+            ColumnBuilder::new(column.sql_type, self.scope.zone.clone(), syntax.len()).at(self.scope.now);
         let mut is_plain = true;
         for cell in syntax.clone() {
             is_plain = is_plain && push_plain(&mut builder, cell, column.sql_type)?;

@@ -46,7 +46,11 @@ impl Groups {
             self.numbers.resize(rows, 0);
             return Ok((&self.numbers, 1));
         };
-        let packed = self.cache.take().filter(|_| table.len() <= SLOTS_MAX).and_then(|cache| Some((cache, codes(keys)?)));
+        let packed = self
+            .cache
+            .take()
+            .filter(|_| table.len() <= SLOTS_MAX)
+            .and_then(|cache| Some((cache, codes(keys)?)));
         let Some((mut cache, codes)) = packed else {
             table.intern(keys, &mut self.numbers)?;
             return Ok((&self.numbers, table.len()));
@@ -57,7 +61,9 @@ impl Groups {
         }
         // Keys that count up then never collide.
         let (mask, is_integer) = (cache.len() - 1, keys.len() == 1 && keys[0].data_type().is_primitive());
-        let slot = |code: u64| (if is_integer { code } else { code.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40 }) as usize & mask;
+        let slot = |code: u64| {
+            (if is_integer { code } else { code.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40 }) as usize & mask
+        };
         let (mut missed, mut found) = (Vec::new(), Vec::new());
         self.numbers.resize(rows, 0);
         for ((number, &code), row) in self.numbers.iter_mut().zip(&codes).zip(0_u32..) {
@@ -108,7 +114,11 @@ fn add(codes: &mut [u64], values: impl Iterator<Item = u64>, shift: u32) -> u64 
 fn add_words(codes: &mut [u64], words: &StringArray, shift: u32) -> u64 {
     let (offsets, bytes) = (words.value_offsets(), words.value_data());
     if offsets.iter().zip(&offsets[1..]).fold(true, |all, (start, end)| all & (end - start == 1)) {
-        return add(codes, bytes[offsets[0] as usize..].iter().map(|&letter| 1 << 8 | u64::from(letter)), shift);
+        return add(
+            codes,
+            bytes[offsets[0] as usize..].iter().map(|&letter| 1 << 8 | u64::from(letter)),
+            shift,
+        );
     }
     let code = |ends: &[i32]| {
         let (start, length) = (ends[0] as usize, (ends[1] - ends[0]) as usize);

@@ -13,8 +13,8 @@ use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::{ColumnarValue, EmitTo, GroupsAccumulator};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateMode};
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use futures::TryStreamExt;
 
 use self::groups::Groups;
@@ -45,10 +45,18 @@ impl Subtotals {
                 && function.groups_accumulator_supported()
         };
         let functions = step.aggr_expr();
-        let has_exact_sum = || functions.iter().any(|function| Program::default().add(function, &step.input().schema()).is_some());
+        let has_exact_sum = || {
+            functions
+                .iter()
+                .any(|function| Program::default().add(function, &step.input().schema()).is_some())
+        };
         let suits = *step.mode() == AggregateMode::Partial
             && functions.iter().all(is_plain)
-            && if step.group_expr().is_true_no_grouping() { has_exact_sum() } else { step.group_expr().is_single() };
+            && if step.group_expr().is_true_no_grouping() {
+                has_exact_sum()
+            } else {
+                step.group_expr().is_single()
+            };
         suits.then(|| Self::plan(Arc::new(step.clone()), step.input().clone()))
     }
 
@@ -64,21 +72,27 @@ impl Leaf for Subtotals {
     fn execute(&self, position: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let (step, batches) = (self.original.clone(), self.input[0].execute(position, context)?);
         let schema = step.schema();
-        let states = futures::stream::try_unfold((Some(batches), TRIAL_ROWS), move |(batches, trial_rows)| {
-            let step = step.clone();
-            async move {
-                let Some(mut batches) = batches else { return Ok(None) };
-                let mut table = Table::new(step)?;
-                while let Some(batch) = batches.try_next().await? {
-                    table.add(&batch)?;
-                    if table.rows >= trial_rows && table.groups.count() as f64 > USEFUL_GROUP_SHARE * table.rows as f64 {
-                        return Ok(Some((table.states()?, (Some(batches), BATCH_ROWS))));
+        let states =
+            futures::stream::try_unfold((Some(batches), TRIAL_ROWS), move |(batches, trial_rows)| {
+                let step = step.clone();
+                async move {
+                    let Some(mut batches) = batches else { return Ok(None) };
+                    let mut table = Table::new(step)?;
+                    while let Some(batch) = batches.try_next().await? {
+                        table.add(&batch)?;
+                        if table.rows >= trial_rows
+                            && table.groups.count() as f64 > USEFUL_GROUP_SHARE * table.rows as f64
+                        {
+                            return Ok(Some((table.states()?, (Some(batches), BATCH_ROWS))));
+                        }
                     }
+                    Ok::<_, DataFusionError>(Some((table.states()?, (None, 0))))
                 }
-                Ok::<_, DataFusionError>(Some((table.states()?, (None, 0))))
-            }
-        });
-        Ok(stream(schema, states.map_ok(|states| futures::stream::iter(states.into_iter().map(Ok))).try_flatten()))
+            });
+        Ok(stream(
+            schema,
+            states.map_ok(|states| futures::stream::iter(states.into_iter().map(Ok))).try_flatten(),
+        ))
     }
 
     fn inputs(&self) -> &[Plan] {
@@ -110,7 +124,8 @@ struct Function {
 
 impl Table {
     fn new(step: Arc<AggregateExec>) -> Result<Self> {
-        let (mut program, schema, keys) = (Program::default(), step.input().schema(), step.group_expr().input_exprs());
+        let (mut program, schema, keys) =
+            (Program::default(), step.input().schema(), step.group_expr().input_exprs());
         let function = |(function, filter): (&Arc<AggregateFunctionExpr>, &Option<Expr>)| {
             Ok(Function {
                 arguments: function.expressions(),
@@ -120,7 +135,8 @@ impl Table {
                 sums: filter.is_none().then(|| program.add(function, &schema)).flatten(),
             })
         };
-        let functions = step.aggr_expr().iter().zip(step.filter_expr()).map(function).collect::<Result<_>>()?;
+        let functions =
+            step.aggr_expr().iter().zip(step.filter_expr()).map(function).collect::<Result<_>>()?;
         let groups = Groups::new(step.group_expr().group_schema(&schema)?)?;
         Ok(Self { step, keys, groups, program, functions, rows: 0 })
     }
@@ -132,13 +148,15 @@ impl Table {
         }
         self.rows += rows;
         let array = |expr: &Expr| expr.evaluate(batch)?.into_array(rows);
-        let (groups, count) = self.groups.number(&self.keys.iter().map(array).collect::<Result<Vec<_>>>()?, rows)?;
+        let (groups, count) =
+            self.groups.number(&self.keys.iter().map(array).collect::<Result<Vec<_>>>()?, rows)?;
         let (computed, mut sizes) = (self.program.run(batch)?, None);
         for Function { arguments, filter, accumulator, is_count, sums } in &mut self.functions {
             if sums.as_mut().is_some_and(|sums| sums.add(&computed, groups, count)) {
                 continue;
             }
-            let values = arguments.iter().map(|argument| argument.evaluate(batch)).collect::<Result<Vec<_>>>()?;
+            let values =
+                arguments.iter().map(|argument| argument.evaluate(batch)).collect::<Result<Vec<_>>>()?;
             if *is_count && filter.is_none() && count <= FEW_GROUPS_MAX && has_no_null(&values[0]) {
                 let sizes: &ArrayRef = sizes.get_or_insert_with(|| {
                     Arc::new(Int64Array::from(sums::by_few_groups(groups, count, |_| 1))) as ArrayRef
@@ -146,7 +164,8 @@ impl Table {
                 accumulator.merge_batch(std::slice::from_ref(sizes), &Vec::from_iter(0..count), count)?;
                 continue;
             }
-            let values = values.into_iter().map(|values| values.into_array(rows)).collect::<Result<Vec<_>>>()?;
+            let values =
+                values.into_iter().map(|values| values.into_array(rows)).collect::<Result<Vec<_>>>()?;
             let passed = filter.as_ref().map(array).transpose()?;
             accumulator.update_batch(&values, groups, passed.as_ref().map(AsArray::as_boolean), count)?;
         }
@@ -163,14 +182,19 @@ impl Table {
             match sums {
                 Some(sums) if sums.has_all_rows() => columns.push(sums.states(count)),
                 sums => {
-                    let merge = |sums: Sums| accumulator.merge_batch(&[sums.states(count)], &Vec::from_iter(0..count), count);
+                    let merge = |sums: Sums| {
+                        accumulator.merge_batch(&[sums.states(count)], &Vec::from_iter(0..count), count)
+                    };
                     sums.map(merge).transpose()?;
                     columns.extend(accumulator.state(EmitTo::All)?);
                 }
             }
         }
         let all = RecordBatch::try_new(self.step.schema(), columns)?;
-        Ok((0..count).step_by(BATCH_ROWS).map(|start| all.slice(start, BATCH_ROWS.min(count - start))).collect())
+        Ok((0..count)
+            .step_by(BATCH_ROWS)
+            .map(|start| all.slice(start, BATCH_ROWS.min(count - start)))
+            .collect())
     }
 }
 

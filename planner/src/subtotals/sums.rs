@@ -66,13 +66,21 @@ impl Program {
     /// `None` unless `function` is such a sum.
     pub fn add(&mut self, function: &AggregateFunctionExpr, schema: &Schema) -> Option<Sums> {
         let (state, before) = (function.field().data_type().clone(), self.nodes.len());
-        let is_exact = function.fun().name() == "sum" && matches!(state, DataType::Decimal128(..) | DataType::LargeBinary);
+        let is_exact = function.fun().name() == "sum"
+            && matches!(state, DataType::Decimal128(..) | DataType::LargeBinary);
         let argument = function.expressions().pop().filter(|argument| is_exact && !is_volatile(argument))?;
         let Some(node) = self.compile(&argument, schema) else {
             self.nodes.truncate(before);
             return None;
         };
-        Some(Sums { node, scale: self.nodes[node].1, state, totals: Vec::new(), seen: Vec::new(), has_all_rows: true })
+        Some(Sums {
+            node,
+            scale: self.nodes[node].1,
+            state,
+            totals: Vec::new(),
+            seen: Vec::new(),
+            has_all_rows: true,
+        })
     }
 
     fn compile(&mut self, expr: &Expr, schema: &Schema) -> Option<usize> {
@@ -82,8 +90,13 @@ impl Program {
         let call = expr.downcast_ref::<ScalarFunctionExpr>().filter(|_| !data_type.is_integer());
         let op = call.and_then(|call| Arithmetic::ALL.into_iter().find(|op| op.name() == call.name()));
         let node = match (op, call.map(|call| (call.name(), call.args()))) {
-            (_, Some(("cast", [value, ..]))) if data_type == DataType::LargeBinary => return self.compile(value, schema),
-            (Some(op @ (Arithmetic::Add | Arithmetic::Subtract | Arithmetic::Multiply)), Some((_, [left, right]))) => {
+            (_, Some(("cast", [value, ..]))) if data_type == DataType::LargeBinary => {
+                return self.compile(value, schema);
+            }
+            (
+                Some(op @ (Arithmetic::Add | Arithmetic::Subtract | Arithmetic::Multiply)),
+                Some((_, [left, right])),
+            ) => {
                 let operands = [self.compile(left, schema)?, self.compile(right, schema)?];
                 let scales = operands.map(|operand| self.nodes[operand].1);
                 let scale = scales[0].max(scales[1]);
@@ -109,7 +122,10 @@ impl Program {
             }
             _ => (Node::Input(expr.clone()), fixed_scale?),
         };
-        if node.1 > SCALE_MAX || fixed_scale.is_some_and(|scale| scale != node.1) || self.nodes.len() == NODES_MAX {
+        if node.1 > SCALE_MAX
+            || fixed_scale.is_some_and(|scale| scale != node.1)
+            || self.nodes.len() == NODES_MAX
+        {
             return None;
         }
         Some(self.nodes.iter().position(|known| *known == node).unwrap_or_else(|| {
@@ -122,15 +138,19 @@ impl Program {
     pub fn run(&self, batch: &RecordBatch) -> Result<Vec<Option<Vector>>> {
         let mut vectors: Vec<Option<Vector>> = Vec::with_capacity(self.nodes.len());
         for (node, _) in &self.nodes {
-            let both = |operands: &[usize; 2]| vectors[operands[0]].as_ref().zip(vectors[operands[1]].as_ref());
+            let both =
+                |operands: &[usize; 2]| vectors[operands[0]].as_ref().zip(vectors[operands[1]].as_ref());
             let vector = match node {
                 Node::Input(expr) => Vector::of(&expr.evaluate(batch)?.into_array(batch.num_rows())?),
-                Node::Constant(value) => {
-                    value.checked_abs().map(|bound| Vector { values: vec![*value].into(), nulls: None, bound })
-                }
+                Node::Constant(value) => value.checked_abs().map(|bound| Vector {
+                    values: vec![*value].into(),
+                    nulls: None,
+                    bound,
+                }),
                 Node::Sum(operands, factors) => both(operands).and_then(|(left, right)| {
                     let [first, second] = *factors;
-                    let bound = left.bound.checked_mul(first)?.checked_add(right.bound.checked_mul(second.abs())?)?;
+                    let bound =
+                        left.bound.checked_mul(first)?.checked_add(right.bound.checked_mul(second.abs())?)?;
                     Some(left.with(right, bound, move |left, right| left * first + right * second))
                 }),
                 Node::Product(operands) => both(operands).and_then(|(left, right)| {
@@ -202,7 +222,8 @@ pub fn by_few_groups(groups: &[usize], count: usize, value: impl Fn(usize) -> i6
 impl Sums {
     /// Adds a batch whose rows are in `groups`, of which there are `count`. Says whether it could.
     pub fn add(&mut self, vectors: &[Option<Vector>], groups: &[usize], count: usize) -> bool {
-        let Some(Vector { values, nulls, bound }) = vectors[self.node].as_ref().filter(|all| all.values.len() == groups.len())
+        let Some(Vector { values, nulls, bound }) =
+            vectors[self.node].as_ref().filter(|all| all.values.len() == groups.len())
         else {
             self.has_all_rows = false;
             return false;
@@ -238,7 +259,9 @@ impl Sums {
         self.totals.resize(count, 0);
         self.seen.resize(count, false);
         if self.state != DataType::LargeBinary {
-            return Arc::new(Decimal128Array::new(self.totals.into(), Some(self.seen.into())).with_data_type(self.state));
+            return Arc::new(
+                Decimal128Array::new(self.totals.into(), Some(self.seen.into())).with_data_type(self.state),
+            );
         }
         let (mut states, mut bytes) = (LargeBinaryBuilder::with_capacity(count, 0), Vec::new());
         for (total, seen) in self.totals.into_iter().zip(self.seen) {

@@ -41,7 +41,9 @@ pub async fn run(flags: &ImportFlags) -> Result<()> {
     let options = flags.options().map_err(failure)?;
     let mut client = client::connect(flags.url.as_deref()).await?;
     let spooled = flags.files.iter().map(|path| spool(path)).collect::<Result<Vec<_>>>()?;
-    let readable = |(path, copy): (&PathBuf, &Option<NamedTempFile>)| copy.as_ref().map_or(path.clone(), |copy| copy.path().to_owned());
+    let readable = |(path, copy): (&PathBuf, &Option<NamedTempFile>)| {
+        copy.as_ref().map_or(path.clone(), |copy| copy.path().to_owned())
+    };
     let paths: Vec<_> = flags.files.iter().zip(&spooled).map(readable).collect();
 
     let spinner = ProgressBar::new_spinner();
@@ -78,7 +80,8 @@ fn spool(path: &Path) -> Result<Option<NamedTempFile>> {
 
 async fn load(transaction: &Transaction<'_>, target: &Target, survey: Arc<Survey>) -> Result<u64> {
     let zone = Zone::parse(transaction.query_one("SHOW TimeZone", &[]).await.map_err(reported)?.get(0))?;
-    let wanted: Vec<_> = target.columns.iter().map(|(position, (_, sql_type))| (*position, *sql_type)).collect();
+    let wanted: Vec<_> =
+        target.columns.iter().map(|(position, (_, sql_type))| (*position, *sql_type)).collect();
     let bar = progress_bar("Loading".to_owned(), survey.rows);
     let batches = Batches::new(survey, &wanted, zone).map_err(failure)?;
     batches.notes.iter().for_each(|note| say(note));
@@ -92,13 +95,20 @@ async fn load(transaction: &Transaction<'_>, target: &Target, survey: Arc<Survey
         let encoder = Encoder::binary(columns);
         let rows = batches.read().map(|batch| encoder.rows(&batch?));
         // A send fails once the load has.
-        _ = [encoder.start()].into_iter().chain(rows).chain([encoder.end()]).try_for_each(|part| sender.blocking_send(part));
+        _ = [encoder.start()]
+            .into_iter()
+            .chain(rows)
+            .chain([encoder.end()])
+            .try_for_each(|part| sender.blocking_send(part));
     });
     while let Some(part) = parts.recv().await {
         let part = part.map_err(failure)?;
         // The member has refused the data, and says why at the end.
         if sink.send(Bytes::from(part.bytes)).await.is_err() {
-            return Err(sink.finish().await.map_or_else(reported, |_| anyhow::anyhow!("the member ended the load early")));
+            return Err(sink
+                .finish()
+                .await
+                .map_or_else(reported, |_| anyhow::anyhow!("the member ended the load early")));
         }
         bar.inc(part.rows);
     }

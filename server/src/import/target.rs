@@ -56,20 +56,32 @@ impl Target {
             described => described.map_err(reported)?.columns().iter().map(column).collect(),
         };
         if flags.affinity.is_some() {
-            say(&format!("Table {table} exists, and keeps its placement. ALTER TABLE ... SET (affinity = ...) changes that."));
+            say(&format!(
+                "Table {table} exists, and keeps its placement. ALTER TABLE ... SET (affinity = ...) changes that."
+            ));
         }
         Ok(Self { columns: pair(survey, &existing, flags)?, table })
     }
 
-    async fn create(transaction: &Transaction<'_>, table: String, flags: &ImportFlags, survey: &Survey) -> Result<Self> {
+    async fn create(
+        transaction: &Transaction<'_>,
+        table: String,
+        flags: &ImportFlags,
+        survey: &Survey,
+    ) -> Result<Self> {
         let (columns, notes) = survey.infer().map_err(failure)?;
         notes.iter().for_each(|note| say(note));
-        let list: Vec<_> = columns.iter().map(|(name, sql_type)| format!("{} {sql_type}", quoted(name))).collect();
+        let list: Vec<_> =
+            columns.iter().map(|(name, sql_type)| format!("{} {sql_type}", quoted(name))).collect();
         let placement = flags.affinity.iter().map(|names| {
             let names: Vec<_> = names.split(',').map(|name| quoted(&plain_name(name))).collect();
             format!(" WITH (affinity = '{}')", names.join(", ").replace('\'', "''"))
         });
-        let statement = format!("CREATE TABLE {table} (\n    {}\n){}", list.join(",\n    "), placement.collect::<String>());
+        let statement = format!(
+            "CREATE TABLE {table} (\n    {}\n){}",
+            list.join(",\n    "),
+            placement.collect::<String>()
+        );
         say(&format!("{statement};"));
         transaction.batch_execute(&statement).await.map_err(reported)?;
         Ok(Self { table, columns: columns.into_iter().enumerate().collect() })
@@ -83,7 +95,12 @@ fn pair(survey: &Survey, existing: &[(String, SqlType)], flags: &ImportFlags) ->
     let (mut paired, mut extra) = (Pairs::new(), Vec::new());
     for (position, name) in survey.names().enumerate() {
         let wanted = letters(name);
-        let alike: Vec<_> = existing.iter().zip(&spellings).filter(|(_, spelling)| **spelling == wanted).map(|(column, _)| column).collect();
+        let alike: Vec<_> = existing
+            .iter()
+            .zip(&spellings)
+            .filter(|(_, spelling)| **spelling == wanted)
+            .map(|(column, _)| column)
+            .collect();
         let found = match alike[..] {
             _ if !survey.has_names() => existing.get(position),
             [only] => Some(only),
@@ -103,7 +120,10 @@ fn pair(survey: &Survey, existing: &[(String, SqlType)], flags: &ImportFlags) ->
         let message = format!("table {} has no column for {}", flags.table, extra.join(", "));
         bail!(explained(&message, None, Some(&format!("Its columns are {}.", known())), Some(hint)));
     }
-    let absent = existing.iter().map(|(name, _)| name.as_str()).filter(|name| paired.iter().all(|(_, (taken, _))| taken != name));
+    let absent = existing
+        .iter()
+        .map(|(name, _)| name.as_str())
+        .filter(|name| paired.iter().all(|(_, (taken, _))| taken != name));
     if let absent @ [_, ..] = &absent.collect::<Vec<_>>()[..] {
         say(&format!("Columns that the files lack get their defaults: {}.", absent.join(", ")));
     }

@@ -162,9 +162,7 @@ class Queries:
     def joined(self, depth: int, outer: list[Column], room: int) -> Rows:
         left = self.item(depth, outer, room)
         for _ in range(self.random.choice([0, 0, 1, 1, 2, 3])):
-            kind = self.random.choice(
-                ["JOIN"] * 3 + ["LEFT JOIN"] * 2 + ["RIGHT JOIN", "FULL JOIN"]
-            )
+            kind = self.random.choice(["JOIN"] * 3 + ["LEFT JOIN"] * 2 + ["RIGHT JOIN", "FULL JOIN"])
             is_lateral = depth > 0 and kind in ("JOIN", "LEFT JOIN") and self.chance(0.15)
             rest = max(room // max(left.rows, 1), 1)
             right = self.item(depth, left.columns if is_lateral else outer, rest, is_lateral)

@@ -116,7 +116,12 @@ impl RowExpression {
             LateValues { parameters: parameters.collect(), now: input(Input::Now, SqlType::TimestampTz) };
 
         let schema = Arc::new(plans::built(DFSchema::try_from(Schema::new(fields)))?);
-        let relation = Relation { alias: alias.to_owned(), columns: columns.clone(), primary_key: None, system_name: None };
+        let relation = Relation {
+            alias: alias.to_owned(),
+            columns: columns.clone(),
+            primary_key: None,
+            system_name: None,
+        };
         let names = Names { relations: vec![relation], columns, schema: schema.clone() };
         let mut no_others = Parameters { types: Vec::new(), values: Some(Vec::new()) };
         let mut binder = Binder::new(scope, &mut no_others);
