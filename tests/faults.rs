@@ -136,12 +136,16 @@ async fn a_member_that_is_cut_off_either_way_serves_nothing_stale_and_catches_up
     let network = Network::default();
     let members = start(&["a", "b", "c"], async |member| network.add(member).await).await;
     let bank = Bank::open(&members, 1).await;
+    members[0].connect().await.run("CREATE TABLE held AS SELECT n FROM generate_series(1, 50) n").await;
     bank.endure(async {
         for (offset, calls) in [(0, Calls::All), (0, Calls::Outgoing), (1, Calls::Incoming)] {
             let victim = (leader(&members, &members[0].connect().await).await + offset) % 3;
             let (lonely, session) =
                 (members[victim].connect().await, members[(victim + 1) % 3].connect().await);
+            let locker = members[victim].connect().await;
+            locker.run("BEGIN; UPDATE held SET n = n + 1").await;
             network.cut(&members[victim], calls);
+            assert_eq!(session.run("UPDATE held SET n = n + 1").await.count, 50, "{calls:?}");
             bank.must_serve(&session).await;
             assert_eq!(bank.is_served(&lonely).await, [false; 2], "{calls:?}");
             network.heal();

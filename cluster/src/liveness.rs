@@ -29,6 +29,8 @@ pub(crate) struct Report {
     /// How many more bytes of copies it would take on.
     pub(crate) spare_bytes: u64,
     room: Room,
+    /// The leader, if the member has long been calling it in vain, and for how long.
+    unreached_leader: Option<(MemberId, Duration)>,
     /// No snapshot on the member is older.
     pub(crate) oldest_snapshot: CommitVersion,
     /// The member no longer needs the log up to here.
@@ -41,6 +43,11 @@ pub(crate) struct Report {
 }
 
 impl Report {
+    /// Such a member answers calls, but can neither commit nor abort what it has begun.
+    pub(crate) fn cut_off_from(&self, leader: MemberId) -> Option<Duration> {
+        self.unreached_leader.filter(|unreached| unreached.0 == leader).map(|unreached| unreached.1)
+    }
+
     /// Whether a holder that has applied `applied` may free what `transaction` left with it.
     pub(crate) fn has_ended(&self, transaction: TransactionId, applied: CommitVersion) -> bool {
         transaction.incarnation == self.member.incarnation
@@ -103,6 +110,9 @@ impl Cluster {
             is_stopping: self.is_stepping_aside.load(SeqCst),
             spare_bytes: self.spare_bytes(self.store().table_bytes()),
             room: self.store().disk().room(),
+            unreached_leader: self.leader().and_then(|leader| {
+                Some((leader, self.liveness.unanswered_for(leader).filter(|&time| time > SILENCE_MAX)?))
+            }),
             oldest_snapshot: self.applier.versions.oldest(),
             checkpointed: self.applier.checkpoints.version(),
             next_sequence,

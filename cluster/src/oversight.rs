@@ -50,7 +50,9 @@ impl Cluster {
     }
 
     fn due_status(&self, member: &Member, Presence { status, since, .. }: Presence) -> Option<Status> {
-        let (silence, report) = (self.liveness.unanswered_for(member.id), self.report_of(member.id));
+        let report = self.report_of(member.id);
+        let cut_off = report.as_ref().and_then(|report| report.cut_off_from(self.me.id));
+        let silence = self.liveness.unanswered_for(member.id).max(cut_off);
         // A member that is starting again logs its own return.
         let is_starting =
             report.as_ref().is_some_and(|report| report.member.incarnation > member.incarnation);
