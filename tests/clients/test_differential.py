@@ -1,6 +1,6 @@
 """Random queries over random placements give PostgreSQL's types and rows.
 
-KINDRED_SEEDS=100:500 runs those seeds instead of the first few. Each has 50 queries.
+KINDRED_SEEDS=100..500 runs those seeds instead of the first few. Each has 50 queries.
 """
 
 import json
@@ -15,7 +15,7 @@ from differential.queries import Queries
 from differential.tables import tables
 
 QUERIES_PER_SEED = 50
-SEEDS = range(*map(int, os.environ.get("KINDRED_SEEDS", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("KINDRED_SEEDS", "0..6").split("..")))
 FLOAT, DOUBLE, NUMERIC, BPCHAR, INTERVAL, JSONB = 700, 701, 1700, 1042, 1186, 3802
 
 
